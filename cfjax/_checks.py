@@ -1,0 +1,39 @@
+"""Input checks that every layer shares."""
+
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+
+def is_traced(*values: object) -> bool:
+    """Whether any value is inside `jit` or `vmap`, where only its shape can be checked."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def check_choice(name: str, value: object, valid: Iterable[object]) -> None:
+    """Refuses a value that is not one of `valid`, and lists those."""
+    valid = list(valid)
+    if value not in valid:
+        raise ValueError(f"{name} must be one of {', '.join(map(str, valid))}; got {value!r}")
+
+
+def check_share(name: str, value: ArrayLike) -> None:
+    """Refuses a value outside [0, 1]."""
+    if not is_traced(value) and not np.all(np.greater_equal(value, 0) & np.less_equal(value, 1)):
+        raise ValueError(f"{name} must be between 0 and 1; got {value}")
+
+
+def check_finite(name: str, values: ArrayLike) -> None:
+    """Refuses NaN and infinity."""
+    if not is_traced(values) and (count := np.count_nonzero(~np.isfinite(values))):
+        raise ValueError(f"{name} has {count} missing or infinite values")
+
+
+def check_groups(a: jax.Array, num_groups: int) -> None:
+    """Refuses anything but indices of groups, which JAX would clamp or zero without a word."""
+    if not np.issubdtype(a.dtype, np.integer):
+        raise ValueError(f"a must hold integer group indices; got dtype {a.dtype}")
+    if not is_traced(a) and (unknown := np.setdiff1d(a, np.arange(num_groups))).size:
+        raise ValueError(f"a must lie in 0..{num_groups - 1}; got group {unknown[0]}")

@@ -1,0 +1,133 @@
+"""Law-Sim and Adult-Sim: simulations from a VAE fitted to the real table."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cfjax._checks import check_finite
+from cfjax.datasets import real
+from cfjax.datasets.published import Dataset, Protocol, paper_generator
+from cfjax.datasets.simulation import Simulation, Task, observe
+from cfjax.datasets.simulator import Simulator
+from cfjax.generators import observation
+from cfjax.generators.operations import uniform_noise
+from cfjax.nn.training import Params, train
+from cfjax.tables import Column, Layout
+from cfjax.tables.encoding import encode
+
+
+class Truth(NamedTuple):
+    """A simulation, with the fitted model that made it."""
+
+    simulation: Simulation
+    model: Simulator
+    params: Params
+
+
+def law_sim(
+    key: jax.Array,
+    *,
+    protocol: Protocol = "shared",
+    amplify: float | None = None,
+    progress: str | None = None,
+) -> Simulation:
+    """Law-Sim. Sex (0 female, 1 male) affects LSAT and UGPA but not race; the label is ZFYA.
+
+    Args:
+        key: Fits the true model and draws the rows.
+        protocol: "shared" infers u from the real rows, draws the group from its marginal, and
+            gives a pair all of its noise in common. "resampled" is the authors' later variant:
+            u from the prior, the real groups, and new observation noise in each world.
+        amplify: Adds this much to both affected columns in group 1. By default it is 0 under
+            "shared" and 2 under "resampled".
+        progress: The label of a progress bar.
+    """
+    return make_truth(key, "law", protocol, amplify, progress).simulation
+
+
+def adult_sim(
+    key: jax.Array, *, protocol: Protocol = "shared", progress: str | None = None
+) -> Simulation:
+    """Adult-Sim. Sex affects six flags, but not age, race or country; the label is income.
+
+    The arguments are those of `law_sim`. Under "resampled" the true model is a DCEVAE.
+    """
+    return make_truth(key, "adult", protocol, None, progress).simulation
+
+
+def make_truth(
+    key: jax.Array,
+    dataset: Dataset,
+    protocol: Protocol = "shared",
+    amplify: float | None = None,
+    progress: str | None = None,
+) -> Truth:
+    """Fits the true model to a real table, and simulates one row for each real one."""
+    if amplify is None:
+        amplify = default_amplification(dataset, protocol)
+    check_finite("amplify", amplify)
+    layout, data = real_arrays(dataset)
+    model = _simulator(layout, dataset, protocol)
+    fit_key, draw_key = jax.random.split(key)
+    params = train(fit_key, model, model.rows.training, data, progress=progress)
+    return Truth(_simulate(draw_key, model, params, data, protocol, amplify), model, params)
+
+
+def default_amplification(dataset: str, protocol: str) -> float:
+    """The later paper adds 2a on Law; nothing else is amplified."""
+    return 2.0 if (dataset, protocol) == ("law", "resampled") else 0.0
+
+
+def real_arrays(dataset: Dataset) -> tuple[Layout, tuple[jax.Array, jax.Array, jax.Array]]:
+    """The layout, and the rows, groups and labels, of a real table as the papers use it."""
+    if dataset == "law":
+        frame = real.law()
+        layout, x = encode(frame[["race", "lsat", "ugpa"]], unaffected=["race"])
+        y = frame["zfya"]
+    else:
+        frame = real.adult(binary=True)
+        unaffected = ["age_over_37", "white", "born_in_us"]
+        layout, x = encode(frame.drop(columns=["sex", "income"]), unaffected)
+        y = frame["income"] == ">50K"
+    a = frame["sex"] == "Male"
+    return layout, (jnp.asarray(x), jnp.asarray(a.to_numpy(int)), jnp.asarray(y.to_numpy(float)))
+
+
+def _simulator(layout: Layout, dataset: Dataset, protocol: Protocol) -> Simulator:
+    name = "dcevae" if (dataset, protocol) == ("adult", "resampled") else "cvae"
+    rows = paper_generator(name, layout, dataset, protocol)
+    if dataset == "law":
+        return Simulator(rows, Column("zfya"), (3,), "row" if protocol == "shared" else "outputs")
+    if protocol == "shared":
+        return Simulator(rows, Column("income", "binary"), (7,), fairness=0.15)
+    return Simulator(rows, Column("income", "binary"), (100,), "group")
+
+
+@functools.partial(jax.jit, static_argnums=(1, 4))
+def _simulate(
+    key: jax.Array,
+    model: Simulator,
+    params: Params,
+    data: tuple[jax.Array, jax.Array, jax.Array],
+    protocol: Protocol,
+    amplify: float,
+) -> Simulation:
+    latent_key, group_key, row_key, label_key, oracle_key = jax.random.split(key, 5)
+    (x, a, _), layout, true = data, model.rows.layout, model.bind(params)
+    if protocol == "shared":
+        u = true.infer_latent(latent_key, *data)
+        a = jax.random.bernoulli(group_key, a.mean(), a.shape).astype(a.dtype)
+    else:
+        u = jax.random.normal(latent_key, (len(x), model.rows.latent_size))
+
+    def decode(key: jax.Array, group: int) -> jax.Array:
+        key = key if protocol == "shared" else jax.random.fold_in(key, group)
+        residual = observation.prior_residual(layout, uniform_noise(key, x.shape), scale=1.0)
+        return true.row(u, jnp.full_like(a, group), residual) + amplify * group * layout.affected
+
+    worlds, again = (jnp.stack([decode(k, 0), decode(k, 1)], 1) for k in (row_key, oracle_key))
+    y = true.outcome(u, observe(worlds, a), a, uniform_noise(label_key, a.shape))
+    task: Task = "regression" if model.label.kind == "continuous" else "classification"
+    return Simulation(layout, task, worlds, a, y, u, None if protocol == "shared" else again)

@@ -1,0 +1,49 @@
+"""A table that comes with its true counterfactuals."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from cfjax.tables import Layout
+
+Task = Literal["regression", "classification"]
+
+
+class Simulation(struct.PyTreeNode):
+    """Individuals as they would be in every group. A method may see only `x`, `a` and `y`.
+
+    Attributes:
+        layout: The columns of a row.
+        task: "regression", or "classification" for a label of 0 or 1.
+        worlds: Each individual's row in each group, of shape (rows, groups, size).
+        a: The group that each is really in.
+        y: The label in that group.
+        latent: The true latent, which the oracle gives to CFE and CFR.
+        oracle_worlds: What the true decoder makes of that latent, where that is not `worlds`
+            because every decoding draws new noise.
+    """
+
+    layout: Layout = struct.field(pytree_node=False)
+    task: Task = struct.field(pytree_node=False)
+    worlds: jax.Array
+    a: jax.Array
+    y: jax.Array
+    latent: jax.Array
+    oracle_worlds: jax.Array | None = None
+
+    @property
+    def x(self) -> jax.Array:
+        """The observed rows."""
+        return observe(self.worlds, self.a)
+
+    @property
+    def num_groups(self) -> int:
+        """The number of values of the sensitive attribute."""
+        return self.worlds.shape[-2]
+
+
+def observe(worlds: jax.Array, a: jax.Array) -> jax.Array:
+    """Each individual's row in its own group."""
+    return jnp.take_along_axis(worlds, a[..., None, None], axis=-2)[..., 0, :]

@@ -1,0 +1,218 @@
+"""Scores fair methods and generators against a simulation's true counterfactuals."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from tqdm.auto import tqdm
+
+from cfjax._checks import check_choice, check_share
+from cfjax.datasets import Simulation
+from cfjax.datasets.simulation import Task
+from cfjax.fairness import methods, metrics
+from cfjax.fairness.predictors import Logistic, Predictor, Ridge
+from cfjax.fairness.trials import Fitted, Oracle, Source, Trials, make_trials
+from cfjax.generators import Counterfactuals, Generator
+from cfjax.nn import DivergenceError
+
+Compare = Literal["labels", "probabilities"]
+
+BASELINES = ("dummy", "erm")
+METHODS = (*BASELINES, "cda", "cfe", "cfr", "pcf", "pcf_crm")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What to score with each source of counterfactuals. See `benchmark`."""
+
+    methods: tuple[str, ...]
+    predictor: Predictor
+    strengths: tuple[float, ...] = (1.0,)
+    shares: tuple[float, ...] = (1.0,)
+    compare: Compare = "labels"
+
+    def __post_init__(self) -> None:
+        for name in ("methods", "strengths", "shares"):
+            if not getattr(self, name):
+                raise ValueError(f"{name} must not be empty")
+        for method in self.methods:
+            check_choice("method", method, METHODS)
+        check_share("strengths", np.array(self.strengths))
+        check_share("shares", np.array(self.shares))
+        check_choice("compare", self.compare, get_args(Compare))
+
+    @property
+    def runs(self) -> list[tuple[str, float]]:
+        """Each method, with each share that applies to it."""
+        return [(m, s) for m in self.methods for s in (self.shares if m == "cda" else (1.0,))]
+
+
+def benchmark(
+    key: jax.Array,
+    simulation: Simulation,
+    generators: Mapping[str, Generator | Literal["oracle"]],
+    *,
+    methods: Sequence[str] = METHODS,
+    predictor: Predictor | None = None,
+    seeds: int = 5,
+    strengths: Sequence[float] = (1.0,),
+    shares: Sequence[float] = (1.0,),
+    compare: Compare = "labels",
+    progress: bool = False,
+) -> pd.DataFrame:
+    """Runs each method with each generator on random splits of one simulation.
+
+    TE reruns the whole pipeline, abduction included, on the true counterfactual row. The seeds
+    share the simulation, so their spread shows the effect of splitting and training alone.
+
+    Args:
+        key: Draws the splits and starts the training.
+        simulation: The data and the truth.
+        generators: Unfitted generators by name. The value "oracle" stands for the truth.
+        methods: Any of dummy, erm, cda, cfe, cfr, pcf and pcf_crm.
+        predictor: By default `Ridge` to regress and `Logistic` to classify.
+        seeds: The number of splits.
+        strengths: Each method is mixed with ERM at each of these. 1 is the method alone.
+        shares: CDA is run with each of these shares of augmented rows.
+        compare: Whether a classifier's TE compares "labels", as the papers do, or "probabilities".
+        progress: Shows progress bars.
+
+    Returns:
+        A row for each `generator`, `method`, `share`, `strength` and `seed`, with `error`, `te`,
+        and `te0`, `te1` and so on by group. `dummy` and `erm` have the generator "none".
+    """
+    predictor = predictor or default_predictor(simulation.task)
+    plan = Plan(tuple(methods), predictor, tuple(strengths), tuple(shares), compare)
+    for name, generator in generators.items():
+        if not isinstance(generator, Generator):
+            check_choice(f"generator {name!r}, if not a Generator,", generator, ["oracle"])
+        elif (generator.layout, generator.num_groups) != (simulation.layout, simulation.num_groups):
+            raise ValueError(f"generator {name!r} must have the simulation's layout and num_groups")
+    trials = make_trials(key, simulation, seeds)
+    sources: dict[str, Source] = {}
+    if set(methods) - set(BASELINES):
+        if not generators:
+            raise ValueError("every method but dummy and erm needs a generator")
+        for name, generator in generators.items():
+            label = f"fitting {name}" if progress else None
+            sources[name] = (
+                Oracle() if generator == "oracle" else Fitted.fit(generator, trials, label)
+            )
+    return evaluate(trials, sources, plan, progress)
+
+
+def default_predictor(task: Task) -> Predictor:
+    """The workshop paper's choice."""
+    return Ridge() if task == "regression" else Logistic()
+
+
+def evaluate(
+    trials: Trials, sources: Mapping[str, Source], plan: Plan, progress: bool = False
+) -> pd.DataFrame:
+    """Scores the plan's baselines once, and its other methods with each source."""
+    jobs = []
+    if baselines := tuple(m for m in plan.methods if m in BASELINES):
+        jobs.append(("none", None, dataclasses.replace(plan, methods=baselines, strengths=(1.0,))))
+    if others := tuple(m for m in plan.methods if m not in BASELINES):
+        rest = dataclasses.replace(plan, methods=others)
+        jobs += [(name, source, rest) for name, source in sources.items()]  # type: ignore[misc]
+    frames = [_tabulate(trials, *job) for job in tqdm(jobs, "scoring", disable=not progress)]
+    return pd.concat(frames, ignore_index=True)
+
+
+def _tabulate(trials: Trials, name: str, source: Source | None, plan: Plan) -> pd.DataFrame:
+    imagined = None if source is None else _imagine(trials, source)
+    scores = np.asarray(_score(plan, trials, imagined))
+    frame = pd.DataFrame(
+        [
+            (name, method, share, strength, seed, *scores[seed, run, mixture])
+            for run, (method, share) in enumerate(plan.runs)
+            for mixture, strength in enumerate(plan.strengths)
+            for seed in range(len(scores))
+        ],
+        columns=["generator", "method", "share", "strength", "seed", "error", "te"]
+        + [f"te{group}" for group in range(trials.test.num_groups)],
+    )
+    for failed in frame[~np.isfinite(frame[["error", "te"]]).all(axis=1)].itertuples():
+        raise DivergenceError(
+            f"{failed.method} with generator {name} gave predictions that are not finite on seed "
+            f"{failed.seed}; scale the columns or lower the learning rate"
+        )
+    return frame
+
+
+@jax.jit
+@jax.vmap
+def _imagine(trial: Trials, source: Source) -> tuple[Counterfactuals, Counterfactuals]:
+    """The counterfactuals of the training rows, and of the test rows as they are in each group."""
+
+    def in_group(group: jax.Array) -> Counterfactuals:
+        moved = trial.test.replace(a=jnp.full_like(trial.test.a, group))
+        return source(trial.draw_key, moved, group + 1)
+
+    groups = jnp.arange(trial.test.num_groups)
+    return source(trial.draw_key, trial.train, groups[0]), jax.vmap(in_group)(groups)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _score(
+    plan: Plan, trials: Trials, imagined: tuple[Counterfactuals, Counterfactuals] | None
+) -> jax.Array:
+    """The metrics, of shape (seeds, runs, strengths, metrics)."""
+
+    def score(trial: Trials, imagined: tuple[Counterfactuals, Counterfactuals] | None) -> jax.Array:
+        unfair, predictions = _predict(plan, trial, imagined)
+
+        def measure(fair: jax.Array, strength: jax.Array) -> jax.Array:
+            return _measure(methods.mix(fair, unfair, strength), trial.test, plan.compare)
+
+        return jax.vmap(jax.vmap(measure, (None, 0)), (0, None))(
+            predictions, jnp.array(plan.strengths)
+        )
+
+    return jax.vmap(score)(trials, imagined)
+
+
+def _predict(
+    plan: Plan, trial: Trials, imagined: tuple[Counterfactuals, Counterfactuals] | None
+) -> tuple[jax.Array, jax.Array]:
+    """ERM's predictions on the test rows in every group, and each run's."""
+    key, predictor, train, test = trial.predictor_key, plan.predictor, trial.train, trial.test
+    erm = methods.erm(key, predictor, train.x, train.a, train.y, num_groups=train.num_groups)
+
+    def everywhere(model: methods.Model) -> jax.Array:
+        groups = jnp.broadcast_to(jnp.arange(test.num_groups), test.worlds.shape[:2])
+        return jax.vmap(model, 1, 1)(test.worlds, groups)
+
+    if imagined is None:
+        baselines = {"dummy": methods.dummy(train.y), "erm": erm}
+        return everywhere(erm), jnp.stack([everywhere(baselines[m]) for m in plan.methods])
+
+    rows, test_rows = imagined
+    weights = methods.group_shares(rows)
+    cda = functools.cache(lambda share: methods.cda(key, predictor, rows, train.y, share=share))
+    fair = {
+        "cfe": lambda: methods.cfe(key, predictor, rows, train.y),
+        "cfr": lambda: methods.cfr(key, predictor, rows, train.y),
+        "pcf": lambda: methods.pcf(erm, weights),
+        "pcf_crm": lambda: methods.pcf(cda(1.0), weights),
+    }
+    predictions = [
+        everywhere(cda(share)) if method == "cda" else jax.vmap(fair[method](), 0, 1)(test_rows)
+        for method, share in plan.runs
+    ]
+    return everywhere(erm), jnp.stack(predictions)
+
+
+def _measure(predictions: jax.Array, test: Simulation, compare: Compare) -> jax.Array:
+    factual = jnp.take_along_axis(predictions, test.a[:, None], axis=1)[:, 0]
+    if test.task == "classification" and compare == "labels":
+        predictions = metrics.labels(predictions)
+    groups = [None, *range(test.num_groups)]
+    effects = [metrics.total_effect(predictions, test.a, group).value for group in groups]
+    return jnp.stack([metrics.error(factual, test.y, test.task).value, *effects])

@@ -1,0 +1,150 @@
+"""Supervised learners in JAX, so that a whole method can be compiled and mapped over seeds."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol, get_args
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from cfjax._checks import check_choice, check_finite, is_traced
+from cfjax.datasets.simulation import Task
+from cfjax.nn import Training, mlp
+from cfjax.nn.training import train
+
+Predict = Callable[[jax.Array], jax.Array]
+
+_NEWTON_STEPS = 25
+
+
+class Predictor(Protocol):
+    """A learner. It must be hashable, as a frozen dataclass is, to go through `benchmark`."""
+
+    def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
+        """Returns a function from inputs to expected labels: probabilities, for a classifier."""
+        ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Linear:
+    """Least squares. Inputs may be collinear, as one-hot columns are."""
+
+    def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
+        _check_data(inputs, y)
+        mean, spread = inputs.mean(axis=0), _spread(inputs)
+        slopes = jnp.linalg.lstsq((inputs - mean) / spread, y - y.mean(), rcond=1e-4)[0]
+        return lambda new: (new - mean) / spread @ slopes + y.mean()
+
+
+@dataclasses.dataclass(frozen=True)
+class Ridge:
+    """Ridge regression, with the penalty that has the lowest leave-one-out error."""
+
+    penalties: tuple[float, ...] = (0.1, 1.0, 10.0, 100.0, 1000.0, 10000.0)
+
+    def __post_init__(self) -> None:
+        if not self.penalties or min(self.penalties) <= 0:
+            raise ValueError(f"penalties must be positive; got {self.penalties}")
+
+    def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
+        _check_data(inputs, y)
+        mean, target, penalties = inputs.mean(axis=0), y - y.mean(), jnp.array(self.penalties)
+        left, singular, right = jnp.linalg.svd(inputs - mean, full_matrices=False)
+        projection = target @ left
+        gains = singular / (singular**2 + penalties[:, None])
+        leverages = gains * singular @ left.T**2 + 1 / len(y)
+        errors = (target - gains * singular * projection @ left.T) / (1 - leverages)
+        slopes = gains[jnp.argmin(jnp.mean(errors**2, axis=1))] * projection @ right
+        return lambda new: (new - mean) @ slopes + y.mean()
+
+
+@dataclasses.dataclass(frozen=True)
+class Logistic:
+    """Logistic regression by Newton's method. `penalty` is scikit-learn's 1 / C."""
+
+    penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not self.penalty > 0:
+            raise ValueError(f"penalty must be positive; got {self.penalty}")
+
+    def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
+        _check_data(inputs, y, binary=True)
+        mean = inputs.mean(axis=0)
+        design = jnp.column_stack([inputs - mean, jnp.ones(len(y))])
+        penalties = jnp.full(design.shape[1], self.penalty).at[-1].set(1e-6)
+
+        def gradient(weights: jax.Array) -> jax.Array:
+            return (nn.sigmoid(design @ weights) - y) @ design + penalties * weights
+
+        def step(_: int, weights: jax.Array) -> jax.Array:
+            p = nn.sigmoid(design @ weights)
+            hessian = design.T * (p * (1 - p)) @ design + jnp.diag(penalties)
+            direction = jnp.linalg.solve(hessian, gradient(weights))
+            # Shortened so that no logit far from certainty jumps, which is how Newton overshoots.
+            jump = jnp.max(jnp.abs(design @ direction) * 4 * p * (1 - p))
+            return weights - direction / jnp.maximum(1, jump / 4)
+
+        weights = jax.lax.fori_loop(0, _NEWTON_STEPS, step, jnp.zeros(design.shape[1]))
+        return lambda new: nn.sigmoid((new - mean) @ weights[:-1] + weights[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class MLP:
+    """The later paper's networks: 20 × 2 with tanh to regress, and 100 with ReLU to classify.
+
+    Inputs should be of about unit scale.
+    """
+
+    task: Task = "regression"
+    hidden: tuple[int, ...] | None = None
+    training: Training = dataclasses.field(default_factory=lambda: Training(epochs=20))
+
+    def __post_init__(self) -> None:
+        check_choice("task", self.task, get_args(Task))
+
+    def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
+        classify = self.task == "classification"
+        _check_data(inputs, y, binary=classify)
+        network = _Network(classify, self.hidden or ((100,) if classify else (20, 20)))
+        centre, scale = (0.0, 1.0) if classify else (y.mean(), jnp.maximum(y.std(), 1e-12))
+        params = train(key, network, self.training, (inputs, (y - centre) / scale))
+
+        def predict(new: jax.Array) -> jax.Array:
+            outputs = jnp.asarray(network.apply(params, new))
+            return nn.sigmoid(outputs) if classify else centre + scale * outputs
+
+        return predict
+
+
+class _Network(nn.Module):
+    classify: bool
+    hidden: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        return mlp.MLP(self.hidden, 1, nn.relu if self.classify else jnp.tanh)(inputs)[:, 0]
+
+    def loss(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> jax.Array:
+        error = optax.sigmoid_binary_cross_entropy if self.classify else optax.squared_error
+        return error(self(inputs), y).mean()
+
+
+def _spread(inputs: jax.Array) -> jax.Array:
+    """Each column's standard deviation, or infinity to silence a constant one."""
+    return jnp.where(jnp.ptp(inputs, axis=0) > 0, inputs.std(axis=0), jnp.inf)
+
+
+def _check_data(inputs: jax.Array, y: jax.Array, binary: bool = False) -> None:
+    if inputs.ndim != 2 or y.shape != inputs.shape[:1] or len(y) < 2:
+        raise ValueError(
+            "expected inputs of shape (rows, size) and y of shape (rows,), with at least 2 rows; "
+            f"got {inputs.shape} and {y.shape}"
+        )
+    check_finite("inputs", inputs)
+    check_finite("y", y)
+    if binary and not is_traced(y) and not np.isin(y, (0, 1)).all():
+        raise ValueError("a classifier needs labels that are 0 or 1")

@@ -1,0 +1,70 @@
+"""The protocol that every generator follows."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cfjax.nn import Training
+from cfjax.tables import Layout
+
+
+class Generator(nn.Module):
+    """Encodes a row to a code that all groups share, and decodes a code into any group.
+
+    A generator defines `loss`, `abduct` and `generate`. All of them assume that the attribute is
+    independent of the code given the unaffected columns, so every other association with the
+    attribute counts as its effect. No data can confirm this.
+
+    Attributes:
+        layout: The columns of a row. Continuous ones should be of about unit scale.
+        num_groups: The number of values of the sensitive attribute.
+        training: How `loss` is minimised. None keeps the parameters as `loss` initialises them,
+            from all the training rows, which suits a fit in closed form.
+    """
+
+    layout: Layout
+    num_groups: int = 2
+    training: Training | None = Training()
+
+    def __post_init__(self) -> None:
+        if self.num_groups < 2:
+            raise ValueError(f"num_groups must be at least 2; got {self.num_groups}")
+        super().__post_init__()
+
+    def loss(self, key: jax.Array, x: jax.Array, a: jax.Array) -> jax.Array:
+        """The mean loss of a batch of rows `x` in groups `a`. It must use every parameter."""
+        raise NotImplementedError
+
+    def abduct(self, x: jax.Array, a: jax.Array, noise: jax.Array) -> jax.Array:
+        """The code of one row: a vector. `noise` holds `noise_size` uniform numbers in (0, 1)."""
+        raise NotImplementedError
+
+    def generate(self, code: jax.Array, a: jax.Array) -> jax.Array:
+        """The row that one code gives in group `a`."""
+        raise NotImplementedError
+
+    @property
+    def noise_size(self) -> int:
+        """How many random numbers `abduct` needs: 0 if a row determines its code."""
+        return 0
+
+    @property
+    def redraws(self) -> bool:
+        """Whether the benchmark should draw new noise for every row and call, as the papers do."""
+        return False
+
+    def features(self, code: jax.Array) -> jax.Array:
+        """The part of a code that describes the individual, for CFE and CFR to learn from."""
+        return code
+
+
+def indicators(a: jax.Array, num_groups: int) -> jax.Array:
+    """A network's view of the group: one-hot without group 0, so just `a` for two groups."""
+    return jax.nn.one_hot(a - 1, num_groups - 1)
+
+
+def merge(layout: Layout, affected: jax.Array, unaffected: jax.Array) -> jax.Array:
+    """Puts the affected and the unaffected coordinates of a row back in the layout's order."""
+    positions = np.argsort(~layout.affected, kind="stable")
+    return jnp.concatenate([affected, unaffected], axis=-1)[..., np.argsort(positions)]

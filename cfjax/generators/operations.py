@@ -1,0 +1,183 @@
+"""Pure functions that fit and run any generator over arrays of rows."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from cfjax._checks import check_finite, check_groups, is_traced
+from cfjax.generators.base import Generator
+from cfjax.nn.training import Params, train
+
+# Keeps uniform noise off 0 and 1, where its quantiles are infinite.
+_MARGIN = 1e-5
+
+
+class Counterfactuals(NamedTuple):
+    """Rows, with what a generator says that each would have been in every group.
+
+    Attributes:
+        x: The rows, of shape (rows, size).
+        a: Their groups, of shape (rows,).
+        features: What the generator inferred of each individual, averaged over the draws.
+        worlds: Of shape (rows, draws, groups, size). A row's own group holds the row itself.
+    """
+
+    x: jax.Array
+    a: jax.Array
+    features: jax.Array
+    worlds: jax.Array
+
+
+def fit(
+    key: jax.Array,
+    generator: Generator,
+    x: ArrayLike,
+    a: ArrayLike,
+    *,
+    validation: tuple[ArrayLike, ArrayLike] | None = None,
+    progress: str | None = None,
+) -> Params:
+    """Fits a generator, and returns its parameters.
+
+    Args:
+        key: One key, or a vector of them to fit that many generators at once. Every array then
+            has a leading axis of the same length.
+        generator: What to fit.
+        x: The rows, of shape (rows, `generator.layout.size`).
+        a: The index of each row's group.
+        validation: Rows and groups that choose the checkpoint. By default a fifth of `x` is set
+            aside for that.
+        progress: The label of a progress bar.
+
+    Raises:
+        DivergenceError: If training diverges. Under `jit` or `vmap` the parameters are NaN instead.
+    """
+    x, a = _checked(generator, x, a, key.shape)
+    if not is_traced(a):
+        counts = np.sum(np.asarray(a)[..., None] == np.arange(generator.num_groups), axis=-2)
+        if counts.min() < 2:
+            group = np.argmin(counts) % generator.num_groups
+            raise ValueError(f"group {group} has {counts.min()} rows; fitting needs at least 2")
+    held_out = None if validation is None else _checked(generator, *validation, key.shape)
+    return train(key, generator, generator.training, (x, a), held_out, progress=progress)
+
+
+def abduct(
+    key: jax.Array, generator: Generator, params: Params, x: ArrayLike, a: ArrayLike
+) -> jax.Array:
+    """One code for each row, drawn independently if the row does not determine it."""
+    x, a = _checked(generator, x, a)
+    noise = uniform_noise(key, (len(x), generator.noise_size))
+    return jax.vmap(lambda *row: _call(generator, params, "abduct", *row))(x, a, noise)
+
+
+def generate(generator: Generator, params: Params, codes: ArrayLike, a: ArrayLike) -> jax.Array:
+    """The row that each code gives in group `a`: one group for all, or one for each."""
+    codes, a = jnp.asarray(codes), jnp.asarray(a)
+    check_groups(a, generator.num_groups)
+    if codes.ndim != 2 or a.shape not in ((), codes.shape[:1]):
+        raise ValueError(
+            "expected codes of shape (rows, size) and a of shape () or (rows,); "
+            f"got {codes.shape} and {a.shape}"
+        )
+    a = jnp.broadcast_to(a, len(codes))
+    return jax.vmap(lambda *row: _call(generator, params, "generate", *row))(codes, a)
+
+
+def counterfactuals(
+    key: jax.Array,
+    generator: Generator,
+    params: Params,
+    x: ArrayLike,
+    a: ArrayLike,
+    *,
+    draws: int | None = 16,
+) -> Counterfactuals:
+    """What each row would have been in every group.
+
+    Args:
+        key: Fixes the draws.
+        generator: A generator.
+        params: Its fitted parameters.
+        x: The rows.
+        a: Their groups.
+        draws: How many codes to draw for a row that does not determine its code. All rows use
+            the same stratified draws, so a row's result depends on that row alone. None takes
+            one independent draw for each row, as the papers do.
+    """
+    x, a = _checked(generator, x, a)
+    if draws is not None and draws < 1:
+        raise ValueError(f"draws must be positive, or None; got {draws}")
+    return _counterfactuals(key, generator, params, x, a, draws)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 5))
+def _counterfactuals(
+    key: jax.Array,
+    generator: Generator,
+    params: Params,
+    x: jax.Array,
+    a: jax.Array,
+    draws: int | None,
+) -> Counterfactuals:
+    call, size = functools.partial(_call, generator, params), generator.noise_size
+
+    def imagine(x: jax.Array, a: jax.Array, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        code = call("abduct", x, a, noise)
+        rows = jax.vmap(lambda group: call("generate", code, group))
+        return call("features", code), rows(jnp.arange(generator.num_groups))
+
+    if draws is None or not size:
+        noise, axis = uniform_noise(key, (1, len(x), size)), 0
+    else:
+        noise, axis = _stratified_noise(key, draws, size), None
+    # One draw at a time, to bound the memory of the networks' hidden layers.
+    features, worlds = jax.lax.map(lambda u: jax.vmap(imagine, (0, 0, axis))(x, a, u), noise)
+    return assemble(x, a, features.mean(axis=0), worlds.swapaxes(0, 1))
+
+
+def assemble(x: jax.Array, a: jax.Array, features: jax.Array, worlds: jax.Array) -> Counterfactuals:
+    """Makes `Counterfactuals` in which each row stands, exactly, for its own group."""
+    own = a[:, None, None, None] == jnp.arange(worlds.shape[2])[:, None]
+    return Counterfactuals(x, a, features, jnp.where(own, x[:, None, None], worlds))
+
+
+def uniform_noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Uniform numbers strictly between 0 and 1."""
+    return jax.random.uniform(key, shape, minval=_MARGIN, maxval=1 - _MARGIN)
+
+
+def _stratified_noise(key: jax.Array, draws: int, size: int) -> jax.Array:
+    """A Latin hypercube: each coordinate visits the middle of each of `draws` strata once."""
+    middles = jnp.broadcast_to((jnp.arange(draws)[:, None] + 0.5) / draws, (draws, size))
+    return jax.random.permutation(key, middles, independent=True)
+
+
+def _call(generator: Generator, params: Params, method: str, *args: jax.Array) -> jax.Array:
+    return jnp.asarray(generator.apply(params, *args, method=method))
+
+
+def _checked(
+    generator: Generator, x: ArrayLike, a: ArrayLike, seeds: tuple[int, ...] = ()
+) -> tuple[jax.Array, jax.Array]:
+    x, a, layout = jnp.asarray(x, float), jnp.asarray(a), generator.layout
+    if a.ndim == 0 or a.shape[:-1] != seeds or x.shape != (*a.shape, layout.size):
+        rows = ", ".join([*map(str, seeds), "rows"])
+        raise ValueError(
+            f"expected x of shape ({rows}, {layout.size}) and a of shape ({rows}); "
+            f"got {x.shape} and {a.shape}"
+        )
+    check_groups(a, generator.num_groups)
+    if not is_traced(x):
+        for column, span in zip(layout.columns, layout.slices, strict=True):
+            values = np.asarray(x)[..., span]
+            check_finite(f"column {column.name!r}", values)
+            if column.kind != "continuous" and not np.isin(values, (0, 1)).all():
+                raise ValueError(f"column {column.name!r} is {column.kind}, so must be 0 or 1")
+            if column.kind == "categorical" and np.any(values.sum(axis=-1) != 1):
+                raise ValueError(f"column {column.name!r} must have exactly one 1 in each row")
+    return x, a

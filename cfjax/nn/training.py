@@ -1,0 +1,233 @@
+"""The one training loop: Adam on minibatches, keeping the best held-out checkpoint."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from tqdm.auto import tqdm
+
+from cfjax._checks import is_traced
+
+Params = Any
+Data = tuple[jax.Array, ...]
+
+_PROGRESS_UPDATES = 50
+
+
+class DivergenceError(FloatingPointError):
+    """Training gave a loss or a prediction that is not finite."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training:
+    """How a model is trained.
+
+    Attributes:
+        epochs: The most epochs to run. The held-out loss is computed after each.
+        steps_per_epoch: None means as many batches as the training rows would fill.
+        batch_size: Rows per step, drawn with replacement.
+        learning_rate: Adam's rate.
+        decay: Lowers the rate to zero along a cosine, which removes most minibatch noise.
+        momentum: Adam's first beta.
+        patience: Stops after more than this many epochs without a better held-out loss.
+        keep_best: Returns the epoch with the lowest held-out loss, rather than the last.
+    """
+
+    epochs: int = 40
+    steps_per_epoch: int | None = 100
+    batch_size: int = 256
+    learning_rate: float = 1e-2
+    decay: bool = True
+    momentum: float = 0.9
+    patience: int | None = None
+    keep_best: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "steps_per_epoch", "batch_size", "learning_rate"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"{name} must be positive; got {value}")
+
+
+class _State(NamedTuple):
+    epoch: jax.Array
+    params: Params
+    optimizer: optax.OptState
+    best_params: Params
+    best_loss: jax.Array
+    best_epoch: jax.Array
+    diverged: jax.Array
+    stopped: jax.Array
+
+
+def train(
+    key: jax.Array,
+    model: nn.Module,
+    training: Training | None,
+    data: Data,
+    validation: Data | None = None,
+    *,
+    progress: str | None = None,
+) -> Params:
+    """Minimises `model.loss(key, *batch)`.
+
+    Args:
+        key: One key, or a vector of them to train that many models at once under `vmap`. The
+            arrays in `data` and `validation` then have a leading axis of the same length.
+        model: A module with a `loss` method.
+        training: None returns the parameters as `loss` initialises them from all the data.
+        data: Arrays with one entry per row.
+        validation: Held-out rows. By default a random fifth of `data` is set aside.
+        progress: The label of a progress bar.
+
+    Returns:
+        The model's parameters.
+
+    Raises:
+        DivergenceError: If the loss stops being finite. Under `jit` or `vmap` nothing can be
+            raised, so every parameter of that model is NaN instead.
+    """
+    keys, data, validation = _add_seed_axis(key, (key, data, validation))
+    if training is None:
+        params = _initialise(model, keys, data)
+    else:
+        if validation is None:
+            data, validation = _hold_out(keys, data)
+        state = _start(model, training, keys, data)
+        advance = functools.partial(_advance, model, training, keys, data, validation)
+        if progress is None or is_traced(state):
+            state = advance(state, training.epochs)
+        else:
+            chunk = -(-training.epochs // _PROGRESS_UPDATES)
+            with tqdm(desc=progress, total=training.epochs, unit="epoch", mininterval=1) as bar:
+                while not np.all(state.stopped):
+                    state = advance(state, bar.n + chunk)
+                    bar.update(int(np.max(state.epoch)) - bar.n)
+                bar.total = bar.n
+        if not is_traced(state) and np.any(state.diverged):
+            raise DivergenceError(
+                f"training {type(model).__name__} diverged in epoch "
+                f"{np.asarray(state.epoch)[np.argmax(state.diverged)]}: the loss is not finite; "
+                "scale the columns or lower the learning rate"
+            )
+        params = state.best_params
+    return params if key.ndim else jax.tree.map(lambda leaf: leaf[0], params)
+
+
+def _add_seed_axis(key: jax.Array, tree: Params) -> Params:
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        raise ValueError("key must come from jax.random.key, not from jax.random.PRNGKey")
+    return tree if key.ndim else jax.tree.map(lambda leaf: leaf[None], tree)
+
+
+@jax.jit
+@jax.vmap
+def _hold_out(key: jax.Array, data: Data) -> tuple[Data, Data]:
+    num_rows = len(data[0])
+    if num_rows < 5:
+        raise ValueError(f"training needs at least 5 rows; got {num_rows}")
+    order = jax.random.permutation(jax.random.fold_in(key, 0), num_rows)
+    held_out, kept = jnp.split(order, [num_rows // 5])
+    return tuple(array[kept] for array in data), tuple(array[held_out] for array in data)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _initialise(model: nn.Module, keys: jax.Array, data: Data) -> Params:
+    return jax.vmap(lambda key, rows: model.init(key, key, *rows, method="loss"))(keys, data)
+
+
+def _steps_per_epoch(training: Training, num_rows: int) -> int:
+    return training.steps_per_epoch or -(-num_rows // training.batch_size)
+
+
+def _adam(training: Training, num_rows: int) -> optax.GradientTransformation:
+    steps = training.epochs * _steps_per_epoch(training, num_rows)
+    rate = training.learning_rate
+    schedule = optax.cosine_decay_schedule(rate, steps) if training.decay else rate
+    return optax.flatten(optax.adam(schedule, b1=training.momentum))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _start(model: nn.Module, training: Training, keys: jax.Array, data: Data) -> _State:
+    adam = _adam(training, data[0].shape[1])
+
+    def start(params: Params) -> _State:
+        zero, no = jnp.zeros((), int), jnp.zeros((), bool)
+        worst = jnp.full((), jnp.inf, float)
+        return _State(zero, params, adam.init(params), params, worst, zero, no, no)
+
+    return jax.vmap(start)(_initialise(model, keys, data))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _advance(
+    model: nn.Module,
+    training: Training,
+    keys: jax.Array,
+    data: Data,
+    validation: Data,
+    state: _State,
+    until: int,
+) -> _State:
+    """Trains each seed until it stops or reaches the epoch `until`."""
+    epoch = functools.partial(_epoch, model, training)
+
+    def advance(key: jax.Array, data: Data, validation: Data, state: _State) -> _State:
+        return jax.lax.while_loop(
+            lambda state: (state.epoch < until) & ~state.stopped,
+            functools.partial(epoch, key, data, validation),
+            state,
+        )
+
+    return jax.vmap(advance)(keys, data, validation, state)
+
+
+def _epoch(
+    model: nn.Module,
+    training: Training,
+    key: jax.Array,
+    data: Data,
+    validation: Data,
+    state: _State,
+) -> _State:
+    num_rows, epoch = len(data[0]), state.epoch + 1
+    adam, steps = _adam(training, num_rows), _steps_per_epoch(training, num_rows)
+    loss = functools.partial(model.apply, method="loss")
+
+    def step(carry: Params, inputs: tuple[jax.Array, jax.Array]) -> tuple[Params, None]:
+        (params, optimizer), (key, rows) = carry, inputs
+        gradient = jax.grad(loss)(params, key, *(array[rows] for array in data))
+        updates, optimizer = adam.update(gradient, optimizer)
+        return (optax.apply_updates(params, updates), optimizer), None
+
+    batch_key, noise_key = jax.random.split(jax.random.fold_in(key, epoch))
+    batches = jax.random.randint(batch_key, (steps, training.batch_size), 0, num_rows)
+    (params, optimizer), _ = jax.lax.scan(
+        step, (state.params, state.optimizer), (jax.random.split(noise_key, steps), batches)
+    )
+
+    # The same key every epoch, so that checkpoints are compared on the same noise.
+    held_out = jnp.asarray(loss(params, key, *validation))
+    diverged = ~jnp.isfinite(held_out)
+    better = held_out < state.best_loss
+    best_epoch = jnp.where(better, epoch, state.best_epoch)
+    patience = training.epochs if training.patience is None else training.patience
+    keep = better | (not training.keep_best)
+    return _State(
+        epoch=epoch,
+        params=params,
+        optimizer=optimizer,
+        best_params=jax.tree.map(
+            lambda new, old: jnp.where(diverged, jnp.nan, jnp.where(keep, new, old)),
+            params,
+            state.best_params,
+        ),
+        best_loss=jnp.where(better, held_out, state.best_loss),
+        best_epoch=best_epoch,
+        diverged=diverged,
+        stopped=diverged | (epoch >= training.epochs) | (epoch - best_epoch > patience),
+    )

@@ -1,0 +1,67 @@
+"""What every experiment writes and prints."""
+
+import contextlib
+import dataclasses
+import json
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import jax
+import pandas as pd
+
+import cfjax
+
+
+@contextlib.contextmanager
+def folder(out: str) -> Iterator[Path]:
+    """A scratch folder whose files replace those in `out` only if the block succeeds.
+
+    It is made first, so that a folder that cannot be written fails before the work and not after.
+    """
+    target = Path(out).expanduser()
+    if not out or target.is_file():
+        raise ValueError(f"--out must name a folder; got {out!r}")
+    target.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=target) as scratch:
+        yield Path(scratch)
+        files = sorted(Path(scratch).iterdir())
+        for file in files:
+            if (target / file.name).is_dir():
+                raise IsADirectoryError(f"{target / file.name} is a folder; nothing was replaced")
+        for file in files:
+            file.replace(target / file.name)
+    print(f"\nWrote {', '.join(file.name for file in files)} to {target}")
+
+
+def write_settings(path: Path, settings: object, models: dict[str, object]) -> None:
+    """Records the flags, each model in full, and what ran them."""
+    record = {
+        "flags": dataclasses.asdict(settings),  # type: ignore[call-overload]
+        "models": {name: _describe(model) for name, model in models.items()},
+        "versions": {"cfjax": cfjax.__version__, "jax": jax.__version__},
+        "device": jax.devices()[0].device_kind,
+    }
+    (path / "settings.json").write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+
+
+def _describe(model: object) -> object:
+    if not dataclasses.is_dataclass(model):
+        return model
+    names = (
+        f.name for f in dataclasses.fields(model) if f.name not in ("layout", "parent", "name")
+    )
+    return {"type": type(model).__name__} | {n: _describe(getattr(model, n)) for n in names}
+
+
+def summary(results: pd.DataFrame, by: Sequence[str], metrics: Sequence[str]) -> str:
+    """A table of each metric's mean over the seeds, with its standard error."""
+
+    def cell(values: pd.Series) -> str:
+        spread = f"{values.sem():.4f}" if len(values) > 1 else "?"
+        return f"{values.mean():.4f} ± {spread}"
+
+    table = results.groupby(list(by), sort=False)[list(metrics)].agg(cell)
+    seeds = results["seed"].nunique()
+    note = f"Mean ± standard error over {seeds} seeds." if seeds > 1 else "One seed: no error bars."
+    return f"{table.reset_index().to_string(index=False)}\n\n{note}"
