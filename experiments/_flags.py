@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin
 
 import jax
 import platformdirs
-from absl import app, flags
+from absl import app, flags, logging
 
 from cfjax._checks import check_choice
 from cfjax.nn import DivergenceError
@@ -29,10 +29,10 @@ def parse(settings: type[Settings], argv: list[str], registry: flags.FlagValues)
     fields = dataclasses.fields(settings)  # type: ignore[arg-type]
     for field in fields:
         text, choices = field.metadata["help"], field.metadata["choices"]
-        default = field.default
+        items = field.default if isinstance(field.default, tuple) else (field.default,)
         flags.DEFINE_string(
             field.name,
-            ",".join(map(str, default)) if isinstance(default, tuple) else default,  # type: ignore[arg-type]
+            None if field.default is None else ",".join(map(str, items)),
             f"<{'|'.join(choices)}>: {text}" if choices else text,
             flag_values=registry,
             module_name=sys.argv[0],
@@ -54,7 +54,7 @@ def _convert(field: dataclasses.Field, text: str) -> object:
     def convert(item: str) -> object:
         if choices:
             check_choice(f"--{field.name}", item, choices)
-        if kind is str:
+        if choices or kind is str:
             return item
         expected = "a whole number" if kind is int else "a number"
         expected += "" if minimum is None else f" of at least {minimum}"
@@ -81,7 +81,9 @@ def run(main: Callable[[Settings], None], settings: type[Settings]) -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         main(parsed)
 
+    flags.FLAGS.set_default("verbosity", logging.WARNING)
     try:
         app.run(start, flags_parser=lambda argv: parse(settings, argv, flags.FLAGS))
     except (ValueError, OSError, DivergenceError) as error:
+        logging.debug("--verbosity=1 shows where the error arose", exc_info=True)
         sys.exit(f"error: {error}")

@@ -49,6 +49,7 @@ def paper_generator(
     if name == "ild":
         return ILDVAE(
             layout,
+            sparsity=1,
             variant="can" if dataset == "law" else "relax_can",
             hidden=(layout.size + 1,),
             category_loss="gumbel_softmax",

@@ -21,9 +21,10 @@ from cfjax.generators import Counterfactuals, Generator
 from cfjax.nn import DivergenceError
 
 Compare = Literal["labels", "probabilities"]
+Imagined = tuple[Counterfactuals, Counterfactuals]
 
 BASELINES = ("dummy", "erm")
-METHODS = (*BASELINES, "cda", "cfe", "cfr", "pcf", "pcf_crm")
+METHODS = (*BASELINES, "cfe", "cfr", "cda", "pcf", "pcf_crm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Plan:
         check_share("strengths", np.array(self.strengths))
         check_share("shares", np.array(self.shares))
         check_choice("compare", self.compare, get_args(Compare))
+
+    def only(self, *methods: str) -> "Plan | None":
+        """The part of the plan that runs these methods, if it has any."""
+        chosen = tuple(method for method in methods if method in self.methods)
+        return dataclasses.replace(self, methods=chosen) if chosen else None
 
     @property
     def runs(self) -> list[tuple[str, float]]:
@@ -115,18 +121,24 @@ def evaluate(
     trials: Trials, sources: Mapping[str, Source], plan: Plan, progress: bool = False
 ) -> pd.DataFrame:
     """Scores the plan's baselines once, and its other methods with each source."""
-    jobs = []
-    if baselines := tuple(m for m in plan.methods if m in BASELINES):
-        jobs.append(("none", None, dataclasses.replace(plan, methods=baselines, strengths=(1.0,))))
-    if others := tuple(m for m in plan.methods if m not in BASELINES):
-        rest = dataclasses.replace(plan, methods=others)
-        jobs += [(name, source, rest) for name, source in sources.items()]  # type: ignore[misc]
-    frames = [_tabulate(trials, *job) for job in tqdm(jobs, "scoring", disable=not progress)]
+    frames = []
+    if baselines := plan.only(*BASELINES):
+        frames.append(
+            _tabulate(trials, "none", None, dataclasses.replace(baselines, strengths=(1.0,)))
+        )
+    for name, source in tqdm(sources.items(), "scoring", unit="generator", disable=not progress):
+        train, test = _imagine(trials, source)
+        # Only two methods read the features, whose width varies. Without them the others, which
+        # are most of the work, compile once for all generators.
+        if part := plan.only("cfe", "cfr"):
+            frames.append(_tabulate(trials, name, (train, test), part))
+        if part := plan.only("cda", "pcf", "pcf_crm"):
+            train, test = (rows._replace(features=rows.a) for rows in (train, test))
+            frames.append(_tabulate(trials, name, (train, test), part))
     return pd.concat(frames, ignore_index=True)
 
 
-def _tabulate(trials: Trials, name: str, source: Source | None, plan: Plan) -> pd.DataFrame:
-    imagined = None if source is None else _imagine(trials, source)
+def _tabulate(trials: Trials, name: str, imagined: Imagined | None, plan: Plan) -> pd.DataFrame:
     scores = np.asarray(_score(plan, trials, imagined))
     frame = pd.DataFrame(
         [
@@ -148,7 +160,7 @@ def _tabulate(trials: Trials, name: str, source: Source | None, plan: Plan) -> p
 
 @jax.jit
 @jax.vmap
-def _imagine(trial: Trials, source: Source) -> tuple[Counterfactuals, Counterfactuals]:
+def _imagine(trial: Trials, source: Source) -> Imagined:
     """The counterfactuals of the training rows, and of the test rows as they are in each group."""
 
     def in_group(group: jax.Array) -> Counterfactuals:
@@ -160,12 +172,10 @@ def _imagine(trial: Trials, source: Source) -> tuple[Counterfactuals, Counterfac
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _score(
-    plan: Plan, trials: Trials, imagined: tuple[Counterfactuals, Counterfactuals] | None
-) -> jax.Array:
+def _score(plan: Plan, trials: Trials, imagined: Imagined | None) -> jax.Array:
     """The metrics, of shape (seeds, runs, strengths, metrics)."""
 
-    def score(trial: Trials, imagined: tuple[Counterfactuals, Counterfactuals] | None) -> jax.Array:
+    def score(trial: Trials, imagined: Imagined | None) -> jax.Array:
         unfair, predictions = _predict(plan, trial, imagined)
 
         def measure(fair: jax.Array, strength: jax.Array) -> jax.Array:
@@ -178,9 +188,7 @@ def _score(
     return jax.vmap(score)(trials, imagined)
 
 
-def _predict(
-    plan: Plan, trial: Trials, imagined: tuple[Counterfactuals, Counterfactuals] | None
-) -> tuple[jax.Array, jax.Array]:
+def _predict(plan: Plan, trial: Trials, imagined: Imagined | None) -> tuple[jax.Array, jax.Array]:
     """ERM's predictions on the test rows in every group, and each run's."""
     key, predictor, train, test = trial.predictor_key, plan.predictor, trial.train, trial.test
     erm = methods.erm(key, predictor, train.x, train.a, train.y, num_groups=train.num_groups)

@@ -12,7 +12,7 @@ import optax
 
 from cfjax._checks import check_choice, check_finite, is_traced
 from cfjax.datasets.simulation import Task
-from cfjax.nn import Training, mlp
+from cfjax.nn import Training, linalg, mlp
 from cfjax.nn.training import train
 
 Predict = Callable[[jax.Array], jax.Array]
@@ -35,7 +35,9 @@ class Linear:
     def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
         _check_data(inputs, y)
         mean, spread = inputs.mean(axis=0), _spread(inputs)
-        slopes = jnp.linalg.lstsq((inputs - mean) / spread, y - y.mean(), rcond=1e-4)[0]
+        left, singular, right = linalg.svd((inputs - mean) / spread)
+        gains = jnp.where(singular <= 1e-4 * singular[0], 0, 1 / singular)
+        slopes = gains * ((y - y.mean()) @ left) @ right
         return lambda new: (new - mean) / spread @ slopes + y.mean()
 
 
@@ -52,7 +54,7 @@ class Ridge:
     def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
         _check_data(inputs, y)
         mean, target, penalties = inputs.mean(axis=0), y - y.mean(), jnp.array(self.penalties)
-        left, singular, right = jnp.linalg.svd(inputs - mean, full_matrices=False)
+        left, singular, right = linalg.svd(inputs - mean)
         projection = target @ left
         gains = singular / (singular**2 + penalties[:, None])
         leverages = gains * singular @ left.T**2 + 1 / len(y)
@@ -83,7 +85,7 @@ class Logistic:
         def step(_: int, weights: jax.Array) -> jax.Array:
             p = nn.sigmoid(design @ weights)
             hessian = design.T * (p * (1 - p)) @ design + jnp.diag(penalties)
-            direction = jnp.linalg.solve(hessian, gradient(weights))
+            direction = linalg.solve(hessian, gradient(weights))
             # Shortened so that no logit far from certainty jumps, which is how Newton overshoots.
             jump = jnp.max(jnp.abs(design @ direction) * 4 * p * (1 - p))
             return weights - direction / jnp.maximum(1, jump / 4)

@@ -5,7 +5,10 @@ import jax.numpy as jnp
 
 from cfjax.generators.base import indicators, merge
 from cfjax.generators.vae import VAE
+from cfjax.nn import Training
 from cfjax.nn.mlp import MLP
+
+_TRAINING = Training(epochs=20)
 
 
 class CVAE(VAE):
@@ -20,6 +23,7 @@ class CVAE(VAE):
         skip: Adds a linear path to each network. The papers have none.
     """
 
+    training: Training | None = _TRAINING
     encoder_hidden: tuple[int, ...] = (32,)
     decoder_hidden: tuple[int, ...] = (32,)
     skip: bool = True

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from cfjax._checks import check_choice
 from cfjax.generators.base import Generator, merge
 from cfjax.generators.mechanisms import Mechanisms, Variant, check_structure
-from cfjax.nn import flows
+from cfjax.nn import flows, linalg
 
 Mixing = Literal["linear", "smooth", "leaky_relu", "coupling"]
 
@@ -30,14 +30,15 @@ class ILDFlow(Generator):
         mixing: g is a matrix, after nothing ("linear"), a learned smooth kink ("smooth"), the
             paper's "leaky_relu", or `depth` affine "coupling" layers.
         depth: The number of coupling layers.
-        whiten: Decorrelates the columns before training. The paper does not.
+        precondition: Starts from the directions in which the groups differ. The paper starts
+            from the columns as they are.
     """
 
     sparsity: int = 1
-    variant: Variant = "can"
+    variant: Variant = "relax_can"
     mixing: Mixing = "smooth"
     depth: int = 4
-    whiten: bool = True
+    precondition: bool = True
 
     def __post_init__(self) -> None:
         for column in self.layout.columns:
@@ -69,7 +70,7 @@ class ILDFlow(Generator):
 
     @nn.compact
     def loss(self, key: jax.Array, x: jax.Array, a: jax.Array) -> jax.Array:
-        self.param("whitening", lambda _: self._measure(x[:, self.layout.affected]))
+        self.param("basis", lambda _: self._choose_basis(x[:, self.layout.affected], a))
         noise, log_det = self._invert(x, a)
         return jnp.mean(0.5 * jnp.sum(noise**2, axis=-1) - log_det)
 
@@ -79,24 +80,39 @@ class ILDFlow(Generator):
     def generate(self, code: jax.Array, a: jax.Array) -> jax.Array:
         noise, unaffected = jnp.split(code, [self._size])
         white = self.flow.forward(self.mechanisms.forward(noise, a)) + unaffected @ self.slopes
-        mean, _, colour = self._whitening()
+        mean, _, colour = self._basis()
         return merge(self.layout, white @ colour + mean, unaffected)
 
     def _invert(self, x: jax.Array, a: jax.Array) -> tuple[jax.Array, jax.Array]:
-        mean, whiten, _ = self._whitening()
+        mean, whiten, _ = self._basis()
         white = (x[..., self.layout.affected] - mean) @ whiten
         z, outer = self.flow.inverse(white - x[..., ~self.layout.affected] @ self.slopes)
         noise, inner = self.mechanisms.inverse(z, a)
         return noise, outer + inner
 
-    def _whitening(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        return jax.lax.stop_gradient(self.get_variable("params", "whitening"))
+    def _basis(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return jax.lax.stop_gradient(self.get_variable("params", "basis"))
 
-    def _measure(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The mean, and the symmetric matrices that whiten and undo it."""
-        if not self.whiten:
-            return jnp.zeros(self._size), jnp.eye(self._size), jnp.eye(self._size)
-        mean = x.mean(axis=0)
-        _, spread, axes = jnp.linalg.svd((x - mean) / len(x) ** 0.5, full_matrices=False)
+    def _choose_basis(self, x: jax.Array, a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """A centre, a matrix into the coordinates that training starts from, and its inverse.
+
+        The coordinates are white, and ordered by how much the groups' means and covariances differ
+        along them (sliced average variance estimation). That puts the changed mechanisms last,
+        where the model needs them. From elsewhere, training mostly ends in a worse optimum.
+        """
+        identity = jnp.eye(self._size)
+        if not self.precondition:
+            return jnp.zeros(self._size), identity, identity
+        centre = x.mean(axis=0)
+        _, spread, axes = linalg.svd((x - centre) / len(x) ** 0.5)
         spread = jnp.maximum(spread, 1e-4 * spread[0])
-        return mean, axes.T / spread @ axes, axes.T * spread @ axes
+        white = (x - centre) @ axes.T / spread
+
+        member = jax.nn.one_hot(a, self.num_groups)
+        shares, averaging = member.mean(axis=0), member / member.sum(axis=0)
+        means = averaging.T @ white
+        moments = jnp.einsum("ng,ni,nj->gij", averaging, white, white)
+        excess = moments - means[:, :, None] * means[:, None] - identity
+        differences = jnp.tensordot(shares, excess @ excess, 1) + means.T * shares @ means
+        rotation = linalg.eigh(differences)[1]
+        return centre, axes.T / spread @ rotation, rotation.T * spread @ axes

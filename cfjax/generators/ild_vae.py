@@ -23,7 +23,7 @@ class ILDVAE(VAE):
         hidden: The encoder's hidden widths. The decoder mirrors them.
     """
 
-    sparsity: int = 1
+    sparsity: int = 3
     variant: Variant = "relax_can"
     hidden: tuple[int, ...] = (32,)
 

@@ -46,18 +46,19 @@ class Mechanisms(nn.Module):
             each = self.param(name, nn.initializers.zeros, (groups, size, width))
             return jnp.where(own[:, None], each, shared)
 
-        lower = jnp.tril(rows("weights", size), -1) * free[..., None]
-        self.unmixing = jnp.eye(size) - lower
+        self.lower = jnp.tril(rows("weights", size), -1) * free[..., None]
         self.log_scale = rows("log_scale", 1)[..., 0] * free
         self.offset = rows("offset", 1)[..., 0]
 
     def forward(self, noise: jax.Array, a: jax.Array) -> jax.Array:
-        scales = jax.vmap(jnp.diag)(jnp.exp(self.log_scale))
-        matrices = jax.scipy.linalg.solve_triangular(self.unmixing, scales, lower=True)
+        # L is nilpotent, so (I − L)⁻¹ = (I + L)(I + L²)(I + L⁴)… ends, and needs no LAPACK call.
+        matrices, power = jax.vmap(jnp.diag)(jnp.exp(self.log_scale)), self.lower
+        for _ in range((self.size - 1).bit_length()):
+            matrices, power = matrices + power @ matrices, power @ power
         return self._affine(matrices, self.offset, noise, a)
 
     def inverse(self, z: jax.Array, a: jax.Array) -> tuple[jax.Array, jax.Array]:
-        matrices = jnp.exp(-self.log_scale)[..., None] * self.unmixing
+        matrices = jnp.exp(-self.log_scale)[..., None] * (jnp.eye(self.size) - self.lower)
         offsets = -jnp.einsum("gij,gj->gi", matrices, self.offset)
         log_det = -jax.nn.one_hot(a, self.num_groups) @ self.log_scale.sum(axis=1)
         return self._affine(matrices, offsets, z, a), log_det

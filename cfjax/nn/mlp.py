@@ -26,7 +26,7 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, *parts: jax.Array) -> jax.Array:
-        xavier = nn.initializers.xavier_normal()
+        xavier = nn.initializers.variance_scaling(1.0, "fan_avg", "normal")
         h = inputs = jnp.concatenate(parts, axis=-1)
         for width in self.hidden:
             h = self.activation(nn.Dense(width, kernel_init=xavier)(h))

@@ -104,9 +104,9 @@ def train(
         else:
             chunk = -(-training.epochs // _PROGRESS_UPDATES)
             with tqdm(desc=progress, total=training.epochs, unit="epoch", mininterval=1) as bar:
-                while not np.all(state.stopped):
+                while not np.asarray(state.stopped).all():
                     state = advance(state, bar.n + chunk)
-                    bar.update(int(np.max(state.epoch)) - bar.n)
+                    bar.update(int(np.asarray(state.epoch).max()) - bar.n)
                 bar.total = bar.n
         if not is_traced(state) and np.any(state.diverged):
             raise DivergenceError(

@@ -1,0 +1,89 @@
+"""Replaces the true latent and the true decoder by estimates: the workshop paper's Figure 3.
+
+python -m experiments.estimation_error
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import get_args
+
+import jax
+import pandas as pd
+from matplotlib.axes import Axes
+
+from cfjax.datasets.published import Dataset
+from cfjax.datasets.semisynthetic import make_truth
+from cfjax.fairness.estimation_error import PANELS, estimation_error
+from experiments import _flags, _output, _plots
+from experiments._flags import flag
+
+_TITLES = {
+    "a": "(a) Estimating the latent",
+    "b": "(b) Estimating the decoder",
+    "c": "(c) Estimating both",
+    "d": "(d) CDA by share of rows added",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The flags."""
+
+    dataset: tuple[Dataset, ...] = flag(("law", "adult"), "The simulations.", get_args(Dataset))
+    seeds: int = flag(5, "The number of random splits.", minimum=1)
+    out: str = flag("results/estimation_error", "The folder to write to.")
+    simulation_seed: int = flag(0, "Fits another true model, and draws another table.", minimum=0)
+
+
+def _draw_shares(ax: Axes, results: pd.DataFrame, task: str) -> None:
+    """ERM is CDA with no rows added."""
+    runs = results[results["generator"].isin(PANELS["d"]) & (results["method"] == "cda")]
+    runs = pd.concat([results[results["method"] == "erm"].assign(share=0.0), runs])
+    by_share = runs.groupby("share")[["te", "error"]]
+    mean, spread = by_share.mean(), by_share.sem().fillna(0)
+    ax.errorbar(mean["te"], mean["error"], spread["error"], spread["te"], "s-", elinewidth=0.7)
+    for share, point in mean.iterrows():
+        place = (point["te"], point["error"])
+        ax.annotate(f"{share:g}", place, xytext=(5, 6), textcoords="offset points")
+    ax.set(xlabel="TE", ylabel=_plots.ERRORS[task])
+
+
+def _plot(path: Path, results: pd.DataFrame, dataset: str, task: str) -> None:
+    figure, axes = _plots.panels(f"{dataset}: * is true, ^ is estimated", 2, 2)
+    figure.set_figwidth(13)
+    for ax, (panel, sources) in zip(axes, PANELS.items(), strict=True):
+        ax.set_title(_TITLES[panel])
+        if panel == "d":
+            _draw_shares(ax, results, task)
+            continue
+        shown = results[results["generator"].isin(["none", *sources]) & (results["share"] == 1)]
+        legend = _plots.trade_off(ax, shown, task)
+        ax.legend(handles=legend, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    figure.savefig(path)
+
+
+def main(settings: Settings) -> None:
+    """Writes `results.csv`, a plot for each dataset and `settings.json`."""
+    simulation_key, study_key = jax.random.split(jax.random.key(settings.simulation_seed))
+    frames = []
+    models: dict[str, object] = {}
+    with _output.folder(settings.out) as folder:
+        for dataset in settings.dataset:
+            truth = make_truth(simulation_key, dataset, progress=f"fitting the true {dataset}")
+            models[dataset] = estimator = truth.model.rows
+            frame = estimation_error(
+                study_key, truth, estimator, seeds=settings.seeds, progress=True
+            )
+            frame.insert(0, "dataset", dataset)
+            frames.append(frame)
+            _plot(folder / f"{dataset}.png", frame, dataset, truth.simulation.task)
+        results = pd.concat(frames)
+        shown = results[(results["share"] == 1) | results["generator"].isin(PANELS["d"])]
+        by = ["dataset", "generator", "method", "share"]
+        print(f"\n{_output.summary(shown, by, ['error', 'te', 'te0', 'te1'])}")
+        results.to_csv(folder / "results.csv", index=False)
+        _output.write_settings(folder, settings, models)
+
+
+if __name__ == "__main__":
+    _flags.run(main, Settings)
