@@ -44,7 +44,9 @@ def parse(settings: type[Settings], argv: list[str], registry: flags.FlagValues)
     if unknown:
         check_choice("a flag", unknown[0], (f"--{field.name}" for field in fields))
     given = (field for field in fields if registry[field.name].present)
-    return settings(**{field.name: _convert(field, registry[field.name].value) for field in given})
+    return settings(
+        **{field.name: _convert(field, str(registry[field.name].value)) for field in given}
+    )
 
 
 def _convert(field: dataclasses.Field, text: str) -> object:

@@ -6,7 +6,7 @@ python -m experiments.ild
 import dataclasses
 import functools
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -49,16 +49,16 @@ class Settings:
 
 
 def _generator(run: Settings, variant: Variant, sparsity: int) -> Generator:
-    paper = run.settings == "paper"
-    common = {"variant": variant, "sparsity": sparsity} | ({"training": _PAPER} if paper else {})
-    layout = Layout.continuous(run.size)
-    if run.model != "vae":
-        return generators.ILDFlow(
-            layout, run.groups, mixing=run.model, precondition=not paper, **common
-        )  # type: ignore[arg-type]
+    paper, layout = run.settings == "paper", Layout.continuous(run.size)
+    options: dict[str, Any] = {"variant": variant, "sparsity": sparsity}
     if paper:
-        common |= {"hidden": (10, 6), "residual": "dropped", "scale": 0.5**0.5}
-    return generators.ILDVAE(layout, run.groups, latent_size=run.size, **common)  # type: ignore[arg-type]
+        options.update(training=_PAPER)
+    if run.model != "vae":
+        options.update(mixing=run.model, precondition=not paper)
+        return generators.ILDFlow(layout, run.groups, **options)
+    if paper:
+        options.update(hidden=(10, 6), residual="dropped", scale=0.5**0.5)
+    return generators.ILDVAE(layout, run.groups, latent_size=run.size, **options)
 
 
 @functools.partial(jax.jit, static_argnums=0)

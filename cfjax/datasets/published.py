@@ -21,6 +21,7 @@ PAPER_GENERATORS = ("cvae", "dcevae", "ild")
 _TRAINING = Training(
     epochs=2000, steps_per_epoch=None, learning_rate=1e-3, decay=False, patience=30
 )
+_DCEVAE_TRAINING = dataclasses.replace(_TRAINING, epochs=500, learning_rate=1e-4)
 
 
 def paper_generator(
@@ -55,5 +56,5 @@ def paper_generator(
             category_loss="gumbel_softmax",
             **common,
         )
-    slow = dataclasses.replace(_TRAINING, epochs=500, learning_rate=1e-4)
-    return DCEVAE(layout, width=100, beta=0.5, **common | {"latent_size": 7, "training": slow})
+    common.update(latent_size=7, training=_DCEVAE_TRAINING)
+    return DCEVAE(layout, width=100, beta=0.5, **common)

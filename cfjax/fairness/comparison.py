@@ -93,6 +93,8 @@ def benchmark(
         and `te0`, `te1` and so on by group. `dummy` and `erm` have the generator "none".
     """
     predictor = predictor or default_predictor(simulation.task)
+    if getattr(predictor, "task", simulation.task) != simulation.task:
+        raise ValueError(f"{predictor} does not suit a {simulation.task} task")
     plan = Plan(tuple(methods), predictor, tuple(strengths), tuple(shares), compare)
     for name, generator in generators.items():
         if not isinstance(generator, Generator):
@@ -150,7 +152,8 @@ def _tabulate(trials: Trials, name: str, imagined: Imagined | None, plan: Plan) 
         columns=["generator", "method", "share", "strength", "seed", "error", "te"]
         + [f"te{group}" for group in range(trials.test.num_groups)],
     )
-    for failed in frame[~np.isfinite(frame[["error", "te"]]).all(axis=1)].itertuples():
+    if not (finite := np.isfinite(frame[["error", "te"]]).all(axis=1)).all():
+        failed = frame[~finite].iloc[0]
         raise DivergenceError(
             f"{failed.method} with generator {name} gave predictions that are not finite on seed "
             f"{failed.seed}; scale the columns or lower the learning rate"

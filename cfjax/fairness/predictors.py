@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Protocol, get_args
+from typing import ClassVar, Protocol, get_args
 
 import flax.linen as nn
 import jax
@@ -32,6 +32,8 @@ class Predictor(Protocol):
 class Linear:
     """Least squares. Inputs may be collinear, as one-hot columns are."""
 
+    task: ClassVar[Task] = "regression"
+
     def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
         _check_data(inputs, y)
         mean, spread = inputs.mean(axis=0), _spread(inputs)
@@ -45,6 +47,7 @@ class Linear:
 class Ridge:
     """Ridge regression, with the penalty that has the lowest leave-one-out error."""
 
+    task: ClassVar[Task] = "regression"
     penalties: tuple[float, ...] = (0.1, 1.0, 10.0, 100.0, 1000.0, 10000.0)
 
     def __post_init__(self) -> None:
@@ -67,6 +70,7 @@ class Ridge:
 class Logistic:
     """Logistic regression by Newton's method. `penalty` is scikit-learn's 1 / C."""
 
+    task: ClassVar[Task] = "classification"
     penalty: float = 1.0
 
     def __post_init__(self) -> None:

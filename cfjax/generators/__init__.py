@@ -5,7 +5,6 @@ from cfjax.generators.cvae import CVAE
 from cfjax.generators.dcevae import DCEVAE
 from cfjax.generators.ild_flow import ILDFlow
 from cfjax.generators.ild_vae import ILDVAE
-from cfjax.generators.registry import make
 from cfjax.generators.operations import (
     Counterfactuals,
     abduct,
@@ -13,6 +12,7 @@ from cfjax.generators.operations import (
     fit,
     generate,
 )
+from cfjax.generators.registry import make
 from cfjax.generators.shift import Shift
 
 __all__ = [

@@ -1,0 +1,18 @@
+import jax
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Compiling is most of the suite's time. Workers and subprocesses share one fresh cache."""
+    root = tmp_path_factory.getbasetemp()
+    folder = str((root.parent if root.name.startswith("popen") else root) / "compilations")
+    jax.config.update("jax_compilation_cache_dir", folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
+        yield
+
+
+@pytest.fixture
+def key():
+    return jax.random.key(0)
