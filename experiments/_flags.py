@@ -81,6 +81,8 @@ def run(main: Callable[[Settings], None], settings: type[Settings]) -> None:
         if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
             jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("cfjax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        if "JAX_DEFAULT_MATMUL_PRECISION" not in os.environ:
+            jax.config.update("jax_default_matmul_precision", "highest")  # accelerators round
         main(parsed)
 
     flags.FLAGS.set_default("verbosity", logging.WARNING)

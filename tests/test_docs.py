@@ -1,0 +1,49 @@
+"""The docs' examples run, and their commands and links are real."""
+
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+from absl import flags
+
+from experiments import _flags
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    path.name: (path, path.read_text(encoding="utf-8"))
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+}
+
+
+@pytest.mark.parametrize("page", [name for name, (_, text) in PAGES.items() if "```python" in text])
+def test_examples_run(page):
+    examples = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page][1], re.DOTALL))
+    assert "assert " in examples
+    exec(compile(examples, page, "exec"), {"__name__": __name__})
+
+
+def test_commands_parse():
+    text = "\n".join(text for _, text in PAGES.values())
+    commands = re.findall(r"-m (experiments\.\w+)((?: --[\w=,.]+)*)", text)
+    assert commands
+    for name, argv in commands:
+        module = importlib.import_module(name)
+        settings = _flags.parse(module.Settings, [name, *argv.split()], flags.FlagValues())
+        getattr(module, "resolve", id)(settings)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    path, text = PAGES[page]
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        file = path.parent / target if target else path
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = re.findall(r"^python3 .*pytest$", PAGES["README.md"][1], re.MULTILINE)
+    assert command in (ROOT / ".ci/run").read_text(encoding="utf-8")
