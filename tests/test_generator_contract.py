@@ -95,7 +95,8 @@ def test_counterfactuals_have_gradients(generator):
         rows = generators.counterfactuals(KEY, generator, params, x.at[:, 0].add(step), a)
         return rows.worlds.mean()
 
-    assert jax.grad(moved)(0.0) == pytest.approx((moved(0.01) - moved(-0.01)) / 0.02, abs=2e-3)
+    slope = (moved(0.01) - moved(-0.01)) / 0.02
+    np.testing.assert_allclose(jax.grad(moved)(0.0), slope, atol=2e-3)
 
 
 X, A = rows(7)

@@ -43,8 +43,7 @@ class Simulator(nn.Module):
 
     def infer_latent(self, key: jax.Array, x: jax.Array, a: jax.Array, y: jax.Array) -> jax.Array:
         """A draw of u from the posterior of each real row."""
-        mean, log_variance = self.rows.encode(x, a, y[:, None])
-        return mean + jnp.exp(log_variance / 2) * jax.random.normal(key, mean.shape)
+        return self.rows.posterior(x, a, y[:, None]).sample(key)
 
     def row(self, u: jax.Array, a: jax.Array, residual: jax.Array) -> jax.Array:
         """The rows with these latents, groups and residuals."""

@@ -50,8 +50,7 @@ class _Hybrid(Source):
     def latent(self, key: jax.Array, part: Simulation) -> jax.Array:
         if self.encoder is None:
             return part.latent
-        mean, log_variance = self.model.bind(self.encoder).encode(part.x, part.a)
-        u = mean + jnp.exp(log_variance / 2) * jax.random.normal(key, mean.shape)
+        u = self.model.bind(self.encoder).posterior(part.x, part.a).sample(key)
         return u if self.alignment is None else u @ self.alignment[:-1] + self.alignment[-1]
 
     def __call__(self, key: jax.Array, part: Simulation, call: jax.Array) -> Counterfactuals:

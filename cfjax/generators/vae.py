@@ -15,6 +15,25 @@ Residual = Literal["kept", "resampled", "dropped"]
 
 _SETTLING_STEPS = 40
 _MIN_SCALE = 0.01
+_MAX_LOG_VARIANCE = 10.0  # far wider than the prior; an outlier would otherwise overflow
+
+
+class Posterior(NamedTuple):
+    """A Gaussian with independent coordinates."""
+
+    mean: jax.Array
+    log_variance: jax.Array
+
+    def at(self, normal: jax.Array) -> jax.Array:
+        """The point that standard normal noise stands for."""
+        return self.mean + jnp.exp(self.log_variance / 2) * normal
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.at(jax.random.normal(key, self.mean.shape))
+
+    def divergence(self) -> jax.Array:
+        """The KL divergence from the standard normal, by coordinate."""
+        return 0.5 * (self.mean**2 + jnp.exp(self.log_variance) - self.log_variance - 1)
 
 
 class Inference(NamedTuple):
@@ -62,12 +81,17 @@ class VAE(Generator):
         """The means and logits of a row, given the unaffected columns if the residual is kept."""
         raise NotImplementedError
 
+    def posterior(self, x: jax.Array, a: jax.Array, *label: jax.Array) -> Posterior:
+        """What the encoder says of u."""
+        mean, log_variance = self.encode(x, a, *label)
+        return Posterior(mean, jnp.minimum(log_variance, _MAX_LOG_VARIANCE))
+
     @nn.compact
     def infer(self, key: jax.Array, x: jax.Array, a: jax.Array, *label: jax.Array) -> Inference:
         """Samples u for a batch, and gives the negative evidence lower bound."""
         latent_key, category_key = jax.random.split(key)
-        mean, log_variance = self.encode(x, a, *label)
-        u = mean + jnp.exp(log_variance / 2) * jax.random.normal(latent_key, mean.shape)
+        posterior = self.posterior(x, a, *label)
+        u = posterior.sample(latent_key)
         outputs = self.decode(u, a, self._context(x))
         scale: jax.Array | float
         if self.scale is None:
@@ -78,8 +102,7 @@ class VAE(Generator):
         errors = observation.reconstruction_loss(
             category_key, self.layout, outputs, x, scale, self.category_loss
         )
-        divergence = 0.5 * (mean**2 + jnp.exp(log_variance) - log_variance - 1)
-        loss = (jnp.sum(errors * self._modelled) + self.beta * divergence.sum()) / len(x)
+        loss = (jnp.sum(errors * self._modelled) + self.beta * posterior.divergence().sum()) / len(x)
         return Inference(loss, u, outputs)
 
     def loss(self, key: jax.Array, x: jax.Array, a: jax.Array) -> jax.Array:
@@ -96,11 +119,10 @@ class VAE(Generator):
         return self.residual != "kept"
 
     def abduct(self, x: jax.Array, a: jax.Array, noise: jax.Array) -> jax.Array:
-        mean, log_variance = self.encode(x, a)
+        posterior = self.posterior(x, a)
         if not self.noise_size:
-            return self.explain(self._settle(mean, x, a), x, a, jnp.full_like(x, 0.5))
-        normal = jax.scipy.special.ndtri(noise[: self.latent_size])
-        u = mean + jnp.exp(log_variance / 2) * normal
+            return self.explain(self._settle(posterior.mean, x, a), x, a, jnp.full_like(x, 0.5))
+        u = posterior.at(jax.scipy.special.ndtri(noise[: self.latent_size]))
         return self.explain(u, x, a, noise[self.latent_size :])
 
     def explain(self, u: jax.Array, x: jax.Array, a: jax.Array, noise: jax.Array) -> jax.Array:
@@ -113,7 +135,7 @@ class VAE(Generator):
             residual = observation.prior_residual(self.layout, noise, scale=1.0)
         else:
             residual = jnp.zeros_like(x)
-        return jnp.concatenate([u, residual])
+        return jnp.concatenate([u, residual], axis=-1)
 
     def generate(self, code: jax.Array, a: jax.Array) -> jax.Array:
         u, residual = jnp.split(code, [self.latent_size], axis=-1)
