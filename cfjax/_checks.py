@@ -37,3 +37,15 @@ def check_groups(a: jax.Array, num_groups: int) -> None:
         raise ValueError(f"a must hold integer group indices; got dtype {a.dtype}")
     if not is_traced(a) and (unknown := np.setdiff1d(a, np.arange(num_groups))).size:
         raise ValueError(f"a must lie in 0..{num_groups - 1}; got group {unknown[0]}")
+
+
+def check_bits(name: str, values: ArrayLike) -> None:
+    """Refuses anything but 0 and 1."""
+    if not is_traced(values) and (other := np.setdiff1d(values, (0, 1))).size:
+        raise ValueError(f"{name} must be 0 or 1; got {other[0]:g}")
+
+
+def check_key(key: jax.Array) -> None:
+    """Refuses an old-style key, which would pass for a vector of two."""
+    if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        raise ValueError("key must come from jax.random.key, not from jax.random.PRNGKey")

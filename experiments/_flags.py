@@ -29,6 +29,8 @@ def parse(settings: type[Settings], argv: list[str], registry: flags.FlagValues)
     fields = dataclasses.fields(settings)  # type: ignore[arg-type]
     for field in fields:
         text, choices = field.metadata["help"], field.metadata["choices"]
+        if get_origin(field.type) is tuple:
+            text += " A comma-separated list."
         items = field.default if isinstance(field.default, tuple) else (field.default,)
         flags.DEFINE_string(
             field.name,
@@ -78,6 +80,8 @@ def run(main: Callable[[Settings], None], settings: type[Settings]) -> None:
     """Runs `main` on the command line's flags. A problem that the user can fix takes one line."""
 
     def start(parsed: Settings) -> None:
+        if not flags.FLAGS["verbosity"].present:
+            logging.set_verbosity(logging.WARNING)
         if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
             jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("cfjax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -85,7 +89,6 @@ def run(main: Callable[[Settings], None], settings: type[Settings]) -> None:
             jax.config.update("jax_default_matmul_precision", "highest")  # accelerators round
         main(parsed)
 
-    flags.FLAGS.set_default("verbosity", logging.WARNING)
     try:
         app.run(start, flags_parser=lambda argv: parse(settings, argv, flags.FLAGS))
     except (ValueError, OSError, DivergenceError) as error:

@@ -35,7 +35,7 @@ def folder(out: str) -> Iterator[Path]:
 
 
 def write_settings(path: Path, settings: object, models: dict[str, object]) -> None:
-    """Records the flags, each model in full, and what ran them."""
+    """Records the flags, the settings of the models under test, and what ran them."""
     record = {
         "flags": dataclasses.asdict(settings),  # type: ignore[call-overload]
         "models": {name: _describe(model) for name, model in models.items()},

@@ -31,7 +31,9 @@ class Settings:
     """The flags."""
 
     variant: tuple[Variant, ...] = flag(get_args(Variant), "The variants.", get_args(Variant))
-    sparsity: tuple[int, ...] = flag((1, 2, 3, 4), "Mechanisms that may differ.", minimum=1)
+    sparsity: tuple[int, ...] = flag(
+        None, "Mechanisms that may differ. By default 1 to 4.", minimum=1
+    )
     model: str = flag(
         None,
         "The flow's mixing, or the VAE. By default smooth, or leaky_relu with --settings=paper.",
@@ -117,6 +119,7 @@ def main(settings: Settings) -> None:
     run = dataclasses.replace(
         settings,
         model=settings.model or ("leaky_relu" if settings.settings == "paper" else "smooth"),
+        sparsity=settings.sparsity or tuple(range(1, min(settings.size, 4) + 1)),
         intervened=settings.intervened or (settings.size - 2, settings.size - 1),
     )
     models = {("shift", 0): generators.make("shift", Layout.continuous(run.size), run.groups)}

@@ -98,3 +98,14 @@ def test_the_ild_benchmark_changes_only_what_it_says(key):
     assert_mean(truth.features**2, 1)
     with pytest.raises(ValueError, match=r"distinct nodes in 0\.\.5"):
         datasets.ild_benchmark(key, intervened=[5, 6])
+
+
+def test_a_bad_simulation_is_refused(key, toy):
+    for change, message in [
+        ({"y": toy.y[:9]}, r"y of shape \(20000,\); got \(9,\)"),
+        ({"y": toy.y.at[0].set(jnp.nan)}, "y has 1 missing"),
+        ({"y": toy.a + 1, "task": "classification"}, "0 or 1; got 2"),
+        ({"a": toy.a + 1}, "got group 2"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fairness.benchmark(key, toy.replace(**change), {"oracle": "oracle"})

@@ -34,8 +34,8 @@ def test_a_shift_is_recovered_in_three_unequal_groups(key, name):
     rng = np.random.default_rng(0)
     u = rng.normal(size=(ROWS, 1, 2)) @ [[1, 0.6], [0, 0.8]]
     a = rng.choice(3, ROWS, p=[0.6, 0.25, 0.15])
-    truth = truth_of(u + np.outer([0, 1, -0.5], [1, -0.5]), a)
-    # Leaving the rows as they are scores 0.66.
+    truth = truth_of(u + np.array([[0, 0], [1, -0.5], [0.3, 1]]), a)
+    # Leaving the rows as they are scores 0.7.
     assert error(key, generators.make(name, Layout.continuous(2), 3), truth) < 0.02
 
 
@@ -58,7 +58,7 @@ def test_ild_beats_a_shift_on_its_own_benchmark(key):
     assert np.median(ild / shift) < 0.2
 
 
-@pytest.mark.parametrize("name", ["cvae", "ild"])
+@pytest.mark.parametrize("name", ["cvae", "dcevae", "ild"])
 def test_a_flag_flips_with_the_right_probability_given_a_confounder(key, name):
     rng = np.random.default_rng(0)
     old = rng.integers(2, size=ROWS)

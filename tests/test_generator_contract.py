@@ -134,3 +134,10 @@ def test_bad_rows_are_named(x, a, message):
 def test_bad_settings_are_named(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_unscaled_columns_and_old_keys_are_refused():
+    with pytest.raises(ValueError, match=r"'p' has mean .* standardise"):
+        generators.fit(KEY, CVAE(MIXED, 3), X.at[:, 0].add(50), A)
+    with pytest.raises(ValueError, match="PRNGKey"):
+        generators.fit(jax.random.PRNGKey(0), Shift(MIXED, 3), X, A)

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 from cfjax import datasets, fairness
@@ -107,6 +108,12 @@ def test_bad_arguments_are_refused(key):
         (lambda: fairness.pcf(model, [0.5, 0.6]), "sum to 1"),
         (lambda: fairness.pcf(model, [0.5, 0.5])(rows), "expected 3 weights"),
         (lambda: fairness.cda(key, fairness.Ridge(), rows, y, share=2), "between 0 and 1"),
+        (
+            lambda: fairness.pcf(lambda x, a: jnp.log(x[:, 0]), [0.5, 0.5, 0])(rows),
+            "model's output",
+        ),
+        (lambda: fairness.error(y, 1 + a % 2, "classification"), "0 or 1; got 2"),
+        (lambda: fairness.mix(y, y[:, None], 0.5), "one shape"),
         (lambda: fairness.mix(y, y, -0.1), "between 0 and 1"),
         (lambda: fairness.erm(key, fairness.Ridge(), rows.x, a, y), "got group 2"),
         (lambda: fairness.error(y[:, None], y), r"got \(300, 1\) and \(300,\)"),
@@ -114,3 +121,16 @@ def test_bad_arguments_are_refused(key):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_numpy_and_pandas_give_the_same_numbers(key):
+    worlds, a, latent, y = three_groups(0)
+    rows = oracle(worlds, a, latent)
+    frame, groups, labels = pd.DataFrame(np.asarray(rows.x)), pd.Series(a), pd.Series(y)
+    model = fairness.erm(key, fairness.Ridge(), frame, groups, labels, num_groups=3)
+    same = fairness.erm(key, fairness.Ridge(), rows.x, a, y, num_groups=3)
+    predictions = np.asarray(model(frame, groups))
+    assert fairness.error(predictions, labels) == fairness.error(same(rows.x, a), y)
+    by_size = pd.Series({2: 0.7, 0: 0.2, 1: 0.1})
+    assert (fairness.pcf(model, by_size)(rows) == fairness.pcf(model, [0.2, 0.1, 0.7])(rows)).all()
+    assert fairness.total_effect(np.uint8([[1, 0], [1, 0]]), np.array([0, 1])).value == 1

@@ -63,3 +63,10 @@ def test_bad_data_are_refused(key):
         Linear().fit(key, x, jnp.array([1, 2, jnp.nan, 4]))
     with pytest.raises(ValueError, match="0 or 1"):
         Logistic().fit(key, x, jnp.array([-1, 1, -1, 1]))
+
+
+def test_logistic_survives_large_twin_columns(key):
+    x, signal, rng = table(0)
+    y = (rng.random(len(x)) < expit(signal)).astype(float)
+    twins, single = (predictions(Logistic(), key, 1000 * x[:, cols], y) for cols in ([1, 1], [1]))
+    np.testing.assert_allclose(twins, single, atol=1e-3)

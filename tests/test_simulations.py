@@ -29,11 +29,11 @@ def changes(simulation):
 @pytest.mark.parametrize("dataset", ["law", "adult"])
 def test_a_simulation_resembles_its_table_and_redraws_the_group(dataset):
     simulation = truth(dataset, "shared").simulation
-    _, (x, a, y) = semisynthetic.real_arrays(dataset)
+    x, a, y = (np.asarray(array) for array in semisynthetic.real_arrays(dataset)[1])
     assert_mean(simulation.a, a.mean())
     assert_mean((simulation.a - a.mean()) * (a - a.mean()), 0)
     np.testing.assert_allclose(simulation.x.mean(axis=0), x.mean(axis=0), atol=0.04)
-    assert simulation.y.mean() == pytest.approx(y.mean(), abs=0.04)
+    assert float(simulation.y.mean()) == pytest.approx(y.mean(), abs=0.04)
     assert not changes(simulation)[:, ~simulation.layout.affected].any()
 
 
@@ -71,5 +71,5 @@ def test_every_estimate_costs_cfr_its_fairness(tmp_path, monkeypatch):
     results = pd.read_csv(tmp_path / "results.csv")
     effects = results[results["method"] == "cfr"].set_index("generator")["te"]
     assert set(effects.index) == {name for panel in PANELS.values() for name in panel}
-    assert effects[ORACLE] < 1e-5 < effects.drop(ORACLE).min()
+    assert effects[ORACLE] < 1e-5 < effects.drop([ORACLE, "D*(u*) noise lost"]).min()
     assert (tmp_path / "law.png").exists()

@@ -1,11 +1,12 @@
 """A table that comes with its true counterfactuals."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+from cfjax._checks import check_bits, check_choice, check_finite, check_groups
 from cfjax.tables import Layout
 
 Task = Literal["regression", "classification"]
@@ -47,3 +48,24 @@ class Simulation(struct.PyTreeNode):
 def observe(worlds: jax.Array, a: jax.Array) -> jax.Array:
     """Each individual's row in its own group."""
     return jnp.take_along_axis(worlds, a[..., None, None], axis=-2)[..., 0, :]
+
+
+def check_simulation(simulation: Simulation) -> None:
+    """Refuses a simulation whose parts disagree, before it goes where values cannot be checked."""
+    check_choice("task", simulation.task, get_args(Task))
+    worlds, rows = simulation.worlds, len(simulation.a)
+    shapes = {
+        "worlds": (rows, *worlds.shape[1:2], simulation.layout.size),
+        "a": (rows,),
+        "y": (rows,),
+        "latent": (rows, simulation.latent.shape[-1]),
+        "oracle_worlds": worlds.shape,
+    }
+    for name, shape in shapes.items():
+        if (array := getattr(simulation, name)) is not None:
+            if array.shape != shape:
+                raise ValueError(f"expected {name} of shape {shape}; got {array.shape}")
+            check_finite(name, array)
+    check_groups(simulation.a, simulation.num_groups)
+    if simulation.task == "classification":
+        check_bits("a classifier's labels", simulation.y)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax.typing import ArrayLike
 
 from cfjax._checks import check_finite, check_groups, check_share, is_traced
@@ -22,8 +23,9 @@ FairModel = Callable[[Counterfactuals], jax.Array]
 
 def dummy(y: jax.Array) -> Model:
     """Predicts the mean label for everyone: perfectly fair, and useless."""
+    y = jnp.asarray(y, float)
     check_finite("y", y)
-    return lambda x, a: jnp.full(len(x), jnp.mean(y))
+    return lambda x, a: jnp.full(len(x), y.mean())
 
 
 def erm(
@@ -38,6 +40,7 @@ def erm(
     """Empirical risk minimisation: φ(x, a), with no regard to fairness."""
 
     def inputs(x: jax.Array, a: jax.Array) -> jax.Array:
+        x, a = jnp.asarray(x, float), jnp.asarray(a)
         if x.ndim != 2 or a.shape != x.shape[:1]:
             raise ValueError(
                 "expected x of shape (rows, size) and a of shape (rows,); "
@@ -60,6 +63,7 @@ def cda(
     This assumes that the label should not depend on the group, and guarantees nothing.
     """
     check_share("share", share)
+    y = jnp.asarray(y)
     num_rows, draws, num_groups, _ = rows.worlds.shape
     if y.shape != (num_rows,):
         raise ValueError(f"expected y of shape ({num_rows},); got {y.shape}")
@@ -113,7 +117,10 @@ def pcf(model: Model, weights: ArrayLike) -> FairModel:
         weights: P(a), the groups' shares in the training data. Never take them from the rows being
             scored, or a prediction would depend on the other rows.
     """
-    shares = jnp.asarray(weights)
+    # `value_counts` lists the groups by size.
+    shares = jnp.asarray(weights.sort_index() if isinstance(weights, pd.Series) else weights)
+    if shares.ndim != 1:
+        raise ValueError(f"expected weights of shape (groups,); got {shares.shape}")
     check_share("weights", shares)
     if not is_traced(shares) and not np.isclose(np.sum(np.asarray(shares)), 1, atol=1e-4):
         raise ValueError(f"weights must sum to 1; got {weights}")
@@ -124,6 +131,7 @@ def pcf(model: Model, weights: ArrayLike) -> FairModel:
             raise ValueError(f"expected {num_groups} weights, one per group; got {shares.shape}")
         groups = jnp.tile(jnp.arange(num_groups), num_rows * draws)
         predictions = jnp.asarray(model(rows.worlds.reshape(-1, size), groups))
+        check_finite("the model's output on the counterfactual rows", predictions)
         predictions = predictions.reshape(num_rows, draws, num_groups, *predictions.shape[1:])
         return jnp.einsum("ng...,g->n...", predictions.mean(axis=1), shares, precision="highest")
 
@@ -138,6 +146,9 @@ def pcf_crm(key: jax.Array, predictor: Predictor, rows: Counterfactuals, y: jax.
 def mix(fair: jax.Array, unfair: jax.Array, strength: ArrayLike) -> jax.Array:
     """Trades fairness for accuracy: strength·fair + (1 − strength)·unfair, on predictions."""
     check_share("strength", strength)
+    fair, unfair = jnp.asarray(fair), jnp.asarray(unfair)
+    if fair.shape != unfair.shape:
+        raise ValueError(f"expected predictions of one shape; got {fair.shape} and {unfair.shape}")
     return jnp.multiply(strength, fair) + jnp.subtract(1, strength) * unfair
 
 

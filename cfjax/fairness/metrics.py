@@ -4,8 +4,9 @@ from typing import NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from cfjax._checks import check_choice, check_finite, check_groups, is_traced
+from cfjax._checks import check_bits, check_choice, check_finite, check_groups, is_traced
 from cfjax.datasets.simulation import Task
 from cfjax.generators import Counterfactuals
 
@@ -17,9 +18,10 @@ class Metric(NamedTuple):
     stderr: jax.Array
 
 
-def error(predictions: jax.Array, y: jax.Array, task: Task = "regression") -> Metric:
+def error(predictions: ArrayLike, y: ArrayLike, task: Task = "regression") -> Metric:
     """The RMSE, or the share misclassified when probabilities are cut at one half."""
     check_choice("task", task, get_args(Task))
+    predictions, y = jnp.asarray(predictions, float), jnp.asarray(y, float)
     if y.ndim != 1 or predictions.shape != y.shape:
         raise ValueError(
             f"expected predictions and y of shape (rows,); got {predictions.shape} and {y.shape}"
@@ -27,13 +29,14 @@ def error(predictions: jax.Array, y: jax.Array, task: Task = "regression") -> Me
     check_finite("predictions", predictions)
     check_finite("y", y)
     if task == "classification":
+        check_bits("a classifier's labels", y)
         return _mean(jnp.abs(labels(predictions) - y))
     squared = _mean((predictions - y) ** 2)
     root = jnp.sqrt(squared.value)
     return Metric(root, squared.stderr / jnp.where(root > 0, 2 * root, 1))
 
 
-def total_effect(predictions: jax.Array, a: jax.Array, group: int | None = None) -> Metric:
+def total_effect(predictions: ArrayLike, a: ArrayLike, group: int | None = None) -> Metric:
     """TE: the mean of |ŷ(x, a) − ŷ(xₐ′, a′)| over rows and each row's other groups.
 
     Args:
@@ -43,6 +46,7 @@ def total_effect(predictions: jax.Array, a: jax.Array, group: int | None = None)
         a: Each row's real group.
         group: Restricts the mean to the rows really in this group, which gives TE₀ and TE₁.
     """
+    predictions, a = jnp.asarray(predictions, float), jnp.asarray(a)
     if predictions.ndim != 2 or predictions.shape[1] < 2 or a.shape != predictions.shape[:1]:
         raise ValueError(
             "expected predictions of shape (rows, groups) and a of shape (rows,); "
@@ -64,7 +68,7 @@ def counterfactual_error(estimate: Counterfactuals, truth: Counterfactuals) -> M
             f"got worlds of shape {estimate.worlds.shape} and {truth.worlds.shape}"
         )
     check_finite("the estimate", estimate.worlds)
-    by_group = jnp.mean((estimate.worlds - truth.worlds) ** 2, axis=(1, 3))
+    by_group = jnp.mean(jnp.asarray(estimate.worlds - truth.worlds) ** 2, axis=(1, 3))
     return _mean(by_group.sum(axis=1) / (by_group.shape[1] - 1))
 
 

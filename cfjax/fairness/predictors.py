@@ -7,10 +7,10 @@ from typing import ClassVar, Protocol, get_args
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+from jax.typing import ArrayLike
 
-from cfjax._checks import check_choice, check_finite, is_traced
+from cfjax._checks import check_bits, check_choice, check_finite
 from cfjax.datasets.simulation import Task
 from cfjax.nn import Training, linalg, mlp
 from cfjax.nn.training import train
@@ -35,7 +35,7 @@ class Linear:
     task: ClassVar[Task] = "regression"
 
     def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
-        _check_data(inputs, y)
+        inputs, y = _checked(inputs, y)
         mean, spread = inputs.mean(axis=0), _spread(inputs)
         left, singular, right = linalg.svd((inputs - mean) / spread)
         gains = jnp.where(singular <= 1e-4 * singular[0], 0, 1 / singular)
@@ -55,7 +55,7 @@ class Ridge:
             raise ValueError(f"penalties must be positive; got {self.penalties}")
 
     def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
-        _check_data(inputs, y)
+        inputs, y = _checked(inputs, y)
         mean, target, penalties = inputs.mean(axis=0), y - y.mean(), jnp.array(self.penalties)
         left, singular, right = linalg.svd(inputs - mean)
         projection = target @ left
@@ -78,7 +78,7 @@ class Logistic:
             raise ValueError(f"penalty must be positive; got {self.penalty}")
 
     def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
-        _check_data(inputs, y, binary=True)
+        inputs, y = _checked(inputs, y, binary=True)
         mean = inputs.mean(axis=0)
         design = jnp.column_stack([inputs - mean, jnp.ones(len(y))])
         penalties = jnp.full(design.shape[1], self.penalty).at[-1].set(1e-6)
@@ -89,6 +89,7 @@ class Logistic:
         def step(_: int, weights: jax.Array) -> jax.Array:
             p = nn.sigmoid(design @ weights)
             hessian = design.T * (p * (1 - p)) @ design + jnp.diag(penalties)
+            hessian += jnp.diag(1e-5 * jnp.diag(hessian))  # large twin columns round to singular
             direction = linalg.solve(hessian, gradient(weights))
             # Shortened so that no logit far from certainty jumps, which is how Newton overshoots.
             jump = jnp.max(jnp.abs(design @ direction) * 4 * p * (1 - p))
@@ -114,7 +115,7 @@ class MLP:
 
     def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
         classify = self.task == "classification"
-        _check_data(inputs, y, binary=classify)
+        inputs, y = _checked(inputs, y, binary=classify)
         network = _Network(classify, self.hidden or ((100,) if classify else (20, 20)))
         centre, scale = (0.0, 1.0) if classify else (y.mean(), jnp.maximum(y.std(), 1e-12))
         params = train(key, network, self.training, (inputs, (y - centre) / scale))
@@ -144,7 +145,8 @@ def _spread(inputs: jax.Array) -> jax.Array:
     return jnp.where(jnp.ptp(inputs, axis=0) > 0, inputs.std(axis=0), jnp.inf)
 
 
-def _check_data(inputs: jax.Array, y: jax.Array, binary: bool = False) -> None:
+def _checked(inputs: ArrayLike, y: ArrayLike, binary: bool = False) -> tuple[jax.Array, jax.Array]:
+    inputs, y = jnp.asarray(inputs, float), jnp.asarray(y, float)
     if inputs.ndim != 2 or y.shape != inputs.shape[:1] or len(y) < 2:
         raise ValueError(
             "expected inputs of shape (rows, size) and y of shape (rows,), with at least 2 rows; "
@@ -152,5 +154,6 @@ def _check_data(inputs: jax.Array, y: jax.Array, binary: bool = False) -> None:
         )
     check_finite("inputs", inputs)
     check_finite("y", y)
-    if binary and not is_traced(y) and not np.isin(y, (0, 1)).all():
-        raise ValueError("a classifier needs labels that are 0 or 1")
+    if binary:
+        check_bits("a classifier's labels", y)
+    return inputs, y

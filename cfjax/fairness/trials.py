@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from cfjax.datasets import Simulation
+from cfjax.datasets.simulation import Simulation, check_simulation
 from cfjax.generators import Counterfactuals, Generator, counterfactuals, fit
 from cfjax.generators.operations import assemble
 from cfjax.nn.training import Params
+
+# Few, since all seeds are in memory at once. Each has its own, so their spread shows the error.
+_DRAWS = 32
 
 
 class Trials(NamedTuple):
@@ -29,6 +32,7 @@ def make_trials(key: jax.Array, simulation: Simulation, seeds: int) -> Trials:
     """Splits the rows 60/20/20 for each seed. A seed's split does not depend on how many run."""
     if seeds < 1:
         raise ValueError(f"seeds must be positive; got {seeds}")
+    check_simulation(simulation)
     trials = _split(key, simulation, seeds)
     for name, part in (("training", trials.train), ("test", trials.test)):
         for group in range(simulation.num_groups):
@@ -88,4 +92,4 @@ class Fitted(Source):
         if self.generator.redraws:
             key = jax.random.fold_in(key, call)
             return counterfactuals(key, self.generator, self.params, part.x, part.a, draws=None)
-        return counterfactuals(key, self.generator, self.params, part.x, part.a)
+        return counterfactuals(key, self.generator, self.params, part.x, part.a, draws=_DRAWS)

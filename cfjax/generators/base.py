@@ -1,5 +1,7 @@
 """The protocol that every generator follows."""
 
+import dataclasses
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -30,6 +32,9 @@ class Generator(nn.Module):
     def __post_init__(self) -> None:
         if self.num_groups < 2:
             raise ValueError(f"num_groups must be at least 2; got {self.num_groups}")
+        for field in dataclasses.fields(self):
+            if isinstance(value := getattr(self, field.name), list):
+                object.__setattr__(self, field.name, tuple(value))  # hashable, for jit
         super().__post_init__()
 
     def loss(self, key: jax.Array, x: jax.Array, a: jax.Array) -> jax.Array:

@@ -15,9 +15,10 @@ from cfjax.nn.mlp import MLP
 class DCEVAE(VAE):
     """A VAE with one latent for the unaffected columns and one for the rest (Kim et al., 2021).
 
-    An adversary pushes the second latent to be independent of the first and of the group. This
-    assumes that the two blocks of columns have no common cause. Unlike in the authors' code, the
-    penalty does not train the adversary.
+    An adversary pushes the second latent to be independent of the first and of the group. Unless
+    the residual is kept, which conditions on the unaffected columns, this assumes that the two
+    blocks have no common cause. Unlike in the authors' code, the penalty does not train the
+    adversary.
 
     Attributes:
         unaffected_size: How many of the `latent_size` dimensions explain unaffected columns.
@@ -48,13 +49,14 @@ class DCEVAE(VAE):
     def encode(self, x: jax.Array, a: jax.Array, *label: jax.Array) -> tuple[jax.Array, jax.Array]:
         group, affected = indicators(a, self.num_groups), self.layout.affected
         first = jnp.split(self.unaffected_encoder(x[..., ~affected], group, *label), 2, axis=-1)
-        second = jnp.split(self.affected_encoder(x[..., affected], group, *label), 2, axis=-1)
+        seen = x if self.residual == "kept" else x[..., affected]
+        second = jnp.split(self.affected_encoder(seen, group, *label), 2, axis=-1)
         mean, log_variance = (jnp.concatenate(p, axis=-1) for p in zip(first, second, strict=True))
         return mean, log_variance
 
     def decode(self, u: jax.Array, a: jax.Array, context: jax.Array) -> jax.Array:
         first, second = jnp.split(u, [self.unaffected_size], axis=-1)
-        affected = self.affected_decoder(second, indicators(a, self.num_groups))
+        affected = self.affected_decoder(second, indicators(a, self.num_groups), context)
         return merge(self.layout, affected, self.unaffected_decoder(first))
 
     def infer(self, key: jax.Array, x: jax.Array, a: jax.Array, *label: jax.Array) -> Inference:

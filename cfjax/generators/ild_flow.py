@@ -25,7 +25,8 @@ class ILDFlow(Generator):
     must be continuous; the unaffected ones, of any kind, move them linearly.
 
     Attributes:
-        sparsity: The number of latent mechanisms that differ between groups.
+        sparsity: The number of latent mechanisms that differ between groups. None takes one
+            fewer than the groups, the least that can fit any pattern of group means.
         variant: "can", "relax_can" or "dense", which ignores `sparsity`.
         mixing: g is a matrix, after nothing ("linear"), a learned smooth kink ("smooth"), the
             paper's "leaky_relu", or `depth` affine "coupling" layers.
@@ -34,26 +35,30 @@ class ILDFlow(Generator):
             from the columns as they are.
     """
 
-    sparsity: int = 1
+    sparsity: int | None = None
     variant: Variant = "relax_can"
     mixing: Mixing = "smooth"
     depth: int = 4
     precondition: bool = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for column in self.layout.columns:
             if column.affected and column.kind != "continuous":
                 raise ValueError(
                     f"ILDFlow needs continuous affected columns, but {column.name!r} is "
                     f"{column.kind}; use ILDVAE"
                 )
-        check_structure(self.variant, self.sparsity, self._size)
+        check_structure(self.variant, self._sparsity, self._size)
         check_choice("mixing", self.mixing, get_args(Mixing))
-        super().__post_init__()
 
     @property
     def _size(self) -> int:
         return int(self.layout.affected.sum())
+
+    @property
+    def _sparsity(self) -> int:
+        return min(self.num_groups - 1, self._size) if self.sparsity is None else self.sparsity
 
     def setup(self) -> None:
         size = self._size
@@ -65,7 +70,7 @@ class ILDFlow(Generator):
         elif self.mixing == "coupling":
             layers = [flows.Coupling(size, swap=bool(i % 2)) for i in range(self.depth)]
         self.flow = flows.Chain((*layers, flows.Linear(size)))
-        self.mechanisms = Mechanisms(size, self.num_groups, self.sparsity, self.variant)
+        self.mechanisms = Mechanisms(size, self.num_groups, self._sparsity, self.variant)
         self.slopes = self.param("slopes", nn.initializers.zeros, (self.layout.size - size, size))
 
     @nn.compact

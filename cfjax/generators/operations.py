@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cfjax._checks import check_finite, check_groups, is_traced
+from cfjax._checks import check_bits, check_finite, check_groups, check_key, is_traced
 from cfjax.generators.base import Generator
 from cfjax.nn.training import Params, train
+from cfjax.tables import Layout
 
 # Keeps uniform noise off 0 and 1, where its quantiles are infinite.
 _MARGIN = 1e-5
@@ -56,7 +57,10 @@ def fit(
     Raises:
         DivergenceError: If training diverges. Under `jit` or `vmap` the parameters are NaN instead.
     """
+    check_key(key)
     x, a = _checked(generator, x, a, key.shape)
+    if generator.training is not None and not is_traced(x):
+        _check_scales(generator.layout, np.asarray(x))
     if not is_traced(a):
         counts = np.sum(np.asarray(a)[..., None] == np.arange(generator.num_groups), axis=-2)
         if counts.min() < 2:
@@ -95,7 +99,7 @@ def counterfactuals(
     x: ArrayLike,
     a: ArrayLike,
     *,
-    draws: int | None = 16,
+    draws: int | None = 64,
 ) -> Counterfactuals:
     """What each row would have been in every group.
 
@@ -106,13 +110,16 @@ def counterfactuals(
         x: The rows.
         a: Their groups.
         draws: How many codes to draw for a row that does not determine its code. All rows use
-            the same stratified draws, so a row's result depends on that row alone. None takes
-            one independent draw for each row, as the papers do.
+            the same stratified draws, so a row's result depends on that row alone. Their error
+            is then common to the rows, and only more draws reduce it. None takes one independent
+            draw for each row, as the papers do, which suits a mean over many rows.
     """
     x, a = _checked(generator, x, a)
     if draws is not None and draws < 1:
         raise ValueError(f"draws must be positive, or None; got {draws}")
-    return _counterfactuals(key, generator, params, x, a, draws)
+    rows = _counterfactuals(key, generator, params, x, a, draws)
+    check_finite("the generator's output", rows.worlds)
+    return rows
 
 
 @functools.partial(jax.jit, static_argnums=(1, 5))
@@ -176,8 +183,19 @@ def _checked(
         for column, span in zip(layout.columns, layout.slices, strict=True):
             values = np.asarray(x)[..., span]
             check_finite(f"column {column.name!r}", values)
-            if column.kind != "continuous" and not np.isin(values, (0, 1)).all():
-                raise ValueError(f"column {column.name!r} is {column.kind}, so must be 0 or 1")
+            if column.kind != "continuous":
+                check_bits(f"column {column.name!r} is {column.kind}, so it", values)
             if column.kind == "categorical" and np.any(values.sum(axis=-1) != 1):
                 raise ValueError(f"column {column.name!r} must have exactly one 1 in each row")
     return x, a
+
+
+def _check_scales(layout: Layout, x: np.ndarray) -> None:
+    """Far from unit scale, a network learns nothing and still ends with a finite loss."""
+    for column, span in zip(layout.columns, layout.slices, strict=True):
+        mean, spread = x[..., span].mean(dtype=float), x[..., span].std(dtype=float)
+        if column.kind == "continuous" and (np.hypot(mean, spread) > 10 or 1e-12 < spread < 0.05):
+            raise ValueError(
+                f"column {column.name!r} has mean {mean:.3g} and standard deviation {spread:.3g}; "
+                "standardise it before fitting"
+            )

@@ -31,4 +31,7 @@ class Shift(Generator):
         return code + self._mean(a)
 
     def _mean(self, a: jax.Array) -> jax.Array:
-        return self.get_variable("params", "means")[a] * self.layout.affected
+        means = self.get_variable("params", "means")
+        if len(means) != self.num_groups:
+            raise ValueError(f"expected parameters for {self.num_groups} groups; got {len(means)}")
+        return means[a] * self.layout.affected

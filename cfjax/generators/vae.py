@@ -102,8 +102,8 @@ class VAE(Generator):
         errors = observation.reconstruction_loss(
             category_key, self.layout, outputs, x, scale, self.category_loss
         )
-        loss = (jnp.sum(errors * self._modelled) + self.beta * posterior.divergence().sum()) / len(x)
-        return Inference(loss, u, outputs)
+        total = jnp.sum(errors * self._modelled) + self.beta * posterior.divergence().sum()
+        return Inference(total / len(x), u, outputs)
 
     def loss(self, key: jax.Array, x: jax.Array, a: jax.Array) -> jax.Array:
         return self.infer(key, x, a).loss

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from tqdm.auto import tqdm
 
-from cfjax._checks import is_traced
+from cfjax._checks import check_finite, check_key, is_traced
 
 Params = Any
 Data = tuple[jax.Array, ...]
@@ -94,6 +94,8 @@ def train(
     keys, data, validation = _add_seed_axis(key, (key, data, validation))
     if training is None:
         params = _initialise(model, keys, data)
+        for leaf in jax.tree.leaves(params):
+            check_finite(f"the fit of {type(model).__name__}", leaf)
     else:
         if validation is None:
             data, validation = _hold_out(keys, data)
@@ -119,8 +121,7 @@ def train(
 
 
 def _add_seed_axis(key: jax.Array, tree: Params) -> Params:
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        raise ValueError("key must come from jax.random.key, not from jax.random.PRNGKey")
+    check_key(key)
     return tree if key.ndim else jax.tree.map(lambda leaf: leaf[None], tree)
 
 
