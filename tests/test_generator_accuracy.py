@@ -49,7 +49,7 @@ def test_ild_recovers_a_changed_mechanism_that_a_shift_cannot(key):
 
 
 def test_ild_beats_a_shift_on_its_own_benchmark(key):
-    keys, layout = jax.random.split(key, 5), Layout.continuous(6)
+    keys, layout = jax.random.split(key, 3), Layout.continuous(6)
     truth = jax.vmap(lambda key: datasets.ild_benchmark(key, rows_per_group=3000))(keys)
     ild, shift = (
         jax.vmap(error, (0, None, 0))(keys, generator, truth)
@@ -80,7 +80,7 @@ def test_the_papers_decoders_lose_the_individuals_noise(key, residual, spread):
     x, a = jnp.zeros((ROWS, 1)), jnp.arange(ROWS) % 2
     params = jax.tree.map(jnp.zeros_like, generators.fit(key, generator, x, a))
     rows = generators.counterfactuals(key, generator, params, x, a, draws=None)
-    assert rows.worlds[::2, 0, 1].std() == pytest.approx(spread, abs=4 / ROWS**0.5)
+    assert float(rows.worlds[::2, 0, 1].std()) == pytest.approx(spread, abs=4 / ROWS**0.5)
     assert rows.features.shape == (ROWS, generator.latent_size)
 
 

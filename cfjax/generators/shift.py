@@ -31,7 +31,7 @@ class Shift(Generator):
         return code + self._mean(a)
 
     def _mean(self, a: jax.Array) -> jax.Array:
-        means = self.get_variable("params", "means")
+        means: jax.Array = self.get_variable("params", "means")
         if len(means) != self.num_groups:
             raise ValueError(f"expected parameters for {self.num_groups} groups; got {len(means)}")
         return means[a] * self.layout.affected

@@ -28,6 +28,8 @@ class MLP(nn.Module):
     def __call__(self, *parts: jax.Array) -> jax.Array:
         xavier = nn.initializers.variance_scaling(1.0, "fan_avg", "normal")
         h = inputs = jnp.concatenate(parts, axis=-1)
+        if not self.outputs:  # a table may have no unaffected columns to decode
+            return inputs[..., :0]
         for width in self.hidden:
             h = self.activation(nn.Dense(width, kernel_init=xavier)(h))
         if self.skip:
