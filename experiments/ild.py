@@ -100,7 +100,7 @@ def _plot(path: Path, results: pd.DataFrame, run: Settings) -> None:
     title = f"ILD ({run.model}), true sparsity {len(run.intervened)}: mean ± standard error"
     figure, (ax,) = _plots.panels(title, 1, 1)
     for colour, (name, runs) in zip(_plots.COLOURS, results.groupby("variant"), strict=False):
-        if name in ("dense", "shift"):
+        if name in ("dense", "shift"):  # these have no sparsity to vary
             mean, spread = runs["error"].mean(), runs["error"].sem() if len(runs) > 1 else 0
             ax.axhline(mean, color=colour, linestyle="--", label=name)
             ax.axhspan(mean - spread, mean + spread, color=colour, alpha=0.12, linewidth=0)
@@ -138,6 +138,8 @@ def main(settings: Settings) -> None:
             columns=["model", "variant", "sparsity", "seed", "error"],
         )
         print(f"\n{_output.summary(results, ['variant', 'sparsity'], ['error'])}")
+        medians = results.groupby(["variant", "sparsity"], sort=False)["error"].median()
+        print(f"\nMedians, since a few bad fits decide the means:\n{medians.round(4).to_string()}")
         results.to_csv(folder / "results.csv", index=False)
         _plot(folder / "error_vs_sparsity.png", results, run)
         _output.write_settings(folder, run, {f"{n} {k}": m for (n, k), m in models.items()})

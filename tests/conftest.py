@@ -16,3 +16,11 @@ def compilation_cache(tmp_path_factory):
 @pytest.fixture
 def key():
     return jax.random.key(0)
+
+
+@pytest.fixture(scope="module")
+def unoptimised():
+    """For tests on small arrays, where compiling well costs more than it saves."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)

@@ -10,6 +10,8 @@ from cfjax.generators import Shift
 from cfjax.nn import DivergenceError
 from tests.helpers import assert_mean
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 @pytest.fixture(scope="module")
 def toy():

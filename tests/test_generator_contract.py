@@ -10,6 +10,8 @@ from cfjax.generators import CVAE, DCEVAE, ILDVAE, ILDFlow, Shift
 from cfjax.tables import Column, Layout
 from tests.helpers import perturb
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 CONTINUOUS = Layout([Column("p"), Column("flag", "binary", affected=False), Column("q")])
 MIXED = Layout(
     [*CONTINUOUS.columns, Column("c", "categorical", levels="abc"), Column("b", "binary")]

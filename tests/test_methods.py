@@ -8,6 +8,8 @@ from cfjax import datasets, fairness
 from cfjax.generators.operations import assemble
 from tests.helpers import assert_mean
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 
 def oracle(worlds, a, latent):
     return assemble(worlds[jnp.arange(len(a)), a], a, latent, worlds[:, None])

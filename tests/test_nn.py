@@ -10,6 +10,8 @@ from cfjax.nn import DivergenceError, Training, flows
 from cfjax.nn.training import train
 from tests.helpers import perturb
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 QUICK = Training(epochs=10, steps_per_epoch=50, learning_rate=0.1)
 
 
