@@ -47,5 +47,13 @@ def check_bits(name: str, values: ArrayLike) -> None:
 
 def check_key(key: jax.Array) -> None:
     """Refuses an old-style key, which would pass for a vector of two."""
+    if not isinstance(key, jax.Array):
+        raise TypeError(f"key must come from jax.random.key; got {key!r}")
     if not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
         raise ValueError("key must come from jax.random.key, not from jax.random.PRNGKey")
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    """Refuses anything but a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}; got {value!r}")

@@ -12,3 +12,4 @@ from jax.custom_batching import sequential_vmap
 svd = sequential_vmap(lambda matrix: jnp.linalg.svd(matrix, full_matrices=False))
 eigh = sequential_vmap(lambda matrix: jnp.linalg.eigh(matrix))
 solve = sequential_vmap(jnp.linalg.solve)
+slogdet = sequential_vmap(lambda matrix: tuple(jnp.linalg.slogdet(matrix)))

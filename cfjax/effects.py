@@ -1,0 +1,149 @@
+"""Named causal effects.
+
+Each is the mean of one quantity over shared noise, so its standard error takes in the covariance of
+its terms. The outcome is a variable's name, or any quantity or event, such as `Var("y") > 3`.
+`treated` and `control` are the treatment's two values or labels, and may be arrays for a batch.
+`given` narrows the population, and `num_samples` and `method` go to `cfjax.probability`.
+"""
+
+from collections.abc import Sequence
+from typing import TypedDict, Unpack
+
+import jax
+import numpy as np
+
+from cfjax.inference import Estimate, expectation, probability
+from cfjax.inference.answer import Method
+from cfjax.scm import SCM, Event, Quantity, Var
+from cfjax.scm.query import Operand, as_event
+
+__all__ = ["ate", "ctf_de", "ett", "nde", "nie", "pn", "pns", "ps"]
+
+Outcome = str | Quantity
+Mediators = str | Sequence[str]
+
+
+class _Options(TypedDict, total=False):
+    treated: Operand  # 1 by default
+    control: Operand  # 0 by default
+    given: Event | None
+    num_samples: int
+    method: Method
+
+
+class _Contrast:
+    """The worlds that the effects are made of."""
+
+    def __init__(self, key: jax.Array, model: SCM, treatment: str, options: _Options) -> None:
+        self.key, self.model, self.treatment, self.options = key, model, treatment, dict(options)
+        self.values = (self.options.pop("control", 0), self.options.pop("treated", 1))
+        self.given = self.options.pop("given", None)
+
+    def was(self, arm: int) -> Event:
+        return Var(self.treatment) == self.values[arm]
+
+    def under(
+        self, arm: int, outcome: Outcome, mediators: Mediators = (), source: int = 0
+    ) -> Quantity:
+        """The outcome in one arm, with the mediators as they would be in the arm `source`."""
+        names = [mediators] if isinstance(mediators, str) else list(mediators)
+        if self.treatment in names:
+            raise ValueError(f"the treatment {self.treatment!r} cannot be its own mediator")
+        forced = {name: self.under(source, name) for name in names}
+        outcome = outcome if isinstance(outcome, Quantity) else Var(outcome)
+        return outcome.do(**forced, **{self.treatment: self.values[arm]})
+
+    def ask(self, query: Quantity, evidence: Event | None = None) -> Estimate:
+        if self.given is not None:
+            evidence = self.given if evidence is None else evidence & self.given
+        ask = probability if isinstance(query, Event) else expectation
+        return ask(self.key, self.model, query, evidence, **self.options)
+
+
+def _event(model: SCM, outcome: Outcome) -> Event:
+    """A name stands for the event that a binary variable is 1."""
+    if not isinstance(outcome, str):
+        return as_event(outcome)
+    values = model.sample(jax.random.key(0), 1000).get(outcome, 0)
+    if not np.isin(values, (0, 1)).all():
+        raise ValueError(f"{outcome!r} is not 0 or 1: give an event, such as Var({outcome!r}) > 0")
+    return Var(outcome) == 1
+
+
+def ate(
+    key: jax.Array, model: SCM, treatment: str, outcome: Outcome, **options: Unpack[_Options]
+) -> Estimate:
+    """The average treatment effect, E[Y₁ − Y₀]."""
+    c = _Contrast(key, model, treatment, options)
+    return c.ask(c.under(1, outcome) - c.under(0, outcome))
+
+
+def ett(
+    key: jax.Array, model: SCM, treatment: str, outcome: Outcome, **options: Unpack[_Options]
+) -> Estimate:
+    """The effect of treatment on the treated, E[Y₁ − Y₀ | X = 1]."""
+    c = _Contrast(key, model, treatment, options)
+    return c.ask(c.under(1, outcome) - c.under(0, outcome), c.was(1))
+
+
+def nde(
+    key: jax.Array,
+    model: SCM,
+    treatment: str,
+    outcome: Outcome,
+    mediators: Mediators,
+    **options: Unpack[_Options],
+) -> Estimate:
+    """The natural direct effect, E[Y(1, M₀) − Y₀]."""
+    c = _Contrast(key, model, treatment, options)
+    return c.ask(c.under(1, outcome, mediators, source=0) - c.under(0, outcome))
+
+
+def nie(
+    key: jax.Array,
+    model: SCM,
+    treatment: str,
+    outcome: Outcome,
+    mediators: Mediators,
+    **options: Unpack[_Options],
+) -> Estimate:
+    """The natural indirect effect, E[Y(0, M₁) − Y₀]."""
+    c = _Contrast(key, model, treatment, options)
+    return c.ask(c.under(0, outcome, mediators, source=1) - c.under(0, outcome))
+
+
+def ctf_de(
+    key: jax.Array,
+    model: SCM,
+    treatment: str,
+    outcome: Outcome,
+    mediators: Mediators,
+    **options: Unpack[_Options],
+) -> Estimate:
+    """The counterfactual direct effect on the treated, E[Y(1, M₀) − Y₀ | X = 1]."""
+    c = _Contrast(key, model, treatment, options)
+    return c.ask(c.under(1, outcome, mediators, source=0) - c.under(0, outcome), c.was(1))
+
+
+def pn(
+    key: jax.Array, model: SCM, treatment: str, outcome: Outcome, **options: Unpack[_Options]
+) -> Estimate:
+    """The probability of necessity, P(Y₀ = 0 | X = 1, Y = 1)."""
+    c, y = _Contrast(key, model, treatment, options), _event(model, outcome)
+    return c.ask(~c.under(0, y), c.was(1) & y)
+
+
+def ps(
+    key: jax.Array, model: SCM, treatment: str, outcome: Outcome, **options: Unpack[_Options]
+) -> Estimate:
+    """The probability of sufficiency, P(Y₁ = 1 | X = 0, Y = 0)."""
+    c, y = _Contrast(key, model, treatment, options), _event(model, outcome)
+    return c.ask(c.under(1, y), c.was(0) & ~y)
+
+
+def pns(
+    key: jax.Array, model: SCM, treatment: str, outcome: Outcome, **options: Unpack[_Options]
+) -> Estimate:
+    """The probability of necessity and sufficiency, P(Y₁ = 1, Y₀ = 0)."""
+    c, y = _Contrast(key, model, treatment, options), _event(model, outcome)
+    return c.ask(as_event(c.under(1, y)) & ~c.under(0, y))

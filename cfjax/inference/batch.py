@@ -1,0 +1,36 @@
+"""Queries of one shape, which run together."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from cfjax.inference.verdict import Answers
+from cfjax.scm.program import Program
+
+_WIDTH = 8  # queries that run at once; fewer are padded, so that there is one more compilation
+
+
+class Batch(NamedTuple):
+    """A program, with a key and constants for each query."""
+
+    program: Program
+    keys: jax.Array
+    constants: list[np.ndarray]
+
+    def take(self, rows: np.ndarray) -> "Batch":
+        return Batch(self.program, self.keys[rows], [x[rows] for x in self.constants])
+
+    def origin(self) -> np.ndarray:
+        """Deviations start from 0 for an event, and otherwise from the first draws' mean."""
+        origin = [[np.nan], [np.nan]] if self.program.joint is None else [[0.0], [1.0]]
+        return np.tile(origin, len(self.keys))
+
+    def map(self, answer: Callable[["Batch"], Answers], where: np.ndarray, out: Answers) -> None:
+        """Answers some of the queries into `out`, a few at a time."""
+        (rows,) = np.nonzero(where)
+        width = 1 if len(self.keys) == 1 else _WIDTH
+        for start in range(0, len(rows), width):
+            chunk = rows[start : start + width]
+            out.put(chunk, answer(self.take(np.resize(chunk, width))))

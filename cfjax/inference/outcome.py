@@ -1,0 +1,115 @@
+"""Runs a program on one unit. Every estimator decides its hits here, by running the model."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cfjax.scm.model import Values
+from cfjax.scm.program import COMPARISONS, Constants, Program
+
+CLOSE = 16  # a comparison is close if its sides are within this many rounding errors
+_LOGIC = (*COMPARISONS, "&", "|")
+
+
+class Outcome(NamedTuple):
+    """What a unit says about a query."""
+
+    given: jax.Array
+    value: jax.Array  # the target, as a float
+    rounding: jax.Array  # the rounding error of `value`
+    close: jax.Array  # whether an inequality nearly turned on rounding
+    culprit: jax.Array  # the first node that is NaN, or −1
+
+
+def judge(
+    program: Program,
+    noise: Values,
+    constants: Constants,
+    solved: Mapping[int, jax.Array] | None = None,
+) -> tuple[Outcome, dict[int, jax.Array]]:
+    """The outcome, and the value of each node.
+
+    Args:
+        program: The query.
+        noise: The unit.
+        constants: The query's numbers.
+        solved: The equalities on continuous quantities, if the unit was made to meet exact
+            evidence. Each holds if its entry is true, or if its sides are close.
+    """
+    values, errors = _evaluate(program, noise, constants)
+
+    def is_close(node: int) -> jax.Array:
+        error = sum(errors[side] for side in program.nodes[node].args)
+        return abs(program.margin(values, node)) < CLOSE * error
+
+    if solved:
+        known = {i: x for i, x in values.items() if program.nodes[i].op not in _LOGIC}
+        for node, held in solved.items():
+            equal = held | is_close(node) | (program.margin(values, node) == 0)
+            known[node] = equal if program.nodes[node].op == "==" else ~equal
+        values = program.evaluate(noise, constants, values, known)
+    close = jnp.array(False)
+    for node in program.find("<", "<="):
+        close |= is_close(node) & (program.margin(values, node) != 0)
+
+    given, value = values[program.given], values[program.target].astype(float)
+    culprit = jnp.where(given & jnp.isinf(value), program.target, -1)
+    evidence = set(program.ancestors([program.given]))
+    for node in sorted(values, reverse=True):
+        if values[node].dtype.kind == "f" and program.nodes[node].op != "constant":
+            broken = jnp.isnan(values[node]).any() & (given | (node in evidence))
+            culprit = jnp.where(broken, node, culprit)
+    return Outcome(given, value, errors[program.target], close, culprit), values
+
+
+def _evaluate(
+    program: Program, noise: Values, constants: Constants
+) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
+    """Each node's value and rounding error.
+
+    Each float is nudged by half its last place, and the derivative carries that downstream. Each
+    node's nudge has its own direction in a plane, so that two of them do not cancel.
+    """
+
+    def run(nudge: jax.Array) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
+        def adjust(node: int, value: jax.Array) -> jax.Array:
+            if value.dtype.kind != "f":
+                return value
+            angle = math.pi * (3 - math.sqrt(5)) * node
+            size = nudge[0] * math.cos(angle) + nudge[1] * math.sin(angle)
+            return _nudged(value, size.astype(value.dtype))
+
+        values = program.evaluate(noise, constants, [program.given, program.target], adjust=adjust)
+        return {node: x for node, x in values.items() if x.dtype.kind == "f"}, values
+
+    slopes, values = jax.jacfwd(run, has_aux=True)(np.zeros(2))
+    errors = {node: jnp.zeros(()) for node in values}
+    for node, slope in slopes.items():
+        error = abs(slope[..., 0]) + abs(slope[..., 1])
+        errors[node] = jnp.where(jnp.isfinite(error), error, 0)
+    return values, errors
+
+
+@jax.custom_jvp
+def _nudged(value: jax.Array, size: jax.Array) -> jax.Array:
+    return value
+
+
+_nudged.defjvps(
+    lambda tangent, *_: tangent,
+    lambda size, value, *_: size * value * (jnp.finfo(value.dtype).eps / 2),
+)
+
+
+def blame(program: Program, culprit: int) -> str:
+    """Says which node was not a number."""
+    op, _, name = program.nodes[culprit]
+    if op == "equation":
+        return f"the equation for {name!r} gave NaN or infinity"
+    if op == "noise":
+        return f"the noise {name!r} gave NaN: check its parameters"
+    return f"the query's {op} gave NaN or infinity"

@@ -1,0 +1,168 @@
+"""Draws a coordinate from its prior, restricted to what some conditions allow."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cfjax.inference import intervals, marginals, normal, pieces, tabulation
+from cfjax.inference.intervals import Interval
+from cfjax.inference.marginals import REACH, Continuous, Discrete, Marginal
+from cfjax.inference.tape import Tape
+from cfjax.nn import linalg
+
+# Exact evidence weighs as an interval of this log width would, so that any true mass outweighs it.
+LOG_WIDTH = -45.0
+MOST_LEVELS = 128
+Function = Callable[[jax.Array], list[jax.Array]]
+
+
+class Restricted(NamedTuple):
+    """A draw, and the log of the prior's mass on what it was drawn from."""
+
+    value: jax.Array
+    log_mass: jax.Array
+    solved: jax.Array | bool = False  # whether the equalities hold there
+    error: jax.Array | float = 0.0  # the relative error of the mass
+    doubt: jax.Array | float = 0.0  # the share of the solutions that may have been missed
+
+
+def truncate(marginal: Marginal, z: jax.Array, truths: Function, margins: Function) -> Restricted:
+    """Restricts to where conditions may hold. `margins` has those that are inequalities, first."""
+    if isinstance(marginal, Discrete):
+        allowed = jax.vmap(lambda level: jnp.stack(truths(level)).all())(marginal.values)
+        log_masses = jnp.where(allowed, marginal.log_masses, -jnp.inf)
+        level = marginal.values[pieces.choose(z, log_masses)[0]]
+        value = jnp.where(allowed.any(), level, marginal.from_normal(z))
+        return Restricted(value, jax.nn.logsumexp(log_masses))
+
+    centre = marginal.from_normal(jnp.zeros(()))
+    tape, (low, high) = Tape(margins, centre), marginal.bounds()
+    affine = tape.affine()
+    offsets, slopes = jax.jvp(tape, (jnp.zeros_like(centre),), (jnp.ones_like(centre),))
+    for offset, slope, exact in zip(offsets, slopes, affine, strict=True):
+        if exact:
+            low = jnp.where(slope > 0, jnp.fmax(low, -offset / slope), low)
+            high = jnp.where(slope < 0, jnp.fmin(high, -offset / slope), high)
+    starts, ends = low[None], high[None]
+    tape = Tape(truths, centre)
+    searched = sum(affine) < len(tape.outputs)
+    if searched:
+
+        def test(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+            bounds = intervals.enclose(tape, [Interval(a, b)])
+            bounds = [x for i, x in enumerate(bounds) if i >= len(affine) or not affine[i]]
+            somewhere = jnp.stack([x.high | ~jnp.asarray(x.valid) for x in bounds]).all()
+            return somewhere, jnp.stack([x.low & x.valid for x in bounds]).all()
+
+        starts, ends = _search(marginal, test, low, high)
+    value, log_mass = pieces.draw(marginal, z, starts, ends)
+    # Where nothing is allowed, the nearest miss tells the adaptation how far off it is.
+    nearest = jnp.clip((low + high) / 2, *_range(marginal))
+    miss = jnp.where((low >= high) & jnp.isfinite(nearest), nearest, marginal.from_normal(z))
+    value = jnp.where(log_mass > -jnp.inf, value, miss)
+    return Restricted(value, log_mass, error=_error(marginal, value, searched))
+
+
+def solve(
+    laws: Sequence[Continuous], z: jax.Array, start: jax.Array, margins: Function
+) -> Restricted:
+    """Finds coordinates at which as many margins are 0, weighed by density over the Jacobian."""
+    tape = Tape(margins, start)
+    affine = all(tape.affine())
+    if len(laws) == 1 and not affine and intervals.is_tight(tape):
+        found = _roots(laws[0], z, lambda u: margins(u[None])[0])
+        return found._replace(value=found.value[None])
+
+    def residual(u: jax.Array) -> jax.Array:
+        return jnp.stack(margins(u))
+
+    def newton(_: int, u: jax.Array) -> jax.Array:
+        slopes = jax.jacfwd(residual)(u)
+        step = residual(u) / slopes[0] if len(laws) == 1 else linalg.solve(slopes, residual(u))
+        step = step if affine else step / jnp.maximum(1, abs(step / scales).max())
+        return jnp.where(jnp.isfinite(step).all(), u - step, u)
+
+    scales = jnp.stack([marginals.spread(law) for law in laws])
+    root = jax.lax.fori_loop(0, 2 if affine else 40, newton, start)
+    slopes = jax.jacfwd(residual)(root)
+    log_slope = jnp.log(abs(slopes[0, 0])) if len(laws) == 1 else linalg.slogdet(slopes)[1]
+    log_mass, error, solved = len(laws) * LOG_WIDTH - log_slope, 0.0, log_slope > -jnp.inf
+    for law, value in zip(laws, root, strict=True):
+        low, high = law.bounds()
+        log_mass += jnp.where((low <= value) & (value <= high), law.log_density(value), -jnp.inf)
+        error += _error(law, value, searched=False)
+    if not affine:
+        solved &= (abs(residual(root)) < 1e-3 * abs(slopes) @ scales).all()
+    # With no slope the equalities hold for any value or for none, and the model says which.
+    flat = log_slope == -jnp.inf
+    log_mass = jnp.where(solved, log_mass, jnp.where(flat, 0, -jnp.inf))
+    doubt = (
+        1.0
+        if not affine
+        else (
+            flat & (slopes != 0).any() & (abs(residual(root)) < 1e-3 * abs(slopes) @ scales).any()
+        ).astype(float)
+    )
+    return Restricted(jnp.where(solved, root, start), log_mass, solved, error, doubt)
+
+
+def _roots(
+    marginal: Continuous, z: jax.Array, margin: Callable[[jax.Array], jax.Array]
+) -> Restricted:
+    """Draws among all the roots of a margin, or from the stretches where it is 0 all along."""
+    tape = Tape(lambda u: [margin(u)], marginal.from_normal(z))
+
+    def test(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+        ((low, high, valid),) = intervals.enclose(tape, [Interval(a, b)])
+        return ~jnp.asarray(valid) | ((low <= 0) & (high >= 0)), valid & (low == 0) & (high == 0)
+
+    starts, ends = _search(marginal, test, *marginal.bounds())
+    middles, used = (starts + ends) / 2, starts < ends
+    residuals, slopes = jax.vmap(jax.value_and_grad(margin))(middles)
+    log_masses, widths = pieces.weigh(marginal, starts, ends)
+    stretch = used & (residuals == 0) & (slopes == 0)
+    narrow = used & ~stretch & (abs(marginal.to_normal(ends) - marginal.to_normal(starts)) < 0.05)
+    # A jump or a pole also leaves a narrow piece, but its slope does not explain the residual.
+    reach = jnp.minimum(1e-3 * marginals.spread(marginal) + ends - starts, 1e3 * (ends - starts))
+    root = narrow & (abs(residuals) <= abs(slopes) * reach) & (slopes != 0)
+    densities = marginal.log_density(middles) - jnp.log(abs(slopes)) + LOG_WIDTH
+    weights = jnp.where(stretch, log_masses, jnp.where(root, densities, -jnp.inf))
+
+    index, fraction = pieces.choose(z, weights)
+    piece = (x[index] for x in (starts, ends, log_masses, widths))
+    polished = jnp.clip(middles - residuals / slopes, starts, ends)[index]
+    value = jnp.where(stretch[index], pieces.within(marginal, z, *piece, fraction), polished)
+    solved = (stretch | root).any()
+    value = jnp.where(solved, value, marginal.from_normal(z))
+    unresolved = jax.nn.logsumexp(log_masses, where=used & ~stretch & ~narrow)
+    found = jax.nn.logsumexp(normal.log_density(marginal.to_normal(middles)), where=root | stretch)
+    doubt = jnp.nan_to_num(jax.nn.sigmoid(unresolved - jnp.where(solved, found, 0)))
+    error = _error(marginal, value, searched=True)
+    return Restricted(value, jax.nn.logsumexp(weights), solved, error, doubt)
+
+
+def _range(marginal: Continuous) -> tuple[jax.Array, jax.Array]:
+    if isinstance(marginal, marginals.Normal):
+        return marginal.from_normal(jnp.array(-REACH)), marginal.from_normal(jnp.array(REACH))
+    return marginal.bounds()
+
+
+def _search(
+    marginal: Continuous, test: pieces.Test, low: jax.Array, high: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    least, most = _range(marginal)
+    low, high = jnp.maximum(low, least), jnp.minimum(high, most)
+    return pieces.search(test, low, high, marginals.spread(marginal))
+
+
+def _error(marginal: Continuous, value: jax.Array, searched: bool) -> jax.Array | float:
+    """A draw near the end of a table or search means that mass beyond it matters."""
+    if isinstance(marginal, marginals.Uniform):
+        return 0.0
+    if isinstance(marginal, marginals.Normal):
+        return (abs(marginal.to_normal(value)) > REACH - 0.5).astype(float) if searched else 0.0
+    z = marginal.to_normal(value)
+    outermost = (z < marginal.normals[0] + 0.5) | (z > marginal.normals[-1] - 0.5)
+    return jnp.where(outermost, 1, tabulation.TABLE_ERROR)

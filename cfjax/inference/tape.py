@@ -1,0 +1,172 @@
+"""Records what a function does to its arguments, so that it can be analysed without running it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+# Primitives that only move their arguments' elements, and those that also take indices.
+MOVES = {"broadcast_in_dim", "concatenate", "copy", "pad", "reshape", "rev", "slice", "split"}
+MOVES |= {"squeeze", "stack", "tile", "transpose", "unstack"}
+LOOKUPS = {"dynamic_slice", "gather"}
+SUMS = {"cumsum", "reduce_sum"}
+STEPS = {"ceil", "floor", "round", "sign", "stop_gradient"}  # their derivative is 0
+RISING = {"add", "asinh", "atan", "cbrt", "erf", "exp", "exp2", "expm1", "logaddexp", "logistic"}
+RISING |= {"max", "min", "sinh", "tanh", *STEPS}
+_ELEMENTWISE = RISING | {"abs", "and", "convert_element_type", "cos", "div", "eq", "ge", "gt"}
+_ELEMENTWISE |= {"integer_pow", "le", "log", "log1p", "lt", "mul", "ne", "neg", "not", "or", "pow"}
+_ELEMENTWISE |= {"select_n", "sin", "sqrt", "square", "sub"}
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+
+class Slot(NamedTuple):
+    """A value that depends on the arguments."""
+
+    number: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class Step(NamedTuple):
+    """A primitive, with a `Slot` for each input that varies and the value of each other one."""
+
+    name: str
+    params: dict[str, Any]
+    apply: Callable[..., Sequence[jax.Array]]
+    inputs: list[Any]
+    outputs: list[Slot]
+
+    @property
+    def varying(self) -> list[bool]:
+        """Which inputs depend on the arguments."""
+        return [isinstance(x, Slot) for x in self.inputs]
+
+    @property
+    def moves(self) -> bool:
+        """Whether it moves or adds up elements, in a fixed pattern."""
+        return self.name in MOVES | SUMS or (self.name in LOOKUPS and not any(self.varying[1:]))
+
+
+class Tape:
+    """The steps of a function that depend on its arguments. The others are done once, at once."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:  # noqa: ANN401
+        """Only the shapes of `args` matter. The function returns a list of arrays."""
+        closed = jax.make_jaxpr(function)(*args)
+        self.steps: list[Step] = []
+        self._size = 0
+        self.inputs = [self._slot(var) for var in closed.jaxpr.invars]
+        self.outputs = self._record(closed, self.inputs)
+
+    def _slot(self, var: Any) -> Slot:  # noqa: ANN401
+        self._size += 1
+        return Slot(self._size, var.aval.shape, var.aval.dtype)
+
+    def _record(self, closed: core.ClosedJaxpr, args: list[Any]) -> list[Any]:
+        jaxpr = closed.jaxpr
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
+
+        def read(atom: Any) -> Any:  # noqa: ANN401
+            literal = isinstance(atom, core.Literal)
+            return np.asarray(atom.val, atom.aval.dtype) if literal else known[atom]
+
+        for equation in jaxpr.eqns:
+            name, inputs = equation.primitive.name, [read(x) for x in equation.invars]
+            apply = functools.partial(_apply, equation)
+            if (
+                name == "custom_jvp_call"
+                and equation.params["call_jaxpr"].jaxpr.debug_info.func_name == "logaddexp"
+            ):
+                name, apply = "logaddexp", lambda a, b: [jnp.logaddexp(a, b)]  # softplus rises
+            if name in _CALLS:
+                outputs = self._record(equation.params[_CALLS[name]], inputs)
+            elif any(isinstance(x, Slot) for x in inputs):
+                outputs = [self._slot(var) for var in equation.outvars]
+                self.steps.append(Step(name, equation.params, apply, inputs, outputs))
+            else:
+                outputs = list(apply(*inputs))
+            known.update(zip(equation.outvars, outputs, strict=True))
+        return [read(x) for x in jaxpr.outvars]
+
+    def run(
+        self,
+        rule: Callable[..., Sequence[Any]],
+        args: Sequence[Any],
+        lift: Callable[[Any], Any] = lambda value: value,
+    ) -> list[Any]:
+        """Replays the tape with `rule(step, *inputs)` for each step, and `lift` on fixed values."""
+        known = {slot.number: arg for slot, arg in zip(self.inputs, args, strict=True)}
+
+        def read(x: Any) -> Any:  # noqa: ANN401
+            return known[x.number] if isinstance(x, Slot) else lift(x)
+
+        for step in self.steps:
+            outputs = rule(step, *map(read, step.inputs))
+            known.update(zip((slot.number for slot in step.outputs), outputs, strict=True))
+        return [read(x) for x in self.outputs]
+
+    def __call__(self, *args: jax.Array) -> list[jax.Array]:
+        return self.run(lambda step, *inputs: step.apply(*inputs), args)
+
+    def affine(self) -> list[bool]:
+        """Which outputs are certainly affine in the arguments."""
+
+        def rule(step: Step, *inputs: bool) -> list[bool]:
+            linear = (
+                step.moves
+                or step.name in ("add", "sub", "neg", "convert_element_type")
+                or (step.name in ("mul", "dot_general") and not all(step.varying))
+                or (step.name == "div" and not step.varying[1])
+                or (step.name == "select_n" and not step.varying[0])
+            )
+            return [linear and all(inputs) and _is_float(slot) for slot in step.outputs]
+
+        return self.run(rule, [True] * len(self.inputs), lambda _: True)
+
+    def dependence(self, masks: Sequence[np.ndarray], *, smooth: bool) -> list[np.ndarray]:
+        """What each element of each output may depend on; with `smooth`, through a derivative.
+
+        A mask has its value's shape, and then an axis of sources.
+        """
+        sources = masks[0].shape[-1]
+
+        def rule(step: Step, *inputs: np.ndarray) -> list[np.ndarray]:
+            shapes = [(*slot.shape, sources) for slot in step.outputs]
+            if smooth and (step.name in STEPS or not any(map(_is_float, step.outputs))):
+                return [np.zeros(shape, bool) for shape in shapes]
+            if step.name in _ELEMENTWISE:
+                return [np.broadcast_to(functools.reduce(np.logical_or, inputs), shapes[0])]
+            union = np.any([x.reshape(-1, sources).any(axis=0) for x in inputs], axis=0)
+            fixed = step.moves or (step.name == "dot_general" and not all(step.varying))
+            if fixed and any((x != union).any() for x in inputs if x.any()):
+                return _follow(step, inputs)
+            return [np.broadcast_to(union, shape) for shape in shapes]
+
+        return self.run(rule, masks, lambda value: np.zeros((*np.shape(value), sources), bool))
+
+
+def _apply(equation: core.JaxprEqn, *inputs: jax.Array) -> Sequence[jax.Array]:
+    outputs = equation.primitive.bind(
+        *inputs, **equation.primitive.get_bind_params(equation.params)
+    )
+    return outputs if equation.primitive.multiple_results else [outputs]
+
+
+def _is_float(slot: Slot) -> bool:
+    return jnp.issubdtype(slot.dtype, jnp.floating)
+
+
+def _follow(step: Step, masks: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Sends each source's mask through a step that has a fixed pattern."""
+    args, axes = [], []
+    for place, (x, mask) in enumerate(zip(step.inputs, masks, strict=True)):
+        data = isinstance(x, Slot) or not (
+            step.name == "dot_general" or (place and step.name in LOOKUPS)
+        )
+        axes.append(-1 if data else None)
+        args.append(mask.astype(x.dtype) if data else x if step.name in LOOKUPS else abs(x))
+    return [np.asarray(x) != 0 for x in jax.vmap(step.apply, axes, -1)(*args)]

@@ -1,0 +1,134 @@
+"""Maps standard normals to a unit in a stratum, and its weight.
+
+Each normal gives its coordinate's quantile within what the conditions allow, as in Genz's method
+for Gaussian boxes. The weight is the product of the masses allowed, and its mean over standard
+normals is the stratum's probability. A proposal therefore works on the normals, and needs to know
+nothing of thin intervals, bounded noise or exact evidence.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cfjax.inference import evidence, restriction, strata
+from cfjax.inference.marginals import Discrete
+from cfjax.inference.outcome import Outcome, judge
+from cfjax.inference.restriction import Restricted
+from cfjax.inference.strata import Step, Stratum
+from cfjax.nn import linalg
+from cfjax.scm.model import Values
+from cfjax.scm.program import Constants, Program
+
+
+class Draw(NamedTuple):
+    """A weighted unit."""
+
+    outcome: Outcome
+    hit: jax.Array
+    log_weight: jax.Array  # if it is a hit
+    violations: jax.Array  # how far each condition is from holding
+    error: jax.Array  # the relative error of the weight
+    doubt: jax.Array  # the share of the exact evidence's solutions that may have been missed
+
+
+def draw(stratum: Stratum, key: jax.Array, normals: jax.Array, constants: Constants) -> Draw:
+    """The unit at `normals`. The key is for noise that has no coordinates."""
+    space, program = stratum.space, stratum.space.program
+    point, known = space.start(key, normals), {}
+    log_weight = error = doubt = jnp.zeros(())
+    loose = program.find("==", "!=") if strata.exact_evidence(space) else []
+    solved = dict.fromkeys(
+        strata.continuous_equalities(space, loose, ("==", "!=")), jnp.array(False)
+    )
+    for place, step in enumerate(stratum.steps):
+        later = {space.coordinates[c].noise for s in stratum.steps[place:] for c in s.coordinates}
+        settled = _settled(program, step.conditions, later)
+        known = program.evaluate(space.noise(point), constants, settled, known)
+        if (result := _restrict(stratum, step, point, known, normals, constants)) is None:
+            continue
+        for coordinate, value in zip(step.coordinates, jnp.atleast_1d(result.value), strict=True):
+            point = space.put(point, coordinate, value)
+        if step.solves:
+            solved |= dict.fromkeys(step.conditions, jnp.asarray(result.solved))
+        log_weight += result.log_mass
+        error, doubt = error + result.error, jnp.maximum(doubt, result.doubt)
+
+    outcome, values = judge(program, space.noise(point), constants, solved)
+    holds = [jnp.array([values[node] for node in term], bool).all() for term in stratum.terms]
+    hit = holds[stratum.terms.index(stratum.term)] & (log_weight > -jnp.inf)
+    # Strata that overlap share a unit equally.
+    log_weight += _log_share(stratum, point, constants) - jnp.log(jnp.maximum(sum(holds), 1))
+    violations = jnp.array([_violation(program, values, node) for node in stratum.term], float)
+    doubt = jnp.maximum(doubt, not stratum.pivots.complete)
+    return Draw(outcome, hit & (outcome.culprit < 0), log_weight, violations, error, doubt)
+
+
+def _settled(program: Program, conditions: tuple[int, ...], pending: set[str]) -> list[int]:
+    """The conditions' ancestors that no pending noise reaches."""
+    ancestors, reached = program.ancestors(conditions), set()
+    for node in ancestors:
+        op, args, detail = program.nodes[node]
+        if (op == "noise" and detail in pending) or reached.intersection(args):
+            reached.add(node)
+    return [node for node in ancestors if node not in reached]
+
+
+def _restrict(
+    stratum: Stratum,
+    step: Step,
+    point: Values,
+    known: dict[int, jax.Array],
+    normals: jax.Array,
+    constants: Constants,
+) -> Restricted | None:
+    space, program = stratum.space, stratum.space.program
+    bounds = [node for node in step.conditions if program.nodes[node].op in ("<", "<=")]
+    others = [node for node in step.conditions if node not in bounds]
+
+    def evaluate(u: jax.Array, wanted: list[int]) -> dict[int, jax.Array]:
+        moved = point
+        for coordinate, value in zip(step.coordinates, u if u.ndim else [u], strict=True):
+            moved = space.put(moved, coordinate, value)
+        return program.evaluate(space.noise(moved), constants, wanted, known)
+
+    def margins(u: jax.Array) -> list[jax.Array]:
+        wanted = others if step.solves else bounds
+        values = evaluate(u, [side for node in wanted for side in program.nodes[node].args])
+        return [program.margin(values, node) for node in wanted]
+
+    def truths(u: jax.Array) -> list[jax.Array]:
+        values = evaluate(u, bounds + others)
+        return [values[node] for node in bounds + others]
+
+    laws, z = [space.marginal(c) for c in step.coordinates], normals[step.coordinates[0]]
+    if step.solves:
+        start = jnp.stack([space.get(point, c) for c in step.coordinates])
+        return restriction.solve(laws, z, start, margins)  # type: ignore[arg-type]
+    if isinstance(laws[0], Discrete) and len(laws[0].values) > restriction.MOST_LEVELS:
+        return None
+    return restriction.truncate(laws[0], z, truths, margins)
+
+
+def _log_share(stratum: Stratum, point: Values, constants: Constants) -> jax.Array:
+    """Choices of pivots share a unit in proportion to their squared Jacobians."""
+    rows, choices, _ = stratum.pivots
+    if len(choices) == 1:
+        return jnp.zeros(())
+    columns = sorted(set().union(*choices))
+    slopes = evidence.jacobian(stratum.space, point, constants, rows, columns)
+    blocks = (slopes[:, [columns.index(c) for c in choice]] for choice in choices)
+    sizes = [jnp.log(abs(x[0, 0])) if len(rows) == 1 else linalg.slogdet(x)[1] for x in blocks]
+    return jax.nn.log_softmax(2 * jnp.fmax(jnp.stack(sizes), -1e4))[choices.index(stratum.choice)]
+
+
+def _violation(program: Program, values: dict[int, jax.Array], event: int) -> jax.Array:
+    op, args, _ = program.nodes[event]
+    if op in ("&", "|"):
+        parts = (_violation(program, values, arg) for arg in args)
+        return functools.reduce(jnp.add if op == "&" else jnp.minimum, parts)
+    distance = jnp.nan_to_num(abs(program.margin(values, event)), nan=jnp.inf)
+    return jnp.where(
+        values[event], 0, jnp.where(distance > 0, distance, 1 if op == "!=" else 1e-30)
+    )

@@ -1,0 +1,137 @@
+"""Turns sums over draws into answers, and decides which of them are reliable."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+
+from cfjax.inference.estimate import Z95
+from cfjax.inference.outcome import CLOSE, blame
+from cfjax.inference.tally import Summary
+from cfjax.scm.program import Program
+
+LEAST_ESS = 50
+_LEAST_SUPPORT = 15  # draws that a variance must rest on
+_MOST_ROUNDING = 0.01
+FLAT = "every draw gave the same value, but rarer units may give another"
+
+
+@dataclasses.dataclass
+class Answers:
+    """An entry for each query of a batch. The reason is empty where the answer is reliable."""
+
+    value: np.ndarray
+    log_value: np.ndarray
+    stderr: np.ndarray
+    ess: np.ndarray
+    hit_rate: np.ndarray
+    method: np.ndarray
+    reason: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        method: str,
+        value: np.ndarray,
+        stderr: np.ndarray,
+        ess: np.ndarray,
+        hit_rate: np.ndarray,
+    ) -> "Answers":
+        """Answers that are reliable until they are flagged."""
+        numbers = (np.array(x, float) for x in (value, np.log(value), stderr, ess, hit_rate))
+        return cls(*numbers, *(np.full(len(value), x, object) for x in (method, "")))
+
+    def flag(self, where: np.ndarray, reason: str | np.ndarray) -> None:
+        """An earlier reason stands."""
+        self.reason = np.where(where & (self.reason == ""), reason, self.reason)
+
+    def fail(self, where: np.ndarray, reason: str | np.ndarray) -> None:
+        """These queries have no answer at all."""
+        self.reason = np.where(where, reason, self.reason)
+        self.value[where] = self.log_value[where] = self.stderr[where] = np.nan
+
+    def fail_on_nan(self, program: Program, culprits: np.ndarray) -> None:
+        for culprit in np.unique(culprits[culprits >= 0]):
+            self.fail(culprits == culprit, blame(program, culprit))
+
+    def put(self, rows: np.ndarray, other: "Answers") -> None:
+        """Replaces some answers with the first of `other`."""
+        for name, array in vars(self).items():
+            array[rows] = getattr(other, name)[: len(rows)]
+
+
+def _check(answers: Answers, s: Summary, rounding: np.ndarray) -> None:
+    """The checks on the weights, which every sampled answer needs."""
+    answers.flag(
+        s.doubt > 1e-3, "the exact evidence may have solutions that were not found: use near"
+    )
+    answers.flag(
+        rounding > _MOST_ROUNDING,
+        f"the event is too thin or too far out for {jnp.result_type(float)}: widen it, "
+        "recentre the variable, or set jax_enable_x64",
+    )
+    answers.flag(s.ess < LEAST_ESS, f"too few hits: they are worth under {LEAST_ESS} draws")
+    answers.flag(s.support < _LEAST_SUPPORT, "heavy-tailed weights: a few draws carry the variance")
+
+
+def _no_hits(answers: Answers, where: np.ndarray, draws: np.ndarray | float) -> None:
+    """Seeing nothing in n plain draws rules out, at 97.5%, any probability above 3.7 / n."""
+    answers.reason[where] = "no draw hit the event, so this is only an upper bound"
+    answers.stderr = np.where(where, np.minimum(3.7 / draws, 1) / Z95, answers.stderr)
+
+
+def mean(method: str, program: Program, s: Summary) -> Answers:
+    """The mean of the target, among draws from the evidence."""
+    is_event = program.joint is not None
+    eps = float(jnp.finfo(float).eps)
+    # A draw in n may behave in a way that none of n has shown, and a sampler has finite bits.
+    unseen = np.hypot(s.mean / s.ess, eps) if is_event else np.hypot(s.rounding, eps * s.mean)
+    slips = s.close / CLOSE
+    rounding = slips * (1 if is_event else s.deviation) + s.error * s.deviation
+    stderr = np.sqrt(s.mean_error**2 + unseen**2 + rounding**2)
+    value = np.minimum(s.mean, 1) if is_event else s.mean
+    ess, rate = (s.target_ess, s.target_rate) if is_event else (s.ess, s.hit_rate)
+    answers = Answers.of(method, value, stderr, ess, rate)
+    _check(answers, s, s.error + slips / (np.maximum(s.mean, slips * CLOSE / 2) if is_event else 1))
+    if is_event:
+        answers.flag(ess < LEAST_ESS, f"too few hits: they are worth under {LEAST_ESS} draws")
+        answers.flag(
+            s.target_support < _LEAST_SUPPORT,
+            "heavy-tailed weights: a few draws carry the variance",
+        )
+        _no_hits(answers, rate == 0, s.ess)
+    else:
+        flat = s.deviation <= 4 * unseen
+        answers.flag(flat & bool(program.noises), FLAT)
+        answers.flag(
+            ~flat & (s.target_support < _LEAST_SUPPORT),
+            "a few draws carry the variance: the quantity is heavy-tailed or rarely changes",
+        )
+    advice = "try importance sampling" if method == "rejection" else "a search found no such unit"
+    answers.fail(s.hit_rate == 0, f"the evidence is impossible, or too rare to find: {advice}")
+    answers.fail_on_nan(program, s.culprit)
+    return answers
+
+
+def mass(program: Program, joint: Summary, given: Summary | None, plain_draws: float) -> Answers:
+    """The probability of the event and the evidence, over that of the evidence.
+
+    The two come from independent draws, so they have no covariance.
+    """
+    log_value, variance = joint.log_mass, np.zeros(len(joint.ess))
+    if given is not None:
+        log_value = log_value - given.log_mass
+    eps, roundings = float(jnp.finfo(float).eps), []
+    for s in (joint,) if given is None else (joint, given):
+        roundings.append(s.close / CLOSE + s.error + eps * (2 + abs(s.log_mass)))
+        variance += s.mass_error**2 + s.ess**-2 + roundings[-1] ** 2
+    log_value = np.minimum(log_value, 0)
+    value = np.exp(log_value)
+    answers = Answers.of("importance", value, value * np.sqrt(variance), joint.ess, joint.hit_rate)
+    answers.log_value = log_value
+    for s, rounding in zip((joint, given), roundings, strict=False):
+        assert s is not None
+        _check(answers, s, rounding)
+    _no_hits(answers, joint.hit_rate == 0, plain_draws if given is None else given.ess)
+    answers.fail_on_nan(program, joint.culprit)
+    return answers

@@ -1,0 +1,8 @@
+"""Structural causal models, and the questions that can be put to them."""
+
+from cfjax.scm.benchmarks import BENCHMARKS, benchmark
+from cfjax.scm.graph import Graph
+from cfjax.scm.model import SCM
+from cfjax.scm.query import Event, Quantity, Var
+
+__all__ = ["BENCHMARKS", "SCM", "Event", "Graph", "Quantity", "Var", "benchmark"]

@@ -1,0 +1,211 @@
+"""Checks a query against a model, and turns it into a program."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from cfjax._checks import check_choice
+from cfjax.scm import domains
+from cfjax.scm.model import SCM
+from cfjax.scm.program import Node, Program
+from cfjax.scm.query import Event, Quantity
+
+_OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+_World = frozenset[tuple[str, int]]  # the node forced on each variable
+_Shape = tuple[int, ...]
+
+
+class Bound(NamedTuple):
+    """A program, its constants with their shapes in one query, and the batch's shape."""
+
+    program: Program
+    constants: list[tuple[np.ndarray, _Shape]]
+    shape: _Shape
+
+    def expand(self, shape: _Shape) -> list[np.ndarray]:
+        """The constants, with a row for each query of a batch of that shape."""
+        return [np.broadcast_to(x, shape + unit).reshape(-1, *unit) for x, unit in self.constants]
+
+
+def bind(model: SCM, target: Quantity, given: Event | None) -> Bound:
+    """The program for the mean of `target`, given `given`."""
+    binder = _Binder(model)
+    evidence = binder.join("&", [] if given is None else [binder.event(given, frozenset())])
+    node = binder.quantity(target, frozenset())
+    if shape := binder.shapes[node]:
+        raise ValueError(f"{target!r} has shape {shape}: ask for one element, as in {target!r}[0]")
+    joint = binder.join("&", [evidence, node]) if isinstance(target, Event) else None
+    batches = [value.shape[: value.ndim - len(unit)] for value, unit in binder.constants]
+    program = Program(model, tuple(binder.nodes), node, evidence, joint)
+    return Bound(program, binder.constants, broadcast("the arrays in a query", batches))
+
+
+def broadcast(what: str, shapes: list[_Shape]) -> _Shape:
+    """The shape that `shapes` broadcast to."""
+    try:
+        return np.broadcast_shapes(*set(shapes))
+    except ValueError:
+        listed = " and ".join(map(str, sorted(set(shapes) - {()})))
+        raise ValueError(f"{what} must have shapes that broadcast; got {listed}") from None
+
+
+class _Binder:
+    """Collects nodes, and gives equal ones the same index."""
+
+    def __init__(self, model: SCM) -> None:
+        self.model = model
+        self.nodes: list[Node] = []
+        self.shapes: list[_Shape] = []
+        self.constants: list[tuple[np.ndarray, _Shape]] = []
+        self.memo: dict[Any, int] = {}
+
+    def add(self, node: Node, shape: _Shape = ()) -> int:
+        if node not in self.memo:
+            self.memo[node] = len(self.nodes)
+            self.nodes.append(node)
+            self.shapes.append(shape)
+        return self.memo[node]
+
+    def constant(self, value: np.ndarray, unit: _Shape, role: object) -> int:
+        """The last axes of `value` belong to the unit, and any others to the batch."""
+        if value.ndim and value.shape[value.ndim - len(unit) :] != unit:
+            raise ValueError(
+                f"{role} has shape {unit}, so it needs a scalar or an array whose shape ends in "
+                f"{unit}; got shape {value.shape}"
+            )
+        value = value if value.ndim else np.broadcast_to(value, unit)
+        self.constants.append((value, unit))
+        return self.add(
+            Node("constant", (), (len(self.constants) - 1, unit, value.dtype.name)), unit
+        )
+
+    def variable(self, name: str, world: _World) -> int:
+        check_choice("a variable", name, self.model.variables)
+        forced, equations = dict(world), self.model._equations
+        pending = [name]  # a stack of our own, since a chain can be deeper than Python's
+        while pending:
+            top = pending.pop()
+            shape = self.model._type(top).shape
+            if top in forced:
+                self.memo[top, world] = forced[top]
+            elif top not in equations:
+                self.memo[top, world] = self.add(Node("noise", (), top), shape)
+            elif missing := [p for p in equations[top].inputs if (p, world) not in self.memo]:
+                pending += [top, *reversed(missing)]
+            else:
+                args = tuple(self.memo[parent, world] for parent in equations[top].inputs)
+                self.memo[top, world] = self.add(Node("equation", args, top), shape)
+        return self.memo[name, world]
+
+    def world(self, query: Quantity, outer: _World) -> _World:
+        forced = dict(outer)
+        for name, value in zip(query._detail, query._args[1:], strict=True):
+            check_choice("a variable in do", name, self.model.variables)
+            kind = self.model._type(name)
+            if isinstance(value, np.ndarray):
+                array = np.asarray(self.model._force(name, value))
+                key = (name, array.shape, array.tobytes())
+                if key not in self.memo:
+                    self.memo[key] = self.constant(array, kind.shape, name)
+                forced[name] = self.memo[key]
+                continue
+            node = self.quantity(value, outer)
+            if self.shapes[node] not in ((), kind.shape):
+                raise ValueError(
+                    f"do({name}=...) needs shape {kind.shape}; {value!r} has {self.shapes[node]}"
+                )
+            if kind.dtype == bool and not isinstance(value, Event) and _name(value) != name:
+                raise ValueError(f"{name} is true or false: force it to an event, as {name} == 0")
+            to = (kind.shape, bool(jnp.issubdtype(kind.dtype, jnp.floating)))
+            same = _name(value) == name
+            forced[name] = node if same else self.add(Node("fit", (node,), to), kind.shape)
+        return frozenset(forced.items())
+
+    def quantity(self, query: Quantity, world: _World) -> int:
+        op, detail = query._op, query._detail
+        if isinstance(query, Event):
+            return self.event(query, world)
+        if op == "var":
+            return self.variable(detail, world)
+        if op == "do":
+            return self.quantity(_first(query), self.world(query, world))
+        args, shape = self.operands(query, world)
+        if op == "index" and not (shape and -shape[0] <= detail < shape[0]):
+            raise ValueError(f"{_first(query)!r} has shape {shape}, and so no element {detail}")
+        shape = {"index": shape[1:], "sum": ()}.get(op, shape)
+        return self.add(Node(op, args, detail), shape)
+
+    def operands(self, query: Quantity, world: _World) -> tuple[tuple[int, ...], _Shape]:
+        """The nodes of an operation's arguments, and the shape of its result."""
+        bound = [self.quantity(x, world) if isinstance(x, Quantity) else x for x in query._args]
+        shapes = [self.shapes[x] for x in bound if isinstance(x, int)]
+        shape = broadcast(f"the sides of {query!r}" if len(set(shapes)) > 1 else "", shapes)
+        other = next(x for x in query._args if isinstance(x, Quantity))
+        levels = self.model._levels.get(_name(other) or "", {})
+
+        def constant(value: np.ndarray) -> int:
+            value = domains.encode(repr(other), levels, value, member=query._op in ("==", "!="))
+            whole = value.dtype.kind != "f" and not isinstance(query, Event)
+            whole = whole and abs(value.astype(float)).max() < 2**15  # far from overflow
+            dtype = jnp.result_type(int if whole else float)
+            with np.errstate(over="ignore"):
+                return self.constant(value.astype(dtype), shape, repr(other))
+
+        return tuple(x if isinstance(x, int) else constant(x) for x in bound), shape
+
+    def event(self, query: Quantity, world: _World, negated: bool = False) -> int:
+        """Moves negations down to the comparisons, and compares vectors element by element."""
+        op = query._op
+        if op == "do":
+            return self.event(_first(query), self.world(query, world), negated)
+        if op == "~":
+            return self.event(_first(query), world, not negated)
+        if op in ("&", "|"):
+            parts = [self.event(x, world, negated) for x in query._args if isinstance(x, Quantity)]
+            return self.join("&" if (op == "&") != negated else "|", parts)
+        args, shape = self.operands(query, world)
+        every = (op != "!=") != negated
+        op = _OPPOSITES[op] if negated else op
+        if op in (">", ">="):
+            op, args = op.replace(">", "<"), args[::-1]
+        parts = [
+            self.compare(op, *(self.element(arg, shape, index) for arg in args))
+            for index in np.ndindex(shape)
+        ]
+        return self.join("&" if every else "|", parts)
+
+    def element(self, node: int, shape: _Shape, index: _Shape) -> int:
+        if not self.shapes[node]:
+            return node
+        if self.shapes[node] != shape:
+            node = self.add(Node("fit", (node,), (shape, False)), shape)
+        return self.add(Node("index", (node,), index))
+
+    def compare(self, op: str, left: int, right: int) -> int:
+        """Writes a bound on an absolute value as its two sides, which estimators can use."""
+        for side, join in ((left, "&"), (right, "|")):
+            if op in ("<", "<=") and self.nodes[side].op == "abs":
+                (inner,) = self.nodes[side].args
+                signs = (inner, self.add(Node("negative", (inner,))))
+                pairs = ((x, right) if join == "&" else (left, x) for x in signs)
+                return self.join(join, [self.compare(op, *pair) for pair in pairs])
+        return self.add(Node(op, (left, right)))
+
+    def join(self, op: str, parts: list[int]) -> int:
+        flat = (x for p in parts for x in (self.nodes[p].args if self.nodes[p].op == op else [p]))
+        args = tuple(dict.fromkeys(flat))
+        return args[0] if len(args) == 1 else self.add(Node(op, args))
+
+
+def _first(query: Quantity) -> Quantity:
+    first = query._args[0]
+    assert isinstance(first, Quantity)
+    return first
+
+
+def _name(query: Quantity) -> str | None:
+    """The variable that a query stands for in some world, if it does no arithmetic."""
+    if query._op in ("do", "index"):
+        return _name(_first(query))
+    return query._detail if query._op == "var" else None

@@ -1,0 +1,47 @@
+"""The levels of a discrete variable, and their labels."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+
+Domain = Literal["discrete"] | Sequence[str] | Sequence[float] | Mapping[str, float]
+Levels = dict[str | float, float]
+
+
+def read(name: str, domain: Domain) -> Levels:
+    """Maps each label to the value that stands for it. Empty if the levels are not listed."""
+    if isinstance(domain, str) and domain == "discrete":
+        return {}
+    levels: Levels = {}
+    if isinstance(domain, Mapping):
+        levels.update(domain.items())
+    elif isinstance(domain, Sequence | np.ndarray) and not isinstance(domain, str):
+        levels.update(
+            (str(label), code) if isinstance(label, str) else (label, label)
+            for code, label in enumerate(domain)
+        )
+    values = np.asarray(list(levels.values()))
+    if not levels or values.dtype.kind not in "biuf" or len(set(values)) != len(domain):
+        raise ValueError(
+            f"the domain of {name!r} must be 'discrete', a list of distinct labels or numbers, "
+            f"or a dict from labels to distinct numbers; got {domain!r}"
+        )
+    return levels
+
+
+def encode(name: str, levels: Levels, value: np.ndarray, *, member: bool) -> np.ndarray:
+    """Turns labels into numbers. With `member`, a number must be one of the levels too."""
+    labelled = value.dtype.kind == "U"
+    if labelled and not any(isinstance(label, str) for label in levels):
+        raise ValueError(
+            f"{name} has no labels, so {str(value.flat[0])!r} is an unknown level. "
+            "Use a number, or list a variable's labels in SCM(..., domains=)"
+        )
+    if levels and (labelled or member):
+        known = np.asarray(list(levels if labelled else levels.values()))
+        exact = value if labelled else value.astype(np.float32)
+        if (unknown := value[~np.isin(exact, known.astype(exact.dtype.char))]).size:
+            valid = ", ".join(map(repr, levels))
+            raise ValueError(f"{unknown[0].item()!r} is an unknown level of {name}: use {valid}")
+    return np.vectorize(levels.get, otypes=[float])(value) if labelled else value

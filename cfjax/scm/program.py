@@ -1,0 +1,130 @@
+"""A query bound to a model: a list of operations from noise to answer.
+
+A variable is one node for all the worlds that do not differ upstream of it, so the cost is linear
+in the number of worlds. Numbers are kept apart, as constants, so queries of one shape share a
+program and its compilations.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from cfjax.scm.model import SCM, Values
+
+COMPARISONS = ("<", "<=", "==", "!=")
+Constants = Sequence[jax.Array]
+
+
+class Node(NamedTuple):
+    """An operation on earlier nodes. Comparisons are of scalars, and no node negates."""
+
+    op: str
+    args: tuple[int, ...] = ()
+    detail: Any = None
+
+
+def _real(x: jax.Array) -> jax.Array:
+    return x.astype(float)
+
+
+def _number(x: jax.Array) -> jax.Array:
+    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(int)
+
+
+def _equal(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Two floats are equal if only their last bits differ, so that 0.1 + 0.2 is 0.3."""
+    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (a, b)):
+        return a == b
+    return (a == b) | (abs(a - b) < 2 * jnp.finfo(a.dtype).eps * jnp.minimum(abs(a), abs(b)))
+
+
+# Each takes the node's detail, and then its arguments.
+_OPERATIONS: dict[str, Callable[..., jax.Array]] = {
+    "+": lambda _, a, b: _number(a) + _number(b),
+    "-": lambda _, a, b: _number(a) - _number(b),
+    "*": lambda _, a, b: _number(a) * _number(b),
+    "/": lambda _, a, b: _real(a) / _real(b),
+    "**": lambda _, a, b: _real(a) ** _real(b),
+    "power": lambda exponent, a: _real(a) ** exponent,
+    "negative": lambda _, a: -_number(a),
+    "abs": lambda _, a: abs(_number(a)),
+    "sum": lambda _, a: a.sum(),
+    "index": lambda index, a: a[index],
+    "fit": lambda to, a: jnp.broadcast_to(_real(a) if to[1] else a, to[0]),
+    "<": lambda _, a, b: a < b,
+    "<=": lambda _, a, b: a <= b,
+    "==": lambda _, a, b: _equal(a, b),
+    "!=": lambda _, a, b: ~_equal(a, b),
+    "&": lambda _, *events: functools.reduce(operator.and_, events, jnp.bool_(True)),
+    "|": lambda _, *events: functools.reduce(operator.or_, events),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Asks for the mean of the node `target` over the units where the node `given` holds."""
+
+    model: SCM
+    nodes: tuple[Node, ...]
+    target: int
+    given: int  # a conjunction of nothing, if there is no evidence
+    joint: int | None  # both, if the target is an event
+
+    def ancestors(self, wanted: Iterable[int], known: Iterable[int] = ()) -> list[int]:
+        """The nodes that must be computed to get `wanted` from `known`, in order."""
+        needed, known = set(wanted), set(known)
+        for index in reversed(range(len(self.nodes))):
+            if index in needed and index not in known:
+                needed.update(self.nodes[index].args)
+        return sorted(needed - known)
+
+    def find(self, *ops: str) -> list[int]:
+        """The nodes that do one of `ops`, and that the answer needs."""
+        needed = self.ancestors([self.target, self.given])
+        return [index for index in needed if self.nodes[index].op in ops]
+
+    @property
+    def noises(self) -> list[str]:
+        """The noises that the query uses."""
+        return [self.nodes[index].detail for index in self.find("noise")]
+
+    def conditions(self, event: int) -> list[int]:
+        """The comparisons that an event is made of."""
+        node = self.nodes[event]
+        if node.op in COMPARISONS:
+            return [event]
+        return sorted({index for arg in node.args for index in self.conditions(arg)})
+
+    def evaluate(
+        self,
+        noise: Values,
+        constants: Constants,
+        wanted: Iterable[int],
+        known: Mapping[int, jax.Array] | None = None,
+        adjust: Callable[[int, jax.Array], jax.Array] = lambda _, value: value,
+    ) -> dict[int, jax.Array]:
+        """For one unit, the nodes `wanted` and their ancestors, each passed through `adjust`."""
+        values = dict(known or {})
+        for index in self.ancestors(wanted, values):
+            op, args, detail = self.nodes[index]
+            inputs = (values[arg] for arg in args)
+            if op == "noise":
+                value = noise[detail]
+            elif op == "constant":
+                value = constants[detail[0]]
+            elif op == "equation":
+                value = self.model._equations[detail](*inputs)
+            else:
+                value = _OPERATIONS[op](detail, *inputs)
+            values[index] = adjust(index, jnp.asarray(value))
+        return values
+
+    def margin(self, values: Mapping[int, jax.Array], comparison: int) -> jax.Array:
+        """A comparison's right side less its left: positive where an inequality holds."""
+        left, right = self.nodes[comparison].args
+        return _real(values[right]) - _real(values[left])
