@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from cfjax._checks import check_choice, check_count, check_key, is_traced
-from cfjax.inference import exact, importance, rejection, strata, verdict
+from cfjax.inference import exact, importance, rejection, strata
 from cfjax.inference.batch import Batch
 from cfjax.inference.estimate import Estimate
 from cfjax.inference.space import Space
@@ -105,7 +105,7 @@ def _estimate(
     for place, query in enumerate(bound):
         groups[query.program].append(place)
     keys = jax.random.split(key, count * size)
-    with np.errstate(divide="ignore", invalid="ignore"):  # what is not a number gets its reason
+    with np.errstate(all="ignore"):  # what is not a number gets its reason
         answers = Answers.of("", *np.zeros((4, count * size)))
         for program, places in groups.items():
             rows = (size * np.array(places)[:, None] + np.arange(size)).ravel()
@@ -154,8 +154,7 @@ def _answer(batch: Batch, draws: int, method: Method) -> Answers:
     common = sound & (rate >= _COMMON) & ((rate * draws >= _ENOUGH) | (rate == 1))
     common &= method == "auto" and not has_exact_evidence
     batch.map(reject, common, answers)
-    rest = (sound & ~common) | (answers.reason == verdict.FLAT)
-    batch.map(functools.partial(importance.answer, draws=draws), rest, answers)
+    batch.map(functools.partial(importance.answer, draws=draws), sound & ~common, answers)
     return answers
 
 

@@ -10,6 +10,7 @@ from cfjax.inference.verdict import Answers
 from cfjax.scm.program import Program
 
 _WIDTH = 8  # queries that run at once; fewer are padded, so that there is one more compilation
+_fold_in = jax.jit(jax.vmap(jax.random.fold_in, (0, None)))
 
 
 class Batch(NamedTuple):
@@ -21,6 +22,10 @@ class Batch(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Batch":
         return Batch(self.program, self.keys[rows], [x[rows] for x in self.constants])
+
+    def stream(self, number: int) -> "Batch":
+        """The same queries, with keys that are independent of these and of every chunk's."""
+        return self._replace(keys=_fold_in(self.keys, 2**31 - 1 - number))
 
     def origin(self) -> np.ndarray:
         """Deviations start from 0 for an event, and otherwise from the first draws' mean."""

@@ -62,6 +62,8 @@ def _rule(step: Step) -> Callable[..., Sequence[tuple]] | None:
         return _rising if source == "b" or target == "f" or source + target == "fi" else None
     if target == "u" or (name == "div" and target != "f"):
         return None
+    if name == "sort":
+        return _rising if len(step.inputs) == 1 else None
     if step.moves or name in RISING or name in _ALSO_RISING:
         return _rising
     return _RULES.get(name)
@@ -162,6 +164,7 @@ def _dot(step: Step, a: Interval, b: Interval) -> Sequence[tuple]:
 
 
 _ALSO_RISING = {"and", "or", "reduce_and", "reduce_or", "reduce_max", "reduce_min", "clamp"}
+_ALSO_RISING |= {"cumlogsumexp", "cummax", "cummin"}
 _RULES: dict[str, Callable[..., Sequence[tuple]]] = {
     **dict.fromkeys(["neg", "not", "erfc"], _falling),
     **dict.fromkeys(["log", "sqrt"], functools.partial(_within, 0, math.inf)),

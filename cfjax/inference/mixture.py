@@ -81,7 +81,7 @@ def _log_components(mixture: Mixture, points: jax.Array) -> jax.Array:
 
 
 def sample(key: jax.Array, mixture: Mixture, count: int) -> tuple[jax.Array, jax.Array]:
-    """Points, and the log of the standard normal's density over the mixture's at each."""
+    """Points, and their `log_ratios`."""
     keys = jax.random.split(key, 3)
     variances, log_shares = _tiers(mixture)
     tier = jax.random.choice(keys[0], 5, (count,), p=jnp.array(_TIERS + _PRIORS))
@@ -91,11 +91,15 @@ def sample(key: jax.Array, mixture: Mixture, count: int) -> tuple[jax.Array, jax
     moved = jnp.einsum("kij,nj->nki", mixture.axes, along)[jnp.arange(count), component]
     prior = jnp.array(_PRIOR_WIDTHS)[jnp.maximum(tier - 3, 0), None] * normals
     points = jnp.where(tier[:, None] < 3, mixture.means[component] + moved, prior)
-    priors = [
-        np.log(p) + _log_prior(points, w) for p, w in zip(_PRIORS, _PRIOR_WIDTHS, strict=True)
-    ]
+    return points, log_ratios(mixture, points)
+
+
+def log_ratios(mixture: Mixture, points: jax.Array) -> jax.Array:
+    """The log of the standard normal's density over the mixture's."""
+    widths = zip(_PRIORS, _PRIOR_WIDTHS, strict=True)
+    priors = [np.log(share) + _log_prior(points, width) for share, width in widths]
     log_density = jax.nn.logsumexp(jnp.vstack([_log_components(mixture, points), *priors]), axis=0)
-    return points, _log_prior(points, 1.0) - log_density
+    return _log_prior(points, 1.0) - log_density
 
 
 def update(
@@ -128,9 +132,10 @@ def update(
     stage = mixture.stage + (enough & (even | (waited >= _PATIENCE)))
     responsibilities = jax.nn.softmax(_log_components(mixture, points), axis=0)
     shares = jnp.where(mixture.clustered, responsibilities, _cluster(key, points, weights))
-    fit = jax.vmap(_fit, (None, 0, 0, 0, 0, None, None))
+    fit = jax.vmap(_fit, (None, 0, 0, 0, 0, None, None, None))
+    pooled = weights @ points / weights.sum()
     old = (mixture.means, mixture.axes, mixture.variances)
-    means, axes, variances = fit(points, shares * weights, *old, width, _width(stage))
+    means, axes, variances = fit(points, shares * weights, *old, pooled, width, _width(stage))
     log_masses = jax.nn.log_softmax(jnp.log(shares @ weights + 1e-30))
     waited = jnp.where(stage > mixture.stage, 0, waited)
     new = Mixture(
@@ -166,6 +171,7 @@ def _fit(
     mean: jax.Array,
     axes: jax.Array,
     variances: jax.Array,
+    pooled: jax.Array,
     width: jax.Array,
     next_width: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -184,5 +190,8 @@ def _fit(
     slack = jnp.minimum(jnp.sqrt(size / count), 0.7)
     plain = (fitted > width**2 * 0.8 * (1 - slack) ** 2) & (fitted < width**2 * (1 + slack) ** 2)
     fitted = jnp.maximum(1.2 * fitted, 1e-7 * fitted.max())
+    # James and Stein: where sampling explains a centre's offset from the others, take it back.
+    offsets = (centre - pooled) @ new_axes
+    centre -= jnp.minimum(size / count / (offsets**2 / fitted).sum(), 1) * (centre - pooled)
     fitted = jnp.where(plain, next_width**2, fitted)
     return jnp.where(total > 0, centre, mean), new_axes, jnp.where(total > 0, fitted, variances)

@@ -101,14 +101,13 @@ _THIN = 0.01  # below it a difference of Φ loses its digits, and the density is
 
 def draw(
     marginal: Continuous, z: jax.Array, starts: jax.Array, ends: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The quantile Φ(z) of the law restricted to the pieces, and their total log mass."""
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The quantile Φ(z) of the law on the pieces, their total log mass, and its piece's length."""
     log_masses, widths = weigh(marginal, starts, ends)
     index, fraction = choose(z, log_masses)
-    value = within(
-        marginal, z, starts[index], ends[index], log_masses[index], widths[index], fraction
-    )
-    return value, jax.nn.logsumexp(log_masses)
+    piece = (x[index] for x in (starts, ends, log_masses, widths))
+    value = within(marginal, z, *piece, fraction)
+    return value, jax.nn.logsumexp(log_masses), (ends - starts)[index]
 
 
 def within(

@@ -5,9 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from cfjax.inference import tally, verdict
+from cfjax.inference import blind_spots, strata, tally, verdict
 from cfjax.inference.batch import Batch
 from cfjax.inference.outcome import judge
+from cfjax.inference.proposal import Proposal
+from cfjax.inference.space import Space
 from cfjax.inference.tally import Summary, Tally
 from cfjax.inference.verdict import Answers
 from cfjax.scm.program import Constants, Program
@@ -46,7 +48,11 @@ def summarise(batch: Batch, draws: int, first: int = 1) -> Summary:
 
 def answer(batch: Batch, draws: int) -> Answers:
     """Assumes nothing of the model, but needs the event to be common."""
-    return verdict.mean("rejection", batch.program, summarise(batch, draws))
+    program, summary = batch.program, summarise(batch, draws)
+    if program.joint is not None:
+        return verdict.share("rejection", program, summary)
+    plain = Proposal(strata.untruncated(Space(program), program.given), batch.stream(0))
+    return verdict.mean("rejection", program, summary, blind_spots.missed_mean([plain], summary))
 
 
 def pilot(batch: Batch) -> Answers:

@@ -57,12 +57,29 @@ def truncate(marginal: Marginal, z: jax.Array, truths: Function, margins: Functi
             return somewhere, jnp.stack([x.low & x.valid for x in bounds]).all()
 
         starts, ends = _search(marginal, test, low, high)
-    value, log_mass = pieces.draw(marginal, z, starts, ends)
+    value, log_mass, length = pieces.draw(marginal, z, starts, ends)
+    error = _error(marginal, value, searched)
     # Where nothing is allowed, the nearest miss tells the adaptation how far off it is.
     nearest = jnp.clip((low + high) / 2, *_range(marginal))
     miss = jnp.where((low >= high) & jnp.isfinite(nearest), nearest, marginal.from_normal(z))
-    value = jnp.where(log_mass > -jnp.inf, value, miss)
-    return Restricted(value, log_mass, error=_error(marginal, value, searched))
+    if searched:
+        miss = miss if all(affine) else _nearest_miss(marginal, margins)
+        error += jnp.finfo(value.dtype).eps * abs(value) / length
+    return Restricted(jnp.where(log_mass > -jnp.inf, value, miss), log_mass, error=error)
+
+
+def _nearest_miss(marginal: Continuous, margins: Function) -> jax.Array:
+    """Zooms in on where the inequalities fail least."""
+
+    def shortfall(z: jax.Array) -> jax.Array:
+        failures = jnp.maximum(-jnp.stack(margins(marginal.from_normal(z))), 0)
+        return jnp.nan_to_num(failures.sum(), nan=jnp.inf)
+
+    def zoom(centre: jax.Array, spacing: jax.Array) -> tuple[jax.Array, None]:
+        grid = centre + spacing * jnp.array([0, -1, 1, -2, 2, -3, 3])
+        return grid[jax.vmap(shortfall)(grid).argmin()], None
+
+    return marginal.from_normal(jax.lax.scan(zoom, jnp.zeros(()), 1.5 / 4 ** jnp.arange(6))[0])
 
 
 def solve(

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import networkx as nx
 import numpy as np
 
-from cfjax.inference import evidence, intervals
+from cfjax.inference import evidence, intervals, marginals
 from cfjax.inference.evidence import Pivots
 from cfjax.inference.space import Space
 from cfjax.inference.tape import Tape
@@ -46,12 +46,18 @@ class Stratum(NamedTuple):
     steps: tuple[Step, ...]
     inert: frozenset[int]  # coordinates that no condition of another step depends on
 
+    @property
+    def adapted(self) -> list[int]:
+        """The coordinates that the weight depends on."""
+        return [c for c in range(len(self.space.coordinates)) if c not in self.inert]
+
 
 class Dependence(NamedTuple):
     """For each comparison, the coordinates that it depends on at all, and smoothly."""
 
     on: dict[int, frozenset[int]]
     smoothly: dict[int, frozenset[int]]  # one more than the last coordinate is the other noise
+    affine: frozenset[int]  # the comparisons whose margins are affine in all the noise
 
 
 def _example(space: Space) -> tuple[Values, list[jax.ShapeDtypeStruct]]:
@@ -67,7 +73,7 @@ def dependence(space: Space) -> Dependence:
     program, count = space.program, len(space.coordinates)
     comparisons = program.find(*COMPARISONS)
     if not comparisons or not program.noises:
-        return Dependence(*[dict.fromkeys(comparisons, frozenset[int]())] * 2)
+        return Dependence(*[dict.fromkeys(comparisons, frozenset[int]())] * 2, frozenset())
 
     def margins(point: Values, constants: Constants) -> list[jax.Array]:
         values = program.evaluate(space.noise(point), constants, comparisons)
@@ -89,7 +95,24 @@ def dependence(space: Space) -> Dependence:
         )
         return dict(zip(comparisons, found, strict=True))
 
-    return Dependence(sources(False), sources(True))
+    noise = [True] * len(point) + [False] * len(constants)
+    affine = itertools.compress(comparisons, tape.affine(noise))
+    return Dependence(sources(False), sources(True), frozenset(affine))
+
+
+def needs(space: Space, conditions: Iterable[int]) -> frozenset[int]:
+    """The coordinates that some conditions depend on."""
+    on = (dependence(space).on[y] for x in conditions for y in space.program.conditions(x))
+    return frozenset[int]().union(*on)
+
+
+def is_convex(stratum: Stratum) -> bool:
+    """Whether it is a polytope under a log-concave law, and so certainly has one peak."""
+    space = stratum.space
+    laws = (space.laws[space.coordinates[c].noise] for c in needs(space, stratum.term))
+    return dependence(space).affine.issuperset(stratum.term) and all(
+        isinstance(law.marginal, marginals.Normal | marginals.Uniform) for law in laws
+    )
 
 
 def continuous_equalities(
@@ -134,6 +157,12 @@ def split(space: Space, event: int, constants: Constants) -> list[Stratum]:
     return strata
 
 
+def untruncated(space: Space, event: int) -> Stratum:
+    """The whole event, with nothing enforced."""
+    everything = frozenset(range(len(space.coordinates)))
+    return Stratum(space, ((event,),), (event,), Pivots(), (), (), everything)
+
+
 def _alternatives(program: Program, event: int) -> tuple[Term, ...]:
     """The event as a union of conjunctions. A union that would make too many stays a condition."""
     op, args, _ = program.nodes[event]
@@ -153,13 +182,12 @@ def _alternatives(program: Program, event: int) -> tuple[Term, ...]:
 def _plan(
     space: Space, term: Term, pivots: dict[int, int]
 ) -> tuple[tuple[Step, ...], frozenset[int]]:
-    program, on = space.program, dependence(space).on
-    needs = {x: frozenset[int]().union(*(on[y] for y in program.conditions(x))) for x in term}
+    program, uses = space.program, {node: needs(space, [node]) for node in term}
     # A pivot waits for all else that its equality depends on. Those that wait for each other are
     # solved together.
     waits = nx.DiGraph()
     waits.add_nodes_from(range(len(space.coordinates)))
-    waits.add_edges_from((other, pivot) for row, pivot in pivots.items() for other in needs[row])
+    waits.add_edges_from((other, pivot) for row, pivot in pivots.items() for other in uses[row])
     groups = nx.condensation(waits)
     members = groups.nodes(data="members")
     order = nx.lexicographical_topological_sort(groups, key=lambda group: max(members[group]))
@@ -169,18 +197,18 @@ def _plan(
     pending = [
         node
         for node in term
-        if needs[node] and not continuous_equalities(space, program.conditions(node), ("==", "!="))
+        if uses[node] and not continuous_equalities(space, program.conditions(node), ("==", "!="))
     ]
     for group in (members[index] for index in order):
         drawn |= group
-        ready = tuple(node for node in pending if needs[node] <= drawn)
+        ready = tuple(node for node in pending if uses[node] <= drawn)
         pending = [node for node in pending if node not in ready]
         if rows := tuple(row for row, pivot in pivots.items() if pivot in group):
             steps.append(Step(tuple(pivots[row] for row in rows), rows, solves=True))
         elif ready:
             steps.append(Step(tuple(group), ready, solves=False))
     own = {node: set(step.coordinates) for step in steps for node in step.conditions}
-    active = set[int]().union(*(needs[node] - own.get(node, set()) for node in term))
+    active = set[int]().union(*(uses[node] - own.get(node, set()) for node in term))
     return tuple(steps), frozenset(drawn - active)
 
 

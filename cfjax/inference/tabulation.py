@@ -3,6 +3,8 @@
 numpyro's `icdf` is missing for many laws, and in float32 none reaches an upper tail below 1e-7.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,24 +71,31 @@ def quantiles(law: Distribution) -> Table | None:
     The density is integrated over t, where u = biject(centre + scale · sinh t). That resolves the
     bulk, any bound, and tails as heavy as a power law.
     """
-    with jax.enable_x64(True):
-        law = _widen(law)
-        try:
-            centre, scale = _locate(law)
-        except NotImplementedError:  # no bijection reaches the support
-            return None
-        shape = (-1, *[1] * len(law.batch_shape))
+    try:
+        biject_to(law.support)
+    except NotImplementedError:
+        return None
+    size = math.prod(law.batch_shape)
+    centre, scale, t = np.zeros(size), np.ones(size), np.linspace(-90, 90, _GRID)
 
-        def integrand(t: np.ndarray) -> list[np.ndarray]:
-            parts = _integrand(law, centre, scale, t.reshape(shape))
-            return [np.asarray(part).reshape(_GRID, -1).T for part in parts]
+    def integrand() -> list[np.ndarray]:
+        with jax.enable_x64(True):
+            where = (x.reshape(law.batch_shape) for x in (centre, scale))
+            parts = _integrand(_widen(law), *where, t.reshape(-1, *[1] * len(law.batch_shape)))
+        return [np.asarray(part).reshape(_GRID, -1).T for part in parts]
 
-        t = np.linspace(-90, 90, _GRID)
-        (inside,) = np.nonzero(integrand(t)[2].max(axis=0) > _NEGLIGIBLE)
-        if inside.size < 2:
-            return None
-        t = np.linspace(t[inside[0]], t[inside[-1]], _GRID)
-        values, log_densities, heights = integrand(t)
+    for _ in range(3):  # closes in on the quartiles
+        totals = np.logaddexp.accumulate(integrand()[2], axis=1)
+        low, middle, high = (
+            (totals < totals[:, -1:] + np.log(p)).sum(1) for p in (0.25, 0.5, 0.75)
+        )
+        centre = centre + scale * np.sinh(t[middle])
+        scale = scale * (np.sinh(t[high]) - np.sinh(t[low - 1]))
+    (inside,) = np.nonzero(integrand()[2].max(axis=0) > _NEGLIGIBLE)
+    if inside.size < 2:
+        return None
+    t = np.linspace(t[inside[0]], t[inside[-1]], _GRID)
+    values, log_densities, heights = integrand()
     cells = np.logaddexp(heights[:, 1:], heights[:, :-1]) + np.log((t[1] - t[0]) / 2)
     total = logsumexp(cells, axis=1, keepdims=True)
     if not np.all(abs(total) < TABLE_ERROR / 2):
@@ -114,13 +123,6 @@ def _widen(law: Distribution) -> Distribution:
 @jax.jit
 def _log_prob(law: Distribution, values: jax.Array) -> jax.Array:
     return law.log_prob(values)
-
-
-@jax.jit
-def _locate(law: Distribution) -> tuple[jax.Array, jax.Array]:
-    free = biject_to(law.support).inv(law.sample(jax.random.key(0), (101,)))
-    low, centre, high = jnp.sort(free, axis=0)[25::25][:3]
-    return centre, high - low
 
 
 @jax.jit

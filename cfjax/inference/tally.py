@@ -121,6 +121,7 @@ class Summary(NamedTuple):
     hit_rate: np.ndarray
     target_rate: np.ndarray
     culprit: np.ndarray  # the node to blame, where NaN matters; or −1
+    missed: np.ndarray | float = 0.0  # the share of the mass that lies where no draw is expected
 
 
 def summarise(tallies: Sequence[Tally], draws: int) -> Summary:

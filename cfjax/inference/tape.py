@@ -112,20 +112,21 @@ class Tape:
     def __call__(self, *args: jax.Array) -> list[jax.Array]:
         return self.run(lambda step, *inputs: step.apply(*inputs), args)
 
-    def affine(self) -> list[bool]:
-        """Which outputs are certainly affine in the arguments."""
+    def affine(self, varying: Sequence[bool] | None = None) -> list[bool]:
+        """Which outputs are certainly affine in the arguments, or in those that are `varying`."""
 
-        def rule(step: Step, *inputs: bool) -> list[bool]:
+        def rule(step: Step, *degrees: int) -> list[int]:
             linear = (
                 step.moves
                 or step.name in ("add", "sub", "neg", "convert_element_type")
-                or (step.name in ("mul", "dot_general") and not all(step.varying))
-                or (step.name == "div" and not step.varying[1])
-                or (step.name == "select_n" and not step.varying[0])
+                or (step.name in ("mul", "dot_general") and not all(degrees))
+                or (step.name == "div" and not degrees[1])
+                or (step.name == "select_n" and not degrees[0])
             )
-            return [linear and all(inputs) and _is_float(slot) for slot in step.outputs]
+            return [max(degrees) * (1 if linear and _is_float(x) else 2) for x in step.outputs]
 
-        return self.run(rule, [True] * len(self.inputs), lambda _: True)
+        degrees = self.run(rule, varying or [True] * len(self.inputs), lambda _: 0)
+        return [degree <= 1 for degree in degrees]
 
     def dependence(self, masks: Sequence[np.ndarray], *, smooth: bool) -> list[np.ndarray]:
         """What each element of each output may depend on; with `smooth`, through a derivative.

@@ -6,7 +6,6 @@ normals is the stratum's probability. A proposal therefore works on the normals,
 nothing of thin intervals, bounded noise or exact evidence.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -126,8 +125,8 @@ def _log_share(stratum: Stratum, point: Values, constants: Constants) -> jax.Arr
 def _violation(program: Program, values: dict[int, jax.Array], event: int) -> jax.Array:
     op, args, _ = program.nodes[event]
     if op in ("&", "|"):
-        parts = (_violation(program, values, arg) for arg in args)
-        return functools.reduce(jnp.add if op == "&" else jnp.minimum, parts)
+        parts = jnp.array([_violation(program, values, arg) for arg in args], float)
+        return parts.sum() if op == "&" else parts.min()
     distance = jnp.nan_to_num(abs(program.margin(values, event)), nan=jnp.inf)
     return jnp.where(
         values[event], 0, jnp.where(distance > 0, distance, 1 if op == "!=" else 1e-30)

@@ -13,7 +13,9 @@ from cfjax.scm.program import Program
 LEAST_ESS = 50
 _LEAST_SUPPORT = 15  # draws that a variance must rest on
 _MOST_ROUNDING = 0.01
-FLAT = "every draw gave the same value, but rarer units may give another"
+_MOST_MISSED = 0.01
+_FEW = f"too few hits: they are worth under {LEAST_ESS} draws"
+_HEAVY = "heavy-tailed weights: a few draws carry the variance"
 
 
 @dataclasses.dataclass
@@ -70,8 +72,12 @@ def _check(answers: Answers, s: Summary, rounding: np.ndarray) -> None:
         f"the event is too thin or too far out for {jnp.result_type(float)}: widen it, "
         "recentre the variable, or set jax_enable_x64",
     )
-    answers.flag(s.ess < LEAST_ESS, f"too few hits: they are worth under {LEAST_ESS} draws")
-    answers.flag(s.support < _LEAST_SUPPORT, "heavy-tailed weights: a few draws carry the variance")
+    answers.flag(s.ess < LEAST_ESS, _FEW)
+    answers.flag(
+        np.greater(s.missed, _MOST_MISSED),
+        "the event has pieces that the draws missed: write it as a union of its pieces",
+    )
+    answers.flag(s.support < _LEAST_SUPPORT, _HEAVY)
 
 
 def _no_hits(answers: Answers, where: np.ndarray, draws: np.ndarray | float) -> None:
@@ -80,33 +86,40 @@ def _no_hits(answers: Answers, where: np.ndarray, draws: np.ndarray | float) -> 
     answers.stderr = np.where(where, np.minimum(3.7 / draws, 1) / Z95, answers.stderr)
 
 
-def mean(method: str, program: Program, s: Summary) -> Answers:
-    """The mean of the target, among draws from the evidence."""
-    is_event = program.joint is not None
-    eps = float(jnp.finfo(float).eps)
+def share(method: str, program: Program, s: Summary) -> Answers:
+    """The probability of an event, among draws from the evidence."""
     # A draw in n may behave in a way that none of n has shown, and a sampler has finite bits.
-    unseen = np.hypot(s.mean / s.ess, eps) if is_event else np.hypot(s.rounding, eps * s.mean)
+    unseen = np.hypot(s.mean / s.ess, float(jnp.finfo(float).eps))
     slips = s.close / CLOSE
-    rounding = slips * (1 if is_event else s.deviation) + s.error * s.deviation
-    stderr = np.sqrt(s.mean_error**2 + unseen**2 + rounding**2)
-    value = np.minimum(s.mean, 1) if is_event else s.mean
-    ess, rate = (s.target_ess, s.target_rate) if is_event else (s.ess, s.hit_rate)
-    answers = Answers.of(method, value, stderr, ess, rate)
-    _check(answers, s, s.error + slips / (np.maximum(s.mean, slips * CLOSE / 2) if is_event else 1))
-    if is_event:
-        answers.flag(ess < LEAST_ESS, f"too few hits: they are worth under {LEAST_ESS} draws")
-        answers.flag(
-            s.target_support < _LEAST_SUPPORT,
-            "heavy-tailed weights: a few draws carry the variance",
-        )
-        _no_hits(answers, rate == 0, s.ess)
-    else:
-        flat = s.deviation <= 4 * unseen
-        answers.flag(flat & bool(program.noises), FLAT)
-        answers.flag(
-            ~flat & (s.target_support < _LEAST_SUPPORT),
-            "a few draws carry the variance: the quantity is heavy-tailed or rarely changes",
-        )
+    bias = slips + s.error * s.deviation + s.missed
+    stderr = np.sqrt(s.mean_error**2 + unseen**2 + bias**2)
+    answers = Answers.of(method, np.minimum(s.mean, 1), stderr, s.target_ess, s.target_rate)
+    _check(answers, s, s.error + slips / np.maximum(s.mean, s.close / 2))
+    answers.flag(s.target_ess < LEAST_ESS, _FEW)
+    answers.flag(s.target_support < _LEAST_SUPPORT, _HEAVY)
+    _no_hits(answers, s.target_rate == 0, s.ess)
+    return _checked_evidence(answers, method, program, s)
+
+
+def mean(method: str, program: Program, s: Summary, missed: np.ndarray) -> Answers:
+    """The mean of a quantity, among draws from the evidence. Rarer units add about `missed`."""
+    rounding = np.hypot(s.rounding, float(jnp.finfo(float).eps) * s.mean)
+    bias = (s.close / CLOSE + s.error + s.missed) * s.deviation
+    stderr = np.sqrt(s.mean_error**2 + rounding**2 + bias**2)
+    answers = Answers.of(method, s.mean, np.hypot(stderr, missed), s.ess, s.hit_rate)
+    _check(answers, s, s.error + s.close / CLOSE)
+    answers.flag(
+        (s.deviation > 4 * rounding) & (s.target_support < _LEAST_SUPPORT),
+        "a few draws carry the variance: the quantity is heavy-tailed or rarely changes",
+    )
+    answers.flag(
+        missed > stderr,
+        "units too rare to be drawn have values that matter: condition on them, and on the rest",
+    )
+    return _checked_evidence(answers, method, program, s)
+
+
+def _checked_evidence(answers: Answers, method: str, program: Program, s: Summary) -> Answers:
     advice = "try importance sampling" if method == "rejection" else "a search found no such unit"
     answers.fail(s.hit_rate == 0, f"the evidence is impossible, or too rare to find: {advice}")
     answers.fail_on_nan(program, s.culprit)
@@ -124,7 +137,7 @@ def mass(program: Program, joint: Summary, given: Summary | None, plain_draws: f
     eps, roundings = float(jnp.finfo(float).eps), []
     for s in (joint,) if given is None else (joint, given):
         roundings.append(s.close / CLOSE + s.error + eps * (2 + abs(s.log_mass)))
-        variance += s.mass_error**2 + s.ess**-2 + roundings[-1] ** 2
+        variance += s.mass_error**2 + s.ess**-2 + (roundings[-1] + s.missed) ** 2
     log_value = np.minimum(log_value, 0)
     value = np.exp(log_value)
     answers = Answers.of("importance", value, value * np.sqrt(variance), joint.ess, joint.hit_rate)

@@ -1,0 +1,129 @@
+"""Looks for what a sample can miss without a trace: a piece of the event, or a rare large value.
+
+No statistic of the draws shows a region that they never reached, so each check here draws in some
+other way. None can prove that nothing was missed.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import logsumexp
+
+from cfjax.inference import intervals, marginals, pieces, proposal, strata
+from cfjax.inference.outcome import CLOSE
+from cfjax.inference.proposal import CHUNK, ROUNDS, Proposal
+from cfjax.inference.strata import Stratum
+from cfjax.inference.tally import Summary
+from cfjax.inference.tape import Tape
+from cfjax.scm.program import Constants
+
+_VISITS = 3  # a region that expects fewer draws than this may have had none
+_SCOUTS = 4  # for each step, and each coordinate upstream of it
+_ROOMY = 5  # from this many coordinates on, wide draws no longer cover the space
+
+
+def missed_mass(used: Proposal, draws: int, log_mass: np.ndarray) -> np.ndarray:
+    """The mass that `draws` draws are unlikely to have met, as a share of exp(log_mass)."""
+    missed = np.full(len(log_mass), -np.inf)
+    if used.mixtures is not None and not strata.is_convex(used.stratum):
+        missed = _along_axes(used, draws)
+        if len(used.stratum.adapted) >= _ROOMY:
+            missed = np.maximum(missed, _by_another_fit(used, draws, log_mass))
+    return np.where(log_mass > -np.inf, np.exp(np.minimum(missed - log_mass, 0)), 0)
+
+
+def _log_weights(used: Proposal, points: jax.Array) -> np.ndarray:
+    units = used.at(points)
+    return np.where(units.hit, np.asarray(units.log_weight, np.float64), -np.inf)
+
+
+def _by_another_fit(used: Proposal, draws: int, log_mass: np.ndarray) -> np.ndarray:
+    """If pieces outnumber a mixture's components, a second fit finds some that the first lacks."""
+    points, log_ratios, _ = proposal.adapt(used.stratum, used.batch.stream(0)).draw(ROUNDS)
+    log_weights = _log_weights(used, points)
+    # One such draw, had it come, would have been a good part of the whole sum.
+    unseen = log_weights + used.log_ratios(points) > log_mass[:, None] + np.log(draws / _VISITS)
+    return logsumexp(np.where(unseen, log_weights + log_ratios, -np.inf), axis=1) - np.log(CHUNK)
+
+
+def _along_axes(used: Proposal, draws: int) -> np.ndarray:
+    """Finds every piece, however thin, that one coordinate can reach from an ordinary unit."""
+    if not _routes(used.stratum):
+        return np.full(len(used.batch.keys), -np.inf)
+    points, log_masses = _scout(used.stratum, used.batch.stream(1).keys, used.batch.constants)
+    unseen = log_masses - used.log_ratios(points) < np.log(_VISITS / draws)
+    found = np.where(unseen, log_masses + _log_weights(used, points), -np.inf)
+    return logsumexp(found, axis=1) - np.log(_SCOUTS)
+
+
+def _routes(stratum: Stratum) -> list[tuple[int, int]]:
+    """Each step that truncates, with each other coordinate that its conditions depend on."""
+    return [
+        (place, coordinate)
+        for place, step in enumerate(stratum.steps)
+        if not step.solves
+        for coordinate in sorted(strata.needs(stratum.space, step.conditions))
+        if coordinate not in step.coordinates
+    ][: CHUNK // _SCOUTS]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scout(stratum: Stratum, keys: jax.Array, constants: Constants) -> tuple[jax.Array, jax.Array]:
+    """A chunk of adapted normals that meet a step's conditions, and the mass along their axis."""
+    space, routes = stratum.space, np.repeat(_routes(stratum), _SCOUTS, axis=0)
+    places = sorted(set(routes[:, 0]))
+
+    def one(key: jax.Array, route: jax.Array, constants: Constants) -> tuple[jax.Array, jax.Array]:
+        base, on_axis = jax.random.normal(key, (size,)), jnp.arange(size) == route[1]
+
+        def holds(point: dict[str, jax.Array]) -> list[jax.Array]:
+            result = jnp.array(True)
+            for place in places:
+                conditions = stratum.steps[place].conditions
+                values = space.program.evaluate(space.noise(point), constants, conditions)
+                for node in conditions:
+                    result &= values[node] | (route[0] != place)
+            return [result]
+
+        def unit(z: jax.Array) -> dict[str, jax.Array]:
+            return space.start(key, jnp.where(on_axis, z, base))
+
+        def test(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+            ends = (jax.tree.leaves(unit(z)) for z in (a, b))
+            box = [intervals.Interval(*pair) for pair in zip(*ends, strict=True)]
+            ((low, high, valid),) = intervals.enclose(tape, box)
+            return high | ~jnp.asarray(valid), low & valid
+
+        zero, reach = jnp.zeros(()), jnp.array(marginals.REACH)
+        tape = Tape(holds, unit(zero))
+        found = pieces.search(test, -reach, reach, zero + 1)
+        z, log_mass, _ = pieces.draw(marginals.Normal(zero, zero + 1), base[route[1]], *found)
+        hit = holds(unit(z))[0] & (log_mass > -jnp.inf)
+        normals = jnp.where(on_axis & hit, z, base)
+        return normals[np.array(stratum.adapted)], jnp.where(hit, log_mass, -jnp.inf)
+
+    def query(key: jax.Array, constants: Constants) -> tuple[jax.Array, jax.Array]:
+        keys, spare = jax.random.split(key, len(routes)), (0, CHUNK - len(routes))
+        points, log_masses = jax.vmap(one, (0, 0, None))(keys, routes, constants)
+        padded = jnp.pad(log_masses, spare, constant_values=-jnp.inf)
+        return jnp.pad(points, (spare, (0, 0))), padded
+
+    size = len(space.coordinates)
+    return jax.vmap(query)(keys, constants)
+
+
+def missed_mean(used: list[Proposal], summary: Summary) -> np.ndarray:
+    """What rare units add to the target's mean, where their values dwarf those of the sample."""
+    # One draw this far out would have carried a tenth of the sample's variance.
+    limit = summary.deviation * np.sqrt(summary.ess / 10) + CLOSE * summary.rounding
+    missed = np.zeros(len(limit))
+    for part in used:
+        _, log_ratios, units = jax.device_get(part.draw(ROUNDS, wide=True))
+        value, rounding = units.outcome.value, units.outcome.rounding
+        gaps = abs(value - summary.mean[:, None])
+        far = units.hit & (gaps > limit[:, None] + CLOSE * (rounding + np.spacing(abs(value))))
+        log_weights = units.log_weight + log_ratios - summary.log_mass[:, None]
+        missed += (np.exp(np.where(far, log_weights, -np.inf)) * np.where(far, gaps, 0)).mean(1)
+    return missed
