@@ -7,7 +7,7 @@ its terms. The outcome is a variable's name, or any quantity or event, such as `
 """
 
 from collections.abc import Sequence
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 import jax
 import numpy as np
@@ -35,7 +35,8 @@ class _Contrast:
     """The worlds that the effects are made of."""
 
     def __init__(self, key: jax.Array, model: SCM, treatment: str, options: _Options) -> None:
-        self.key, self.model, self.treatment, self.options = key, model, treatment, dict(options)
+        self.key, self.model, self.treatment = key, model, treatment
+        self.options: dict[str, Any] = dict(options)
         self.values = (self.options.pop("control", 0), self.options.pop("treated", 1))
         self.given = self.options.pop("given", None)
 
@@ -56,8 +57,9 @@ class _Contrast:
     def ask(self, query: Quantity, evidence: Event | None = None) -> Estimate:
         if self.given is not None:
             evidence = self.given if evidence is None else evidence & self.given
-        ask = probability if isinstance(query, Event) else expectation
-        return ask(self.key, self.model, query, evidence, **self.options)
+        if isinstance(query, Event):
+            return probability(self.key, self.model, query, evidence, **self.options)
+        return expectation(self.key, self.model, query, evidence, **self.options)
 
 
 def _event(model: SCM, outcome: Outcome) -> Event:

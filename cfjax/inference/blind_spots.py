@@ -106,7 +106,7 @@ def _scout(stratum: Stratum, keys: jax.Array, constants: Constants) -> tuple[jax
 
     def query(key: jax.Array, constants: Constants) -> tuple[jax.Array, jax.Array]:
         keys, spare = jax.random.split(key, len(routes)), (0, CHUNK - len(routes))
-        points, log_masses = jax.vmap(one, (0, 0, None))(keys, routes, constants)
+        points, log_masses = jax.vmap(one, (0, 0, None))(keys, jnp.array(routes), constants)
         padded = jnp.pad(log_masses, spare, constant_values=-jnp.inf)
         return jnp.pad(points, (spare, (0, 0))), padded
 

@@ -62,7 +62,7 @@ def _probe(
     scales = np.where(np.isin(np.arange(len(space.coordinates)), columns), 1.5, 5.0)
 
     def one(key: jax.Array, constants: Constants) -> jax.Array:
-        point = space.start(key, scales * jax.random.normal(key, scales.shape))
+        point = space.start(key, jax.random.normal(key, scales.shape) * scales)
         return jacobian(space, point, constants, rows, columns)
 
     return jax.vmap(one)(jax.random.split(jax.random.key(0), _PROBES), constants)
@@ -73,7 +73,7 @@ def choose(jacobians: np.ndarray, rows: tuple[int, ...], columns: tuple[int, ...
     _, first, counts = np.unique(jacobians != 0, axis=0, return_index=True, return_counts=True)
     regimes = jacobians[first[np.argsort(-counts)]]
     found = [_eliminate(matrix, 1e-6) for matrix in regimes]
-    solvable = list(max(found, key=len))
+    solvable = max(map(list, found), key=len)
     choices: list[list[int]] = []
     complete = True
     for matrix, pivots in zip(regimes, found, strict=True):

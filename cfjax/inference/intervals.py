@@ -73,7 +73,7 @@ def _unknown(step: Step, *inputs: Interval) -> Sequence[tuple]:
     """Exact where no input varies, as for a table of a flag that is the same all over."""
     same = [jnp.all(x.low == x.high) for x in inputs if x.low is not x.high]
     outputs = step.apply(*(x.low for x in inputs))
-    return [(x, x, functools.reduce(jnp.logical_and, same, True)) for x in outputs]
+    return [(x, x, jnp.array(same, bool).all()) for x in outputs]
 
 
 def _rising(step: Step, *inputs: Interval) -> Sequence[tuple]:

@@ -105,19 +105,18 @@ def draw(
     """The quantile Φ(z) of the law on the pieces, their total log mass, and its piece's length."""
     log_masses, widths = weigh(marginal, starts, ends)
     index, fraction = choose(z, log_masses)
-    piece = (x[index] for x in (starts, ends, log_masses, widths))
-    value = within(marginal, z, *piece, fraction)
+    value = within(marginal, z, fraction, *(x[index] for x in (starts, ends, log_masses, widths)))
     return value, jax.nn.logsumexp(log_masses), (ends - starts)[index]
 
 
 def within(
     marginal: Continuous,
     z: jax.Array,
+    fraction: jax.Array,
     start: jax.Array,
     end: jax.Array,
     log_mass: jax.Array,
     width: jax.Array,
-    fraction: jax.Array,
 ) -> jax.Array:
     """The point that has `fraction` of a piece's mass on its left, or on its right if z > 0."""
     sign = jnp.where(z > 0, -1, 1)

@@ -35,7 +35,7 @@ class Proposal(NamedTuple):
         """
         keys = self.batch.keys
         if self.mixtures is None:
-            points, log_ratios = np.zeros((len(keys), CHUNK, 0)), np.zeros((len(keys), CHUNK))
+            points, log_ratios = jnp.zeros((len(keys), CHUNK, 0)), jnp.zeros((len(keys), CHUNK))
         else:
             points, log_ratios = _sample(keys, self.mixtures, index)
         return points, log_ratios, self.at(points, index, wide=wide)

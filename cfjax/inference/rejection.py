@@ -4,46 +4,59 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cfjax.inference import blind_spots, strata, tally, verdict
 from cfjax.inference.batch import Batch
-from cfjax.inference.outcome import judge
+from cfjax.inference.outcome import Outcome, judge
 from cfjax.inference.proposal import Proposal
 from cfjax.inference.space import Space
 from cfjax.inference.tally import Summary, Tally
 from cfjax.inference.verdict import Answers
+from cfjax.scm.model import SCM, Values
 from cfjax.scm.program import Constants, Program
 
 _CHUNK = 2**15  # draws at once, over all the queries
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _chunk(
-    program: Program,
-    size: int,
-    keys: jax.Array,
-    constants: Constants,
-    index: jax.Array,
-    used: jax.Array,
-    origin: jax.Array,
-) -> Tally:
-    def one(key: jax.Array, constants: Constants, origin: jax.Array) -> Tally:
-        noise = program.model._sample_noise(jax.random.fold_in(key, index), (size,), program.noises)
-        outcome = jax.vmap(lambda u: judge(program, u, constants)[0], axis_size=size)(noise)
-        hit = outcome.given & (outcome.culprit < 0)
-        return tally.count(outcome, hit, jnp.zeros(size), used, origin)
+# Drawing, judging and counting are compiled apart. Fused, they run five times slower on a CPU, and
+# apart, queries of other shapes share the first and the last.
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _draw(model: SCM, names: frozenset[str], size: int, keys: jax.Array, index: int) -> Values:
+    def one(key: jax.Array) -> Values:
+        return model._sample_noise(jax.random.fold_in(key, index), (size,), names)
 
-    return jax.vmap(one, (0, 0, -1), -1)(keys, constants, origin)
+    return jax.vmap(one)(keys)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _judge(
+    program: Program, shape: tuple[int, int], noise: Values, constants: Constants
+) -> Outcome:
+    query = jax.vmap(lambda u, c: judge(program, u, c)[0], (0, None), axis_size=shape[1])
+    return jax.vmap(query, axis_size=shape[0])(noise, constants)
+
+
+@jax.jit
+def _count(outcomes: Outcome, used: int, origin: np.ndarray) -> Tally:
+    def one(x: Outcome, origin: jax.Array) -> Tally:
+        return tally.count(x, x.given & (x.culprit < 0), jnp.zeros(len(x.given)), used, origin)
+
+    return jax.vmap(one, (0, -1), -1)(outcomes, origin)
 
 
 def summarise(batch: Batch, draws: int, first: int = 1) -> Summary:
     """Plain draws. Those from `first=0` on are the pilot's, and no answer uses them."""
-    size = _CHUNK // len(batch.keys)
+    program, size = batch.program, _CHUNK // len(batch.keys)
+    names = frozenset(program.noises)
 
-    def chunk(index: int, used: int, origin: jax.Array) -> Tally:
-        return _chunk(batch.program, size, batch.keys, batch.constants, first + index, used, origin)
+    def chunk(index: int, used: int, origin: np.ndarray) -> Tally:
+        noise = _draw(program.model, names, size, batch.keys, first + index)
+        return _count(
+            _judge(program, (len(batch.keys), size), noise, batch.constants), used, origin
+        )
 
-    return tally.summarise([tally.accumulate(chunk, draws, size, batch.origin())], draws)  # type: ignore[arg-type]
+    return tally.summarise([tally.accumulate(chunk, draws, size, batch.origin())], draws)
 
 
 def answer(batch: Batch, draws: int) -> Answers:

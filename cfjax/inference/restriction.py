@@ -105,23 +105,19 @@ def solve(
     root = jax.lax.fori_loop(0, 2 if affine else 40, newton, start)
     slopes = jax.jacfwd(residual)(root)
     log_slope = jnp.log(abs(slopes[0, 0])) if len(laws) == 1 else linalg.slogdet(slopes)[1]
-    log_mass, error, solved = len(laws) * LOG_WIDTH - log_slope, 0.0, log_slope > -jnp.inf
+    log_mass, solved = len(laws) * LOG_WIDTH - log_slope, log_slope > -jnp.inf
+    error = jnp.zeros(())
     for law, value in zip(laws, root, strict=True):
         low, high = law.bounds()
         log_mass += jnp.where((low <= value) & (value <= high), law.log_density(value), -jnp.inf)
         error += _error(law, value, searched=False)
-    if not affine:
-        solved &= (abs(residual(root)) < 1e-3 * abs(slopes) @ scales).all()
+    met = abs(residual(root)) < 1e-3 * abs(slopes) @ scales
+    solved &= affine | met.all()
     # With no slope the equalities hold for any value or for none, and the model says which.
     flat = log_slope == -jnp.inf
     log_mass = jnp.where(solved, log_mass, jnp.where(flat, 0, -jnp.inf))
-    doubt = (
-        1.0
-        if not affine
-        else (
-            flat & (slopes != 0).any() & (abs(residual(root)) < 1e-3 * abs(slopes) @ scales).any()
-        ).astype(float)
-    )
+    # Newton's method finds one solution of a curved system, and none of a singular one.
+    doubt = (flat & met.any()).astype(float) if affine else 1.0
     return Restricted(jnp.where(solved, root, start), log_mass, solved, error, doubt)
 
 
@@ -150,7 +146,7 @@ def _roots(
     index, fraction = pieces.choose(z, weights)
     piece = (x[index] for x in (starts, ends, log_masses, widths))
     polished = jnp.clip(middles - residuals / slopes, starts, ends)[index]
-    value = jnp.where(stretch[index], pieces.within(marginal, z, *piece, fraction), polished)
+    value = jnp.where(stretch[index], pieces.within(marginal, z, fraction, *piece), polished)
     solved = (stretch | root).any()
     value = jnp.where(solved, value, marginal.from_normal(z))
     unresolved = jax.nn.logsumexp(log_masses, where=used & ~stretch & ~narrow)

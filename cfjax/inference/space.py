@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 
 from cfjax.inference import marginals, tabulation
@@ -41,9 +42,10 @@ def decompose(law: Distribution) -> Law | None:
     while isinstance(law, dist.Independent | dist.ExpandedDistribution):
         law = law.base_dist
 
-    def rows(array: np.ndarray, tabulated: bool = True) -> np.ndarray:
-        array, tail = np.asarray(array), np.shape(array)[-1:] * tabulated
-        array = array.reshape(law.batch_shape + tail) if tabulated else array
+    def rows(array: ArrayLike, tabulated: bool = True) -> Any:  # noqa: ANN401
+        """A row for each scalar. It stays in NumPy's float64 until `Space` knows the precision."""
+        tail = np.shape(array)[-1:] * tabulated
+        array = np.reshape(array, law.batch_shape + tail) if tabulated else array
         return np.broadcast_to(array, shape + tail).reshape(math.prod(shape), *tail)
 
     if isinstance(law, dist.Normal):

@@ -73,7 +73,8 @@ def dependence(space: Space) -> Dependence:
     program, count = space.program, len(space.coordinates)
     comparisons = program.find(*COMPARISONS)
     if not comparisons or not program.noises:
-        return Dependence(*[dict.fromkeys(comparisons, frozenset[int]())] * 2, frozenset())
+        nothing = dict.fromkeys(comparisons, frozenset[int]())
+        return Dependence(nothing, nothing, frozenset())
 
     def margins(point: Values, constants: Constants) -> list[jax.Array]:
         values = program.evaluate(space.noise(point), constants, comparisons)

@@ -76,7 +76,7 @@ class Tape:
 
         for equation in jaxpr.eqns:
             name, inputs = equation.primitive.name, [read(x) for x in equation.invars]
-            apply = functools.partial(_apply, equation)
+            apply: Callable[..., Sequence[jax.Array]] = functools.partial(_apply, equation)
             if (
                 name == "custom_jvp_call"
                 and equation.params["call_jaxpr"].jaxpr.debug_info.func_name == "logaddexp"

@@ -35,7 +35,8 @@ class Draw(NamedTuple):
 def draw(stratum: Stratum, key: jax.Array, normals: jax.Array, constants: Constants) -> Draw:
     """The unit at `normals`. The key is for noise that has no coordinates."""
     space, program = stratum.space, stratum.space.program
-    point, known = space.start(key, normals), {}
+    point = space.start(key, normals)
+    known: dict[int, jax.Array] = {}
     log_weight = error = doubt = jnp.zeros(())
     loose = program.find("==", "!=") if strata.exact_evidence(space) else []
     solved = dict.fromkeys(
@@ -66,7 +67,7 @@ def draw(stratum: Stratum, key: jax.Array, normals: jax.Array, constants: Consta
 
 def _settled(program: Program, conditions: tuple[int, ...], pending: set[str]) -> list[int]:
     """The conditions' ancestors that no pending noise reaches."""
-    ancestors, reached = program.ancestors(conditions), set()
+    ancestors, reached = program.ancestors(conditions), set[int]()
     for node in ancestors:
         op, args, detail = program.nodes[node]
         if (op == "noise" and detail in pending) or reached.intersection(args):

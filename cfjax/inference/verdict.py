@@ -135,15 +135,15 @@ def mass(program: Program, joint: Summary, given: Summary | None, plain_draws: f
     if given is not None:
         log_value = log_value - given.log_mass
     eps, roundings = float(jnp.finfo(float).eps), []
-    for s in (joint,) if given is None else (joint, given):
+    runs = [joint] if given is None else [joint, given]
+    for s in runs:
         roundings.append(s.close / CLOSE + s.error + eps * (2 + abs(s.log_mass)))
         variance += s.mass_error**2 + s.ess**-2 + (roundings[-1] + s.missed) ** 2
     log_value = np.minimum(log_value, 0)
     value = np.exp(log_value)
     answers = Answers.of("importance", value, value * np.sqrt(variance), joint.ess, joint.hit_rate)
     answers.log_value = log_value
-    for s, rounding in zip((joint, given), roundings, strict=False):
-        assert s is not None
+    for s, rounding in zip(runs, roundings, strict=True):
         _check(answers, s, rounding)
     _no_hits(answers, joint.hit_rate == 0, plain_draws if given is None else given.ess)
     answers.fail_on_nan(program, joint.culprit)

@@ -17,10 +17,11 @@ def read(name: str, domain: Domain) -> Levels:
     if isinstance(domain, Mapping):
         levels.update(domain.items())
     elif isinstance(domain, Sequence | np.ndarray) and not isinstance(domain, str):
-        levels.update(
-            (str(label), code) if isinstance(label, str) else (label, label)
-            for code, label in enumerate(domain)
-        )
+        for code, label in enumerate(np.asarray(domain, object).tolist()):
+            if isinstance(label, str):
+                levels[str(label)] = code
+            else:
+                levels[label] = label
     values = np.asarray(list(levels.values()))
     if not levels or values.dtype.kind not in "biuf" or len(set(values)) != len(domain):
         raise ValueError(

@@ -32,8 +32,8 @@ def draw(graph: nx.DiGraph) -> Figure:
         others = (place for name, place in places.items() if name not in (start, end))
         return any(np.linalg.norm(line - place, axis=1).min() < 0.3 for place in others)
 
-    arrows = [(*edge, 0.3 * blocked(*edge), "-|>", "solid", "black") for edge in graph.edges]
-    arrows += [(*pair, -0.35, "<|-|>", "dashed", "#D55E00") for pair in graph.graph["confounded"]]
+    arrows = [(a, b, 0.3 * blocked(a, b), "-|>", "solid", "black") for a, b in graph.edges]
+    arrows += [(a, b, -0.35, "<|-|>", "dashed", "#D55E00") for a, b in graph.graph["confounded"]]
     for start, end, bend, heads, line, colour in arrows:
         arrow = FancyArrowPatch(
             tuple(places[start]),

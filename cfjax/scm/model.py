@@ -67,7 +67,8 @@ class SCM:
         for name, levels in self._levels.items():
             if levels:  # labels that miss a value would describe another variable
                 drawn = np.asarray(self._sample(jax.random.key(0), 1000, {})[name])
-                if (other := np.setdiff1d(drawn, np.float32([*levels.values()]))).size:
+                listed = np.array([*levels.values()], np.float32)
+                if (other := np.setdiff1d(drawn.astype(np.float32), listed)).size:
                     raise ValueError(
                         f"{name!r} takes the value {other[0]:g}, which its domain {levels} lacks"
                     )

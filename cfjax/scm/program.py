@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cfjax.scm.model import SCM, Values
 
 COMPARISONS = ("<", "<=", "==", "!=")
-Constants = Sequence[jax.Array]
+Constants = Sequence[jax.Array | np.ndarray]
 
 
 class Node(NamedTuple):
@@ -116,7 +117,7 @@ class Program:
             if op == "noise":
                 value = noise[detail]
             elif op == "constant":
-                value = constants[detail[0]]
+                value = jnp.asarray(constants[detail[0]])
             elif op == "equation":
                 value = self.model._equations[detail](*inputs)
             else:
