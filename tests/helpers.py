@@ -17,3 +17,11 @@ def assert_mean(values, expected, stderrs=4):
     values = np.asarray(values, float)
     tolerance = stderrs * values.std(axis=0) / len(values) ** 0.5 + 1e-6
     np.testing.assert_array_less(np.abs(values.mean(axis=0) - expected), tolerance)
+
+
+def assert_right(estimate, exact, within=0.05):
+    """Reliable, within four standard errors of `exact`, and those are small enough to mean it."""
+    assert np.all(estimate.reliable), estimate.reason
+    error, size = np.abs(estimate.value - np.asarray(exact)), np.abs(exact)
+    assert np.all(error <= 4 * estimate.stderr + 1e-6 * size), (estimate, exact)
+    assert np.all(estimate.stderr <= within * np.where(size, size, 1) / 2), estimate

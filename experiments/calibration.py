@@ -1,0 +1,113 @@
+"""Do the error bars cover the exact answer? Gaussian tails, and random multi-world queries.
+
+python -m experiments.calibration
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+from scipy import stats
+from tqdm import tqdm
+
+import cfjax
+from experiments import _flags, _gaussian, _output, _plots
+from experiments._flags import flag
+
+_TAILS = 10.0 ** -np.arange(3, 13, 3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The flags."""
+
+    models: int = flag(30, "The number of random linear-Gaussian models.", minimum=1)
+    queries: int = flag(10, "The number of random queries on each.", minimum=1)
+    draws: int = flag(10_000, "The draws for each of those queries.", minimum=2)
+    noises: tuple[int, ...] = flag((1, 2, 5, 20), "Noises summed in each tail.", minimum=1)
+    seed: int = flag(0, "Seeds the models, the queries and the draws.", minimum=0)
+    out: str = flag("results/calibration", "The folder to write to.")
+
+
+def _tails(noises: int) -> _gaussian.Problem:
+    """P(Y₁ > t + 1, Y₀ > t), where Y is X plus the last of a chain of partial sums."""
+    noise = {f"u{i}": dist.Normal() for i in range(noises)} | {"ux": dist.Bernoulli(0.5)}
+    inputs = {f"s{i}": [f"s{i - 1}"] * (i > 0) + [f"u{i}"] for i in range(noises)}
+    inputs |= {"x": ["ux"], "y": ["x", f"s{noises - 1}"]}
+    model = cfjax.SCM(noise, {name: (x, lambda *terms: sum(terms)) for name, x in inputs.items()})
+    y, t = cfjax.Var("y"), stats.norm.isf(_TAILS) * noises**0.5
+    return _gaussian.Problem(model, (y.do(x=1) > t + 1) & (y.do(x=0) > t), 2, _TAILS, 0 * _TAILS)
+
+
+def _problems(run: Settings) -> Iterator[tuple[str, _gaussian.Problem, dict]]:
+    for noises in run.noises:
+        yield "tail", _tails(noises), {}
+    rng = np.random.default_rng(run.seed)
+    for _ in range(run.models):
+        size, worlds = int(rng.integers(3, 7)), int(rng.integers(2, 5))
+        yield (
+            "random",
+            _gaussian.problem(rng, run.queries, size, worlds),
+            {"num_samples": run.draws},
+        )
+
+
+def _solve(run: Settings) -> pd.DataFrame:
+    frames, total = [], len(run.noises) + run.models
+    for index, (study, problem, options) in enumerate(tqdm(_problems(run), "models", total)):
+        key = jax.random.fold_in(jax.random.key(run.seed), index)
+        estimate = cfjax.probability(key, problem.model, problem.event, **options)
+        noises = sum(not law.is_discrete for law in problem.model.noise.values())
+        columns = {"study": study, "model": index, "noises": noises, "worlds": problem.worlds}
+        columns |= {"exact": problem.exact, "exact_error": problem.exact_error}
+        for field in ("value", "stderr", "ess", "hit_rate", "method", "reliable", "reason"):
+            columns[field] = getattr(estimate, field)
+        low, high = estimate.interval
+        columns["covered"] = (low <= problem.exact) & (problem.exact <= high)
+        frames.append(pd.DataFrame(columns))
+    return pd.concat(frames, ignore_index=True).eval("error = value / exact - 1")
+
+
+def _report(results: pd.DataFrame) -> str:
+    tails, random = (results[results["study"] == study] for study in ("tail", "random"))
+    table = tails.pivot(index="noises", columns="exact", values="error")
+    trusted = random[random["reliable"]]
+    covered, errors = trusted["covered"], trusted["error"].abs()
+    return (
+        f"Gaussian tails, relative error:\n{table.to_string(float_format='{:+.2%}'.format)}\n"
+        f"{tails['reliable'].sum()} of {len(tails)} are reliable.\n\n"
+        f"{len(random)} random queries, with probabilities from {random['exact'].min():.0e} to "
+        f"{random['exact'].max():.0e}: {len(trusted)} are reliable.\n"
+        f"Their 95% intervals cover the exact answer {covered.mean():.1%} ± {covered.sem():.1%} "
+        f"of the time.\nRelative error: median {errors.median():.2%}, largest {errors.max():.2%}."
+    )
+
+
+def _plot(path: Path, results: pd.DataFrame) -> None:
+    figure, (ax,) = _plots.panels("Errors in standard errors: 95% should be in the band", 1, 1)
+    ax.axhspan(-1.96, 1.96, color="grey", alpha=0.15, linewidth=0)
+    labels = results["study"].where(results["reliable"], "flagged")
+    for colour, (label, part) in zip(_plots.COLOURS, results.groupby(labels), strict=False):
+        scores = (part["value"] - part["exact"]) / part["stderr"]
+        ax.scatter(part["exact"], scores, s=12, color=colour, label=label)
+    ax.set(xscale="log", xlabel="exact probability", ylabel="(estimate − exact) / standard error")
+    figure.legend(loc="outside right center", frameon=False)
+    figure.savefig(path)
+
+
+def main(run: Settings) -> None:
+    """Writes `results.csv`, `errors.png` and `settings.json`."""
+    with _output.folder(run.out) as folder:
+        results = _solve(run)
+        print(f"\n{_report(results)}")
+        results.to_csv(folder / "results.csv", index=False)
+        _plot(folder / "errors.png", results)
+        _output.write_settings(folder, run, {})
+
+
+if __name__ == "__main__":
+    _flags.run(main, Settings)

@@ -1,0 +1,33 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from experiments import _gaussian, benchmark, calibration
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
+
+def test_intervals_cover_the_exact_answers(tmp_path):
+    calibration.main(calibration.Settings(models=2, queries=40, noises=(1,), out=str(tmp_path)))
+    results = pd.read_csv(tmp_path / "results.csv").query("study == 'random'")
+    assert results["exact"].min() < 1e-9
+    assert results["reliable"].mean() >= 0.9
+    scores = results.query("reliable").eval("(value - exact) / stderr")
+    assert stats.binomtest(int(sum(abs(scores) < 1.96)), len(scores), 0.95).pvalue > 0.01
+    assert abs(scores.mean()) < 4 / len(scores) ** 0.5
+    assert abs(scores).max() < 4
+
+
+def test_the_reference_merges_worlds_that_coincide():
+    rows = np.array([[1.0, 0], [0, 1], [1, 0]])
+    low, high = np.array([6, -1, -np.inf]), np.array([np.inf, 0, 6.1])
+    exact, _ = _gaussian._integrate(np.random.default_rng(0), rows, low, high)
+    assert exact == pytest.approx((stats.norm.sf(6) - stats.norm.sf(6.1)) * 0.3413447, rel=1e-5)
+
+
+def test_the_benchmark_reports_an_answer_beside_its_speed(tmp_path):
+    benchmark.main(benchmark.Settings(draws=(50_000,), out=str(tmp_path)))
+    (row,) = pd.read_csv(tmp_path / "results.csv").itertuples()
+    assert row.value == pytest.approx(0.5, abs=4 * 0.5 / 1000**0.5)  # the median is of 1,000 units
+    assert row.peak_mib > 0
