@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax.inference import cells
 from cfjax.inference.batch import Batch
 from cfjax.inference.outcome import Outcome, judge
 from cfjax.inference.space import Space
@@ -19,10 +20,10 @@ _CHUNK = 2**15
 
 def obstacle(program: Program) -> str | None:
     """Why the query's noise cannot be enumerated, if it cannot."""
+    model, space = program.model, Space(program)
     for name in program.noises:
-        if not program.model.noise[name].is_discrete:
+        if not (model.noise[name].is_discrete or cells.find(model, name, space.precision)):
             return f"the noise {name!r} is continuous"
-    space = Space(program)
     for name in program.noises:
         if name not in space.laws or not space.laws[name].finite:
             return f"the noise {name!r} cannot list its values"

@@ -12,6 +12,7 @@ from jax.scipy.special import ndtri
 from cfjax.inference import normal
 
 REACH = 13.0  # tables and searches stop at this many standard deviations, or 6e-39 of the mass
+MOST_LEVELS = 256  # a discrete coordinate with more is not truncated
 Pair = tuple[jax.Array, jax.Array]
 
 

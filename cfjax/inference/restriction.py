@@ -14,7 +14,6 @@ from cfjax.nn import linalg
 
 # Exact evidence weighs as an interval of this log width would, so that any true mass outweighs it.
 LOG_WIDTH = -45.0
-MOST_LEVELS = 128
 Function = Callable[[jax.Array], list[jax.Array]]
 
 

@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 
-from cfjax.inference import marginals, tabulation
+from cfjax.inference import cells, marginals, tabulation
 from cfjax.inference.marginals import Marginal
 from cfjax.scm.model import Values
 from cfjax.scm.program import Program
@@ -70,8 +70,7 @@ def decompose(law: Distribution) -> Law | None:
     if isinstance(law, dist.CategoricalProbs | dist.CategoricalLogits):
         order = np.argsort(log_masses)  # rare levels go in the tail, where floats are dense
         levels, log_masses = (np.take_along_axis(x, order, 1) for x in (levels, log_masses))
-    edges = np.pad(tabulation.edges(log_masses), [(0, 0), (0, 1)], constant_values=np.inf)
-    discrete = marginals.Discrete(*map(rows, (levels, log_masses, edges)))
+    discrete = marginals.Discrete(*map(rows, tabulation.discrete(levels, log_masses)))
     return Law(discrete, shape, finite=tabulation.is_finite(law))
 
 
@@ -84,19 +83,25 @@ class Space:
     """
 
     program: Program
+    precision: np.dtype = dataclasses.field(default_factory=lambda: jnp.result_type(float))
 
     @functools.cached_property
     def laws(self) -> dict[str, Law]:
         """The noises that have coordinates."""
         model = self.program.model
         inputs = [model._equations[name].inputs for name in model.variables]
+        laws = {name: law for name in self.program.noises if (law := self._law(name))}
 
         def rank(name: str) -> tuple[bool, int, int]:
             users = [place for place, names in enumerate(inputs) if name in names]
-            return not model.noise[name].is_discrete, users[0], -len(users)
+            return not isinstance(laws[name].marginal, marginals.Discrete), users[0], -len(users)
 
-        names = sorted(self.program.noises, key=rank)
-        return {name: law for name in names if (law := decompose(model.noise[name]))}
+        return {name: laws[name] for name in sorted(laws, key=rank)}
+
+    def _law(self, name: str) -> Law | None:
+        if found := cells.find(self.program.model, name, self.precision):
+            return Law(found, (), finite=True)
+        return decompose(self.program.model.noise[name])
 
     @functools.cached_property
     def coordinates(self) -> list[Coordinate]:

@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import Distribution, biject_to
 from scipy.special import logsumexp, ndtri_exp
 
-from cfjax.inference.marginals import REACH, Table
+from cfjax.inference.marginals import REACH, Discrete, Table
 
 TABLE_ERROR = 2e-4  # the relative error allowed for in a probability read from a table
 _GRID, _KNOTS, _LEVELS = 2**16, 2**13, 2**16
@@ -56,6 +56,12 @@ def is_finite(law: Distribution) -> bool:
     except NotImplementedError:  # its elements have different supports
         return False
     return True
+
+
+def discrete(levels: np.ndarray, log_masses: np.ndarray) -> Discrete:
+    """The law with those levels and masses, in a row for each scalar."""
+    limits = np.pad(edges(log_masses), [(0, 0), (0, 1)], constant_values=np.inf)
+    return Discrete(levels, log_masses, limits)  # type: ignore[arg-type]
 
 
 def edges(log_masses: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from cfjax.inference import evidence, restriction, strata
-from cfjax.inference.marginals import Discrete
+from cfjax.inference.marginals import MOST_LEVELS, Discrete
 from cfjax.inference.outcome import Outcome, judge
 from cfjax.inference.restriction import Restricted
 from cfjax.inference.strata import Step, Stratum
@@ -106,7 +106,7 @@ def _restrict(
     if step.solves:
         start = jnp.stack([space.get(point, c) for c in step.coordinates])
         return restriction.solve(laws, z, start, margins)  # type: ignore[arg-type]
-    if isinstance(laws[0], Discrete) and len(laws[0].values) > restriction.MOST_LEVELS:
+    if isinstance(laws[0], Discrete) and len(laws[0].values) > MOST_LEVELS:
         return None
     return restriction.truncate(laws[0], z, truths, margins)
 
