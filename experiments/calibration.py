@@ -19,6 +19,7 @@ from experiments import _flags, _gaussian, _output, _plots
 from experiments._flags import flag
 
 _TAILS = 10.0 ** -np.arange(3, 13, 3)
+_VAGUE = 1e-3  # a reference with a larger relative error cannot grade an estimate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,21 +70,24 @@ def _solve(run: Settings) -> pd.DataFrame:
         low, high = estimate.interval
         columns["covered"] = (low <= problem.exact) & (problem.exact <= high)
         frames.append(pd.DataFrame(columns))
-    return pd.concat(frames, ignore_index=True).eval("error = value / exact - 1")
+    results = pd.concat(frames, ignore_index=True).eval("error = value / exact - 1")
+    return results.assign(vague_reference=results["exact_error"] > _VAGUE * results["exact"])
 
 
 def _report(results: pd.DataFrame) -> str:
     tails, random = (results[results["study"] == study] for study in ("tail", "random"))
     table = tails.pivot(index="noises", columns="exact", values="error")
     trusted = random[random["reliable"]]
-    covered, errors = trusted["covered"], trusted["error"].abs()
+    covered, vague = trusted["covered"], trusted["vague_reference"]
+    errors = trusted["error"][~vague].abs()
     return (
         f"Gaussian tails, relative error:\n{table.to_string(float_format='{:+.2%}'.format)}\n"
         f"{tails['reliable'].sum()} of {len(tails)} are reliable.\n\n"
         f"{len(random)} random queries, with probabilities from {random['exact'].min():.0e} to "
         f"{random['exact'].max():.0e}: {len(trusted)} are reliable.\n"
         f"Their 95% intervals cover the exact answer {covered.mean():.1%} ± {covered.sem():.1%} "
-        f"of the time.\nRelative error: median {errors.median():.2%}, largest {errors.max():.2%}."
+        f"of the time.\nRelative error: median {errors.median():.2%}, largest {errors.max():.2%}. "
+        f"This and the plot leave out {vague.sum()} where SciPy's own error is over {_VAGUE:.1%}."
     )
 
 
@@ -105,7 +109,7 @@ def main(run: Settings) -> None:
         results = _solve(run)
         print(f"\n{_report(results)}")
         results.to_csv(folder / "results.csv", index=False)
-        _plot(folder / "errors.png", results)
+        _plot(folder / "errors.png", results[~results["vague_reference"]])
         _output.write_settings(folder, run, {})
 
 

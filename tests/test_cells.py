@@ -1,0 +1,52 @@
+"""Continuous noise that is only compared with fixed numbers."""
+
+import jax.numpy as jnp
+import numpyro.distributions as dist
+import pytest
+from scipy.stats import norm
+
+from cfjax import SCM, Var, probability
+from tests.helpers import assert_right
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
+x, y = Var("x"), Var("y")
+
+
+@pytest.mark.parametrize(
+    ("law", "exact"),
+    [(dist.Uniform(-1, 7), 0.5 / 8), (dist.Normal(-2, 0.5), norm.sf(8) - norm.sf(9))],
+)
+def test_cells_are_enumerated(key, law, exact):
+    model = SCM({"u": law}, {"x": lambda u: u > 2, "y": lambda u: (u >= jnp.arange(0.5, 9)).sum()})
+    estimate = probability(key, model, (x == 1) & (y == 2))
+    assert estimate.method == "exact"
+    assert estimate.value == pytest.approx(exact, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize(
+    "equation",
+    [
+        lambda u, x: u,
+        lambda u, x: u < 0.25 + x / 2,
+        lambda u: jnp.where(u < 0.5, u, 0),
+        lambda u: (4 * u).astype(int),
+        lambda u: u < 0.5 + 1e-6,
+    ],
+    ids=["copied", "moving cut", "selected", "rounded", "narrow cell"],
+)
+def test_any_other_use_keeps_the_noise_continuous(key, equation):
+    model = SCM({"u": dist.Uniform()}, {"x": lambda u: u < 0.5, "y": equation})
+    with pytest.raises(ValueError, match="'u' is continuous"):
+        probability(key, model, (x == 1) & (y > 0), method="exact")
+
+
+def test_importance_sampling_weighs_cells_as_enumeration_does(key):
+    cuts = jnp.array([[0.1, 0.9999], [0.3, 0.999]])
+    model = SCM(
+        {"u": dist.Uniform(), "v": dist.Normal()},
+        {"x": lambda v: (v > 4).astype(int), "y": lambda x, u: (u > cuts).sum(axis=1)[x]},
+    )
+    event = (y == 2) & (y.do(x=0) == 1)
+    exact = norm.sf(4) * float(cuts[0, 1] - cuts[1, 1])
+    for method in ("exact", "importance"):
+        assert_right(probability(key, model, event, method=method, num_samples=4000), exact)
