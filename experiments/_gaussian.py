@@ -32,7 +32,8 @@ def problem(rng: np.random.Generator, queries: int, size: int, worlds: int) -> P
     # Every condition holds at one unit, often an unusual one, so that no event is empty.
     unit = rng.normal(size=(size + 2, queries)) * rng.uniform(1, 3, queries)
 
-    events, rows, lows, highs = [], [], [], []
+    rows: list[np.ndarray] = []
+    events, lows, highs = [], [], []
     for world in range(worlds):
         forced = {int(i): rng.normal(size=queries) for i in rng.choice(size - 1, min(world, 1))}
         free = ~np.isin(np.arange(size), list(forced))

@@ -87,7 +87,7 @@ def _chunk(used: Proposal, index: int, live: int, origin: np.ndarray) -> Tally:
 
 
 @jax.jit
-def _count(units: Draw, log_ratios: jax.Array, live: int, origin: np.ndarray) -> Tally:
+def _count(units: Draw, log_ratios: jax.Array, live: int, origin: jax.Array) -> Tally:
     def one(x: Draw, log_ratios: jax.Array, origin: jax.Array) -> Tally:
         log_weights = x.log_weight + log_ratios
         return tally.count(x.outcome, x.hit, log_weights, live, origin, x.error, x.doubt)

@@ -38,7 +38,7 @@ def _judge(
 
 
 @jax.jit
-def _count(outcomes: Outcome, used: int, origin: np.ndarray) -> Tally:
+def _count(outcomes: Outcome, used: int, origin: jax.Array) -> Tally:
     def one(x: Outcome, origin: jax.Array) -> Tally:
         return tally.count(x, x.given & (x.culprit < 0), jnp.zeros(len(x.given)), used, origin)
 
