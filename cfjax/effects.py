@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from cfjax.inference import Estimate, expectation, probability
-from cfjax.inference.answer import Method
+from cfjax.inference.answer import Given, Method
 from cfjax.scm import SCM, Event, Quantity, Var
 from cfjax.scm.query import Operand, as_event
 
@@ -26,7 +26,7 @@ Mediators = str | Sequence[str]
 class _Options(TypedDict, total=False):
     treated: Operand  # 1 by default
     control: Operand  # 0 by default
-    given: Event | None
+    given: Given
     num_samples: int
     method: Method
 
@@ -35,7 +35,7 @@ class _Contrast:
     """The worlds that the effects are made of."""
 
     def __init__(self, key: jax.Array, model: SCM, treatment: str, options: _Options) -> None:
-        self.key, self.model, self.treatment = key, model, treatment
+        self.key, self.model, self.treatment = key, model, _name("treatment", treatment)
         self.options: dict[str, Any] = dict(options)
         self.values = (self.options.pop("control", 0), self.options.pop("treated", 1))
         self.given = self.options.pop("given", None)
@@ -47,7 +47,8 @@ class _Contrast:
         self, arm: int, outcome: Outcome, mediators: Mediators = (), source: int = 0
     ) -> Quantity:
         """The outcome in one arm, with the mediators as they would be in the arm `source`."""
-        names = [mediators] if isinstance(mediators, str) else list(mediators)
+        listed = [mediators] if isinstance(mediators, str | Quantity) else mediators
+        names = [_name("mediator", name) for name in listed]
         if self.treatment in names:
             raise ValueError(f"the treatment {self.treatment!r} cannot be its own mediator")
         forced = {name: self.under(source, name) for name in names}
@@ -55,11 +56,22 @@ class _Contrast:
         return outcome.do(**forced, **{self.treatment: self.values[arm]})
 
     def ask(self, query: Quantity, evidence: Event | None = None) -> Estimate:
-        if self.given is not None:
-            evidence = self.given if evidence is None else evidence & self.given
+        def narrow(given: Event | None) -> Event | None:
+            if given is None or evidence is None:
+                return evidence if given is None else given
+            return evidence & given
+
+        is_list = isinstance(self.given, list | tuple)
+        given = [*map(narrow, self.given)] if is_list else narrow(self.given)
         if isinstance(query, Event):
-            return probability(self.key, self.model, query, evidence, **self.options)
-        return expectation(self.key, self.model, query, evidence, **self.options)
+            return probability(self.key, self.model, query, given, **self.options)
+        return expectation(self.key, self.model, query, given, **self.options)
+
+
+def _name(role: str, name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"give a {role} by its name, as a string; got {type(name).__name__} {name}")
+    return name
 
 
 def _event(model: SCM, outcome: Outcome) -> Event:

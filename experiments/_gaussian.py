@@ -59,7 +59,8 @@ def problem(rng: np.random.Generator, queries: int, size: int, worlds: int) -> P
             lows.append(low)
             highs.append(high)
     bounds = zip(np.transpose(lows), np.transpose(highs), strict=True)
-    exact, error = np.transpose([_integrate(rng, np.array(rows), *pair) for pair in bounds])
+    (own,) = rng.spawn(1)  # or the next problem would depend on how SciPy draws
+    exact, error = np.transpose([_integrate(own, np.array(rows), *pair) for pair in bounds])
     return Problem(
         _model(edges, loads), functools.reduce(operator.and_, events), worlds, exact, error
     )

@@ -50,3 +50,11 @@ def test_importance_sampling_weighs_cells_as_enumeration_does(key):
     exact = norm.sf(4) * float(cuts[0, 1] - cuts[1, 1])
     for method in ("exact", "importance"):
         assert_right(probability(key, model, event, method=method, num_samples=4000), exact)
+
+
+def test_enumeration_does_not_underflow(key):
+    model = SCM({"u": dist.Normal()}, {"x": lambda u: u > 40, "y": lambda u: u > 40.03125})
+    estimate = probability(key, model, [x == 1, y == 1], given=[None, x == 1])
+    logs = norm.logsf([40, 40.03125])
+    assert estimate.log_value == pytest.approx([logs[0], logs[1] - logs[0]])
+    assert repr(estimate[0]) == "exp(-804.6084) (exact)"

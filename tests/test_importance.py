@@ -56,6 +56,21 @@ def test_a_thin_piece_that_the_draws_miss_is_flagged(key):
     assert "pieces" in estimate.reason
 
 
+def test_a_thin_regime_behind_exact_evidence_is_flagged(key):
+    model = pair(lambda x, v: 10 * (abs(x - 1) < 1e-5) + v)
+    assert "pieces" in expectation(key, model, x, y == 10, num_samples=4000).reason
+
+
+def test_rare_faults_that_matter_only_together(key):
+    def ask(p, t):
+        model = pair(lambda x, v: 10 * x.prod() + v, u=dist.Bernoulli(p).expand([3]))
+        return probability(key, model, x.sum() == 3, given=y > t, num_samples=30_000)
+
+    faults = 1e-9 * norm.sf(-4)
+    assert_right(ask(1e-3, 6), faults / (faults + norm.sf(6)))
+    assert "pieces" in ask(1e-9, 11).reason  # they hold 45% of the evidence
+
+
 def test_a_heavy_tailed_mean_is_flagged(key):
     estimate = expectation(key, pair(lambda x, v: x / v), y)
     assert not estimate.reliable
@@ -85,6 +100,21 @@ def test_discrete_and_skewed_noise(key):
     counts = np.arange(60)
     exact = stats.poisson.pmf(counts, 2) @ stats.gamma.sf(35 - counts, 3)
     assert_right(probability(key, model, y > 35), exact)
+
+
+def test_a_law_with_a_pole_keeps_the_mass_that_rounds_to_it(key):
+    estimate = probability(key, pair(lambda v: v, v=dist.Beta(5, 0.3)), y > 0.9999, num_samples=999)
+    assert_right(estimate, stats.beta.sf(0.9999, 5, 0.3))
+
+
+def test_a_count_with_too_many_levels_to_truncate(key):
+    estimate = probability(key, pair(lambda v: v, v=dist.NegativeBinomial2(5.0, 2.0)), y > 60)
+    assert_right(estimate, stats.nbinom.sf(60, 2, 2 / 7))
+
+
+def test_a_law_with_integer_parameters(key):
+    model = pair(lambda v: v**2, v=dist.Uniform(0, 1))
+    assert_right(probability(key, model, y > 0.99, num_samples=1000), 1 - 0.99**0.5)
 
 
 def test_exact_evidence_weighs_by_the_jacobian(key):

@@ -94,6 +94,7 @@ def test_effects_on_the_treated_under_confounding(key):
     # P(U = 1 | X = 1) = 0.4.
     assert_right(effects.ate(key, model, "x", "y"), 5 * 1.25)
     assert_right(effects.ett(key, model, "x", "y"), 5 * 1.4)
+    assert_right(effects.ett(key, model, "x", "y", given=[None, Var("m") == 2]), [7, 10])
     assert_right(effects.ctf_de(key, model, "x", "y", ["m"]), 5 * 0.4)
     assert_right(effects.ate(key, model, "x", y > 6, given=Var("m") > 0), 0.4)
 

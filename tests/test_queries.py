@@ -38,6 +38,20 @@ def test_every_operator_means_what_it_does_in_numpy(key):
     np.testing.assert_allclose(estimate.value, exact)
 
 
+def test_a_product_of_integers_does_not_overflow_and_can_still_be_an_index(key):
+    assert expectation(key, DICE, v.do(sex=0)[0] * 30_000 * 30_000).value == pytest.approx(3.15e9)
+    model = SCM({"u": dist.Bernoulli(0.5)}, {"x": lambda u: u, "y": lambda x: jnp.arange(3)[x]})
+    assert expectation(key, model, y.do(x=2 * x)).value == 1
+
+
+def test_a_tie_is_a_tie_whichever_way_it_rounds(key):
+    model = SCM({"u": dist.DiscreteUniform(0, 9)}, {"y": lambda u: 0.1 * u})
+    events = [y == 0.9, y > 0.9, y <= 0.9, y.between(0.7, 0.9)]
+    assert_right(probability(key, model, events), [0.1, 0, 1, 0.3])
+    for method in ("exact", "rejection"):  # here the difference has lost its last digits
+        assert not probability(key, model, y - 0.89 < 0.01, method=method).reliable
+
+
 def test_vectors_compare_element_by_element(key):
     male = v.do(sex="Male")
     events = [male == [2, 7], male != [2, 7], male.between(2, 3), male.sum().near(9, 1)]
@@ -115,6 +129,7 @@ def test_pythons_logic_is_refused(write):
         (MODEL, lambda: x == 1 & y > 0, "parentheses"),
         (MODEL, lambda: y, "y is not an event"),
         (MODEL, lambda: y == 1.5, "probability is 0. Use near"),
+        (DICE, lambda: v[:1] > 0, "one index at a time"),
         (MODEL, lambda: y > np.nan, "NaN"),
         (MODEL, lambda: y.near(1, 0), "must be positive"),
         (MODEL, lambda: x == "yes", "no labels.*domains"),
@@ -143,6 +158,8 @@ def test_a_bad_call_is_refused_with_its_cause(key):
         expectation(key, DICE, v)
     with pytest.raises(ValueError, match="outside jit"):
         jax.jit(lambda key: probability(key, MODEL, y > 0))(key)
+    with pytest.raises(TypeError, match="mediator by its name"):
+        effects.nde(key, MODEL, "x", "y", y)
     with pytest.raises(ValueError, match="'y' is not 0 or 1"):
         effects.pn(key, MODEL, "x", "y")
 

@@ -69,6 +69,7 @@ def test_sampling_is_differentiable_under_jit(key):
         (NORMAL, {"x": lambda v: v}, "'x' has the unknown parent 'v'.*one of x, u"),
         (NORMAL, {"u": lambda: 1}, "both a noise and a variable"),
         ({"u": 0.5}, {"x": lambda u: u}, "'u' must be a numpyro distribution"),
+        ({"u": dist.Uniform(1, 0)}, {"x": lambda u: u}, "'u' needs low < high"),
         (NORMAL, {"x": 1.0}, "'x' must be a function"),
         (NORMAL, {"x": lambda *u: u}, "name no parents"),
         (NORMAL, {"x": lambda u: 1 if u > 0 else 0}, "'x'. Use jnp.where"),

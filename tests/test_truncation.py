@@ -39,6 +39,15 @@ def test_bounds_hold_every_value_in_the_interval():
         assert np.all((low <= value + slack) & (value - slack <= high) | ~valid), index
 
 
+def test_a_mixture_is_tabulated_only_if_no_component_is_lost():
+    def mixture(far):
+        components = dist.Normal(np.array([0, far]), np.array([1, 0.05]))
+        return dist.MixtureSameFamily(dist.Categorical(np.array([1 - 1e-5, 1e-5])), components)
+
+    assert space.decompose(mixture(3.0)) is not None
+    assert space.decompose(mixture(1000.0)) is None
+
+
 def test_only_what_is_affine_is_called_so():
     tape = Tape(lambda u: [3 * (u - 1) / 2, u * u, jnp.floor(u), u.astype(int) + 0.0, 1 / u], 0.0)
     assert tape.affine() == [True, False, False, False, False]

@@ -11,26 +11,35 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp
 
-from cfjax.inference import intervals, marginals, pieces, proposal, strata
+from cfjax.inference import intervals, marginals, normal, pieces, proposal, strata
 from cfjax.inference.outcome import CLOSE
 from cfjax.inference.proposal import CHUNK, ROUNDS, Proposal
-from cfjax.inference.strata import Stratum
+from cfjax.inference.space import Space
+from cfjax.inference.strata import Step, Stratum
 from cfjax.inference.tally import Summary
 from cfjax.inference.tape import Tape
+from cfjax.scm.model import Values
 from cfjax.scm.program import Constants
 
 _VISITS = 3  # a region that expects fewer draws than this may have had none
 _SCOUTS = 4  # for each step, and each coordinate upstream of it
+_ORDINARY = 4.0  # standard deviations
 _ROOMY = 5  # from this many coordinates on, wide draws no longer cover the space
 
 
-def missed_mass(used: Proposal, draws: int, log_mass: np.ndarray) -> np.ndarray:
-    """The mass that `draws` draws are unlikely to have met, as a share of exp(log_mass)."""
-    missed = np.full(len(log_mass), -np.inf)
+def missed_mass(used: Proposal, draws: int, summary: Summary) -> np.ndarray:
+    """The mass that `draws` draws are unlikely to have met, as a share of what they found."""
+    log_mass, missed = summary.log_mass, np.full(len(summary.ess), -np.inf)
     if used.mixtures is not None and not strata.is_convex(used.stratum):
-        missed = _along_axes(used, draws)
-        if len(used.stratum.adapted) >= _ROOMY:
-            missed = np.maximum(missed, _by_another_fit(used, draws, log_mass))
+        missed, stratum, others = _along_axes(used, draws), used.stratum, []
+        if len(stratum.adapted) >= _ROOMY:
+            # If pieces outnumber a mixture's components, a second fit finds some that it lacks.
+            others.append(proposal.adapt(stratum, used.batch.stream(0)).draw(ROUNDS)[:2])
+        if any(map(stratum.space.is_discrete, stratum.adapted)):
+            others.append(_even_levels(stratum, used.batch.stream(2).keys))
+        ceiling = log_mass + np.log(draws / np.sqrt(summary.ess))  # no draw weighed more
+        for points, log_ratios in others:
+            missed = np.maximum(missed, _unseen(used, points, log_ratios, ceiling))
     return np.where(log_mass > -np.inf, np.exp(np.minimum(missed - log_mass, 0)), 0)
 
 
@@ -39,13 +48,33 @@ def _log_weights(used: Proposal, points: jax.Array) -> np.ndarray:
     return np.where(units.hit, np.asarray(units.log_weight, np.float64), -np.inf)
 
 
-def _by_another_fit(used: Proposal, draws: int, log_mass: np.ndarray) -> np.ndarray:
-    """If pieces outnumber a mixture's components, a second fit finds some that the first lacks."""
-    points, log_ratios, _ = proposal.adapt(used.stratum, used.batch.stream(0)).draw(ROUNDS)
+def _unseen(
+    used: Proposal, points: jax.Array, log_ratios: jax.Array, ceiling: np.ndarray
+) -> np.ndarray:
+    """The log mass that another proposal's chunk finds where log weights pass `ceiling`."""
     log_weights = _log_weights(used, points)
-    # One such draw, had it come, would have been a good part of the whole sum.
-    unseen = log_weights + used.log_ratios(points) > log_mass[:, None] + np.log(draws / _VISITS)
+    unseen = log_weights + used.log_ratios(points) > ceiling[:, None]
     return logsumexp(np.where(unseen, log_weights + log_ratios, -np.inf), axis=1) - np.log(CHUNK)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _even_levels(stratum: Stratum, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A proposal in which all levels are equally likely, so that rare ones come together."""
+
+    def one(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        normals, choosers = jax.random.normal(key, (2, len(stratum.adapted)))
+        log_ratio = jnp.zeros(())
+        for place, coordinate in enumerate(stratum.adapted):
+            if isinstance(law := stratum.space.marginal(coordinate), marginals.Discrete):
+                possible = law.log_masses > -jnp.inf
+                level, _ = pieces.choose(choosers[place], jnp.where(possible, 0.0, -jnp.inf))
+                edge = jnp.where(level > 0, law.edges[level - 1], -jnp.inf)
+                z = normal.advance(edge, law.log_masses[level] + normal.log_cdf(normals[place]))
+                normals = normals.at[place].set(z)
+                log_ratio += law.log_masses[level] + jnp.log(possible.sum())
+        return normals, log_ratio
+
+    return jax.vmap(lambda key: jax.vmap(one)(jax.random.split(key, CHUNK)))(keys)
 
 
 def _along_axes(used: Proposal, draws: int) -> np.ndarray:
@@ -59,14 +88,29 @@ def _along_axes(used: Proposal, draws: int) -> np.ndarray:
 
 
 def _routes(stratum: Stratum) -> list[tuple[int, int]]:
-    """Each step that truncates, with each other coordinate that its conditions depend on."""
+    """Each step, with each other coordinate that its conditions depend on."""
     return [
         (place, coordinate)
         for place, step in enumerate(stratum.steps)
-        if not step.solves
         for coordinate in sorted(strata.needs(stratum.space, step.conditions))
         if coordinate not in step.coordinates
     ][: CHUNK // _SCOUTS]
+
+
+def _is_met(space: Space, step: Step, point: Values, constants: Constants) -> jax.Array:
+    """Whether a step's conditions hold, or for equalities, whether ordinary pivots solve them."""
+    program = space.program
+    if not step.solves:
+        values = program.evaluate(space.noise(point), constants, step.conditions)
+        return jnp.stack([values[node] for node in step.conditions]).all()
+
+    def sign(node: int, pivot: int, z: float) -> jax.Array:
+        moved = space.put(point, pivot, space.marginal(pivot).from_normal(jnp.array(z)))
+        values = program.evaluate(space.noise(moved), constants, program.nodes[node].args)
+        return program.margin(values, node) > 0
+
+    pairs = zip(step.conditions, step.coordinates, strict=True)
+    return jnp.stack([sign(*pair, -_ORDINARY) != sign(*pair, _ORDINARY) for pair in pairs]).all()
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -81,10 +125,8 @@ def _scout(stratum: Stratum, keys: jax.Array, constants: Constants) -> tuple[jax
         def holds(point: dict[str, jax.Array]) -> list[jax.Array]:
             result = jnp.array(True)
             for place in places:
-                conditions = stratum.steps[place].conditions
-                values = space.program.evaluate(space.noise(point), constants, conditions)
-                for node in conditions:
-                    result &= values[node] | (route[0] != place)
+                met = _is_met(space, stratum.steps[place], point, constants)
+                result &= met | (route[0] != place)
             return [result]
 
         def unit(z: jax.Array) -> dict[str, jax.Array]:

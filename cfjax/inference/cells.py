@@ -6,7 +6,6 @@ along the noise would have to find each of their edges.
 
 import functools
 
-import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from scipy import stats
@@ -27,16 +26,19 @@ def find(model: SCM, noise: str, precision: np.dtype) -> Discrete | None:
     if law.shape() or not isinstance(law, dist.Uniform | dist.Normal):
         return None
     users = (name for name, x in model._equations.items() if noise in x.inputs)
-    cuts = np.unique(np.concatenate([_cuts(model, name, noise) for name in users]))
-    if np.isnan(cuts).any():
-        return None
+    found: list[float] = []
+    for name in users:
+        if (more := _cuts(model, name, noise, precision)) is None:
+            return None
+        found += more
+    cuts = np.unique(found)
     if isinstance(law, dist.Uniform):
         low, high = float(law.low), float(law.high)
         ends = np.array([low, *cuts[(low < cuts) & (cuts < high)], high])
         log_masses = np.log(np.diff(ends) / (high - low))
     else:
         cuts, loc, scale = cuts[np.isfinite(cuts)], float(law.loc), float(law.scale)
-        reach = 2 * abs(cuts).max(initial=scale)
+        reach = 2 * abs(cuts).max(initial=scale)  # any point beyond the cuts will do
         ends, z = np.array([-reach, *cuts, reach]), np.array([-np.inf, *cuts - loc, np.inf]) / scale
         log_masses = stats.Normal().logcdf(z[:-1], z[1:]).real
     points = (ends[:-1] + ends[1:]) / 2
@@ -46,9 +48,9 @@ def find(model: SCM, noise: str, precision: np.dtype) -> Discrete | None:
     return tabulation.discrete(points[None], log_masses[None])
 
 
-def _cuts(model: SCM, variable: str, noise: str) -> np.ndarray:
-    """The numbers that an equation compares a noise with, and NaN if it has any other use of it."""
-    equation, cuts = model._equations[variable], [np.zeros(0)]
+def _cuts(model: SCM, variable: str, noise: str, precision: np.dtype) -> list[float] | None:
+    """The numbers that an equation compares a noise with. None if it has any other use of it."""
+    equation, cuts, other_uses = model._equations[variable], [], []
     tape = Tape(lambda *inputs: [equation(*inputs)], *map(model._type, equation.inputs))
 
     def rule(step: Step, *copies: np.ndarray) -> list[np.ndarray]:
@@ -62,12 +64,11 @@ def _cuts(model: SCM, variable: str, noise: str) -> np.ndarray:
             if step.name in ("lt", "le", "gt", "ge") and not all(step.varying):
                 (fixed,) = (x for x in step.inputs if not isinstance(x, Slot))
                 fixed, compared = np.broadcast_arrays(fixed, copies[0] | copies[1])
-                cuts.append(fixed[compared])
+                cuts.extend(fixed[compared].tolist())
             else:
-                cuts.append(np.array([np.nan]))
+                other_uses.append(step)
         return [np.zeros(slot.shape, bool) for slot in step.outputs]
 
-    precision = jnp.result_type(float)
     marks = [np.full(model._type(name).shape, name == noise) for name in equation.inputs]
     (output,) = tape.run(rule, marks, lambda value: np.zeros(np.shape(value), bool))
-    return np.concatenate([*cuts, [np.nan] * int(output.any())])
+    return None if other_uses or output.any() or np.isnan(cuts).any() else cuts

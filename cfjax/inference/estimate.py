@@ -65,12 +65,13 @@ class Estimate:
             return f"[{', '.join(shown + ['…'] * (size > 4))}] ({verdict}{notes})"
         if not self.reliable:
             notes = f"; UNRELIABLE: {self.reason}{notes}"
-        if self.method == "exact":
-            return f"{self.value:.6g} (exact{notes})"
         text = _pair(float(self.value), float(self.stderr))
-        if self.log_value is not None and not self.value:
-            underflow = np.isfinite(self.log_value)
-            text = f"exp({self.log_value:.7g})" if underflow else f"≤ {self.interval[1]:.2g}"
+        if self.log_value is not None and not self.value and np.isfinite(self.log_value):
+            text = f"exp({self.log_value:.7g})"
+        if self.method == "exact":
+            return f"{text} (exact{notes})"
+        if self.log_value == -np.inf:
+            text = f"≤ {self.interval[1]:.2g}"
         return f"{text} ({self.method}, ESS {self.ess:,.0f}, hit rate {self.hit_rate:.3g}{notes})"
 
 

@@ -49,25 +49,37 @@ def _judge(space: Space, queries: int, states: jax.Array, constants: Constants) 
     return jax.vmap(jax.vmap(one, (0, None)), (None, 0), axis_size=queries)(states, constants)
 
 
+def _sum(log_masses: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The sum of mass times value for each query, as a log scale and the sum in that scale."""
+    log_masses = np.where(values != 0, log_masses, -np.inf)
+    scale = log_masses.max(axis=-1, keepdims=True, initial=-1e300)
+    terms = np.where(log_masses > -np.inf, np.exp(log_masses - scale) * values, 0)
+    return np.stack([scale[..., 0], terms.sum(axis=-1)])
+
+
 def answer(batch: Batch) -> Answers:
     """The model runs in JAX's precision, and the masses are summed in float64."""
     space, queries = Space(batch.program), len(batch.keys)
-    log_masses = functools.reduce(
-        np.add.outer, _rows(space, "log_masses")[::-1], np.zeros(1)
-    ).ravel()
-    size = min(_CHUNK, len(log_masses))
-    sums, culprits = np.zeros((3, queries)), np.full(queries, -1)
-    for start in range(0, len(log_masses), size):
-        masses = np.exp(log_masses[start : start + size])
+    states = functools.reduce(np.add.outer, _rows(space, "log_masses")[::-1], np.zeros(1)).ravel()
+    size, is_event = min(_CHUNK, len(states)), batch.program.joint is not None
+    chunks, culprits = [], np.full(queries, -1)
+    for start in range(0, len(states), size):
+        log_masses = states[start : start + size]
         outcome = _judge(space, queries, np.arange(start, start + size), batch.constants)
-        given, value, _, _, culprit = (np.asarray(x)[:, : len(masses)] for x in outcome)
-        given = given & (masses > 0)
+        given, value, _, close, culprit = (np.asarray(x)[:, : len(log_masses)] for x in outcome)
         value = np.where(given, value, 0)
-        hit = given if batch.program.joint is None else value != 0
-        sums += [(masses * x).sum(axis=1) for x in (given, value, hit)]
-        culprits = np.maximum(culprits, np.where(masses > 0, culprit, -1).max(axis=1))
-    ones = np.ones(queries)
-    answers = Answers.of("exact", sums[1] / sums[0], 0 * ones, np.inf * ones, sums[2])
+        chunks.append(_sum(log_masses, np.stack([given, value, close > 0])))
+        culprits = np.maximum(culprits, np.where(log_masses > -np.inf, culprit, -1).max(axis=1))
+    scales, sums = _sum(*np.stack(chunks, axis=-1))
+    log_given, log_total, log_close = scales + np.log(sums)
+    log_hits, ones = log_total if is_event else log_given, np.ones(queries)
+    value = sums[1] / sums[0] * np.exp(scales[1] - scales[0])
+    answers = Answers.of("exact", value, 0 * ones, np.inf * ones, np.exp(log_hits))
+    answers.log_value = log_total - log_given
+    answers.flag(
+        log_close > log_hits + np.log(1e-6),
+        "a threshold is within rounding of a value that has mass: move it between the values",
+    )
     answers.fail(sums[0] == 0, "the evidence is impossible in this model: check it, or the model")
     answers.fail_on_nan(batch.program, culprits)
     return answers

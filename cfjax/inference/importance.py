@@ -14,7 +14,7 @@ from cfjax.inference.tally import Summary, Tally
 from cfjax.inference.truncation import Draw
 from cfjax.inference.verdict import Answers
 
-_COMMON = 0.05  # an event this likely under the evidence is counted among the evidence's draws
+_RARE = 0.05  # an event less likely than this under the evidence gets draws of its own
 
 
 class _Run(NamedTuple):
@@ -39,12 +39,12 @@ def answer(batch: Batch, draws: int) -> Answers:
         answers = verdict.mean("importance", program, given.summary, missed)
     else:
         answers = verdict.share("importance", program, given.summary)
-    if program.joint is not None and (rare := answers.value < _COMMON).any():
+    if program.joint is not None and (rare := answers.value < _RARE).any():
         joint = _run(batch.stream(1), program.joint, draws)
         ratios = verdict.mass(program, joint.summary, given.summary, joint.plain_draws)
         ratios.flag(joint.reason != "", joint.reason)
         ratios.flag(
-            (answers.ess >= verdict.LEAST_ESS)
+            ((answers.ess >= verdict.LEAST_ESS) | (ratios.value > _RARE))
             & (abs(ratios.value - answers.value) > 5 * np.hypot(ratios.stderr, answers.stderr)),
             "draws from the evidence and draws from the event disagree",
         )
@@ -64,7 +64,7 @@ def _run(batch: Batch, event: int, draws: int) -> _Run:
         tallies.append(tally.accumulate(chunk, draws, CHUNK, origin))
         origin = tallies[-1].origin
     summary = tally.summarise(tallies, draws)
-    missed = sum(blind_spots.missed_mass(x, draws, summary.log_mass) for x in proposals)
+    missed = sum(blind_spots.missed_mass(x, draws, summary) for x in proposals)
 
     reason = np.full(len(batch.keys), "", object)
     for part, part_tally in zip(proposals, tallies, strict=True):

@@ -12,7 +12,7 @@ from jax.scipy.special import ndtri
 from cfjax.inference import normal
 
 REACH = 13.0  # tables and searches stop at this many standard deviations, or 6e-39 of the mass
-MOST_LEVELS = 256  # a discrete coordinate with more is not truncated
+MOST_LEVELS = 256  # a discrete coordinate with more is adapted, and not truncated
 Pair = tuple[jax.Array, jax.Array]
 
 
@@ -69,10 +69,13 @@ class Table(NamedTuple):
         return self.values[0], self.values[-1]
 
     def from_normal(self, z: jax.Array) -> jax.Array:
-        return _interpolate(z, self.normals, self.values)
+        low, high = self.bounds()
+        return jnp.minimum(_interpolate(z, self.normals, self.values), jnp.nextafter(high, low))
 
     def to_normal(self, u: jax.Array) -> jax.Array:
-        return _interpolate(u, self.values, self.normals)
+        """Near a pole many knots round to the upper bound, and all their mass lies below it."""
+        inside = _interpolate(u, self.values, self.normals)
+        return jnp.where(u < self.values[-1], inside, self.normals[-1])
 
     def log_density(self, u: jax.Array) -> jax.Array:
         return _interpolate(u, self.values, self.log_densities)

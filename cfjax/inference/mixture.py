@@ -16,7 +16,8 @@ from cfjax.nn import linalg
 
 COMPONENTS = 16
 WIDTHS = (3.0, 2.3, 1.75, 1.3, 1.0, 1.0, 1.0)  # the noise's width at each stage
-_ELITE = 400  # no fit rests on fewer draws than this, where that many can be told apart
+_ELITE = 400  # a round rests on this many draws, where that many can be told apart
+_OWN_ELITE = 30  # the most draws of one component that are clipped
 _PATIENCE = 3  # rounds that a stage may wait for even weights
 # The draws' shares: the components as fitted, three times as wide and as wide as the noise; then
 # the noise itself at two widths. The last four bound the weights where the fit is too narrow.
@@ -117,10 +118,11 @@ def update(
     level = -jax.lax.top_k(-distance, 2 * _ELITE)[0][-1]
     enough = hit.sum() >= _ELITE
     near = jnp.where((distance < level) | (distance == distance.min()), 0, -jnp.inf)
+    heights = jnp.where(hit & enough, log_weights, 0)
     log_weights = log_ratios + jnp.where(enough, log_weights / width**2, near)
 
     # Clipping the heaviest weights is a rising level too, for weights that span many magnitudes.
-    heaviest = jax.lax.top_k(log_weights, _ELITE)[0]
+    heaviest, elite = jax.lax.top_k(log_weights, _ELITE)
     weights = jnp.exp(log_weights - heaviest[0])
     even = weights.sum() ** 2 > _ELITE * (weights**2).sum()
     cap = jnp.where(
@@ -131,12 +133,20 @@ def update(
     waited = mixture.waited + enough
     stage = mixture.stage + (enough & (even | (waited >= _PATIENCE)))
     responsibilities = jax.nn.softmax(_log_components(mixture, points), axis=0)
-    shares = jnp.where(mixture.clustered, responsibilities, _cluster(key, points, weights))
+    # Neighbours whose weights differ widely are in different pieces, so that keeps them apart too.
+    clusters = _cluster(
+        key, jnp.column_stack([points, width * _standardise(heights, weights)]), weights
+    )
+    shares = jnp.where(mixture.clustered, responsibilities, clusters)
+    # A component that had all its draws clipped would never move, so each has a level of its own.
+    crowded = jnp.cumsum(shares[:, elite], axis=1) > _OWN_ELITE
+    caps = jnp.where(crowded & enough, heaviest, cap).max(axis=1, keepdims=True, initial=cap)
+    shares *= jnp.exp(jnp.minimum(log_weights - caps, 0))
     fit = jax.vmap(_fit, (None, 0, 0, 0, 0, None, None, None))
     pooled = weights @ points / weights.sum()
     old = (mixture.means, mixture.axes, mixture.variances)
-    means, axes, variances = fit(points, shares * weights, *old, pooled, width, _width(stage))
-    log_masses = jax.nn.log_softmax(jnp.log(shares @ weights + 1e-30))
+    means, axes, variances = fit(points, shares, *old, pooled, width, _width(stage))
+    log_masses = jax.nn.log_softmax(jnp.log(shares.sum(axis=1) + 1e-30) + caps[:, 0] - caps.max())
     waited = jnp.where(stage > mixture.stage, 0, waited)
     new = Mixture(
         log_masses, means, axes, variances, stage, waited, distance.min() < distance.max()
@@ -144,6 +154,12 @@ def update(
     keep = is_done(mixture) | ~jnp.isfinite(means).all() | ~jnp.isfinite(variances).all()
     new = new._replace(clustered=new.clustered | enough | mixture.clustered)
     return jax.tree.map(lambda a, b: jnp.where(keep, a, b), mixture, new)
+
+
+def _standardise(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """Scales down to a weighted standard deviation of at most 1."""
+    deviations = jnp.where(weights > 0, values - weights @ values / weights.sum(), 0)
+    return deviations / jnp.sqrt(1 + weights @ deviations**2 / weights.sum())
 
 
 def _cluster(key: jax.Array, points: jax.Array, weights: jax.Array) -> jax.Array:

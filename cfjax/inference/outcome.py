@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax.scm.model import Values
-from cfjax.scm.program import COMPARISONS, Constants, Program
+from cfjax.scm.program import COMPARISONS, Constants, Program, equal
 
 CLOSE = 16  # a comparison is close if its sides are within this many rounding errors
 _LOGIC = (*COMPARISONS, "&", "|")
@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
     given: jax.Array
     value: jax.Array  # the target, as a float
     rounding: jax.Array  # the rounding error of `value`
-    close: jax.Array  # whether an inequality nearly turned on rounding
+    close: jax.Array  # positive if an inequality nearly turned on rounding
     culprit: jax.Array  # the first node that is NaN, or −1
 
 
@@ -49,12 +49,15 @@ def judge(
     if solved:
         known = {i: x for i, x in values.items() if program.nodes[i].op not in _LOGIC}
         for node, held in solved.items():
-            equal = held | is_close(node) | (program.margin(values, node) == 0)
-            known[node] = equal if program.nodes[node].op == "==" else ~equal
+            met = held | is_close(node) | (program.margin(values, node) == 0)
+            known[node] = met if program.nodes[node].op == "==" else ~met
         values = program.evaluate(noise, constants, values, known)
-    close = jnp.array(False)
+    close = jnp.zeros(())
     for node in program.find("<", "<="):
-        close |= is_close(node) & (program.margin(values, node) != 0)
+        _, (left, right), discrete = program.nodes[node]
+        tied = equal(values[left], values[right]) if discrete else program.margin(values, node) == 0
+        # Of a density that is close, one part in CLOSE is in doubt. Of a mass, all of it is.
+        close = jnp.maximum(close, (is_close(node) & ~tied) * (CLOSE if discrete else 1))
 
     given, value = values[program.given], values[program.target].astype(float)
     culprit = jnp.where(given & jnp.isinf(value), program.target, -1)

@@ -53,7 +53,7 @@ class Proposal(NamedTuple):
         """For each query, whether the adaptation came to its end."""
         if self.mixtures is None:
             return np.ones(len(self.batch.keys), bool)
-        return np.asarray(self.mixtures.stage) >= len(mixture.WIDTHS)
+        return np.asarray(mixture.is_done(jax.device_get(self.mixtures)))
 
 
 def adapt(stratum: Stratum, batch: Batch) -> Proposal:

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 
 from cfjax.inference import cells, marginals, tabulation
-from cfjax.inference.marginals import Marginal
+from cfjax.inference.marginals import MOST_LEVELS, Marginal
 from cfjax.scm.model import Values
 from cfjax.scm.program import Program
 
@@ -45,7 +45,7 @@ def decompose(law: Distribution) -> Law | None:
     def rows(array: ArrayLike, tabulated: bool = True) -> Any:  # noqa: ANN401
         """A row for each scalar. It stays in NumPy's float64 until `Space` knows the precision."""
         tail = np.shape(array)[-1:] * tabulated
-        array = np.reshape(array, law.batch_shape + tail) if tabulated else array
+        array = np.reshape(array, law.batch_shape + tail) if tabulated else np.asarray(array, float)
         return np.broadcast_to(array, shape + tail).reshape(math.prod(shape), *tail)
 
     if isinstance(law, dist.Normal):
@@ -113,6 +113,11 @@ class Space:
         return isinstance(
             self.laws[self.coordinates[coordinate].noise].marginal, marginals.Discrete
         )
+
+    def can_truncate(self, coordinate: int) -> bool:
+        """Truncating a discrete coordinate runs the model on each of its levels."""
+        law = self.laws[self.coordinates[coordinate].noise].marginal
+        return not isinstance(law, marginals.Discrete) or law.values.shape[1] <= MOST_LEVELS
 
     def marginal(self, coordinate: int) -> Marginal:
         name, element = self.coordinates[coordinate]

@@ -206,7 +206,7 @@ def _plan(
         pending = [node for node in pending if node not in ready]
         if rows := tuple(row for row, pivot in pivots.items() if pivot in group):
             steps.append(Step(tuple(pivots[row] for row in rows), rows, solves=True))
-        elif ready:
+        elif ready and space.can_truncate(*group):
             steps.append(Step(tuple(group), ready, solves=False))
     own = {node: set(step.coordinates) for step in steps for node in step.conditions}
     active = set[int]().union(*(uses[node] - own.get(node, set()) for node in term))

@@ -104,7 +104,9 @@ def quantiles(law: Distribution) -> Table | None:
     values, log_densities, heights = integrand()
     cells = np.logaddexp(heights[:, 1:], heights[:, :-1]) + np.log((t[1] - t[0]) / 2)
     total = logsumexp(cells, axis=1, keepdims=True)
-    if not np.all(abs(total) < TABLE_ERROR / 2):
+    # The grid can step over a light and narrow component, which then shows only in the total.
+    is_mixture = isinstance(law, dist.MixtureSameFamily | dist.MixtureGeneral)
+    if not np.all(abs(total) < (1e-9 if is_mixture else TABLE_ERROR / 2)):
         return None
     rows = zip(values[:, 1:-1], edges(cells - total), log_densities[:, 1:-1], strict=True)
     return Table(*np.stack([_thin(t[1:-1], *row) for row in rows], axis=1))

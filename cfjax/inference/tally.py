@@ -61,7 +61,8 @@ def count(
 
     def locate() -> jax.Array:
         centre = (w / w.sum()) @ value
-        unit = (w / w.sum()) @ abs(value - centre)
+        gaps = jnp.where(hit, abs(value - centre), 0)
+        unit = jnp.maximum((w / w.sum()) @ gaps, 1e-6 * gaps.max())  # or a later draw overflows
         return jnp.stack([centre, jnp.where(unit > 0, unit, 1)])
 
     origin = jnp.where(jnp.isnan(origin[0]), locate(), origin)

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 
 from cfjax.inference import evidence, restriction, strata
-from cfjax.inference.marginals import MOST_LEVELS, Discrete
 from cfjax.inference.outcome import Outcome, judge
 from cfjax.inference.restriction import Restricted
 from cfjax.inference.strata import Step, Stratum
@@ -46,8 +45,7 @@ def draw(stratum: Stratum, key: jax.Array, normals: jax.Array, constants: Consta
         later = {space.coordinates[c].noise for s in stratum.steps[place:] for c in s.coordinates}
         settled = _settled(program, step.conditions, later)
         known = program.evaluate(space.noise(point), constants, settled, known)
-        if (result := _restrict(stratum, step, point, known, normals, constants)) is None:
-            continue
+        result = _restrict(stratum, step, point, known, normals, constants)
         for coordinate, value in zip(step.coordinates, jnp.atleast_1d(result.value), strict=True):
             point = space.put(point, coordinate, value)
         if step.solves:
@@ -82,7 +80,7 @@ def _restrict(
     known: dict[int, jax.Array],
     normals: jax.Array,
     constants: Constants,
-) -> Restricted | None:
+) -> Restricted:
     space, program = stratum.space, stratum.space.program
     bounds = [node for node in step.conditions if program.nodes[node].op in ("<", "<=")]
     others = [node for node in step.conditions if node not in bounds]
@@ -106,8 +104,6 @@ def _restrict(
     if step.solves:
         start = jnp.stack([space.get(point, c) for c in step.coordinates])
         return restriction.solve(laws, z, start, margins)  # type: ignore[arg-type]
-    if isinstance(laws[0], Discrete) and len(laws[0].values) > MOST_LEVELS:
-        return None
     return restriction.truncate(laws[0], z, truths, margins)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import log_expit
 
 from cfjax.inference.estimate import Z95
 from cfjax.inference.outcome import CLOSE, blame
@@ -109,7 +110,7 @@ def mean(method: str, program: Program, s: Summary, missed: np.ndarray) -> Answe
     answers = Answers.of(method, s.mean, np.hypot(stderr, missed), s.ess, s.hit_rate)
     _check(answers, s, s.error + s.close / CLOSE)
     answers.flag(
-        (s.deviation > 4 * rounding) & (s.target_support < _LEAST_SUPPORT),
+        ~(s.deviation <= 4 * rounding) & (s.target_support < _LEAST_SUPPORT),  # NaN is an overflow
         "a few draws carry the variance: the quantity is heavy-tailed or rarely changes",
     )
     answers.flag(
@@ -127,13 +128,15 @@ def _checked_evidence(answers: Answers, method: str, program: Program, s: Summar
 
 
 def mass(program: Program, joint: Summary, given: Summary | None, plain_draws: float) -> Answers:
-    """The probability of the event and the evidence, over that of the evidence.
+    """The mass of the event and the evidence, as a share of the evidence's.
 
-    The two come from independent draws, so they have no covariance.
+    The draws from the evidence give only its mass outside the event, since they may all but miss
+    the event. The two masses come from independent draws, so they have no covariance.
     """
     log_value, variance = joint.log_mass, np.zeros(len(joint.ess))
     if given is not None:
-        log_value = log_value - given.log_mass
+        log_value = log_expit(log_value - given.log_mass - np.log1p(-given.mean))
+        variance += (given.mean_error / (1 - given.mean)) ** 2
     eps, roundings = float(jnp.finfo(float).eps), []
     runs = [joint] if given is None else [joint, given]
     for s in runs:
@@ -141,7 +144,8 @@ def mass(program: Program, joint: Summary, given: Summary | None, plain_draws: f
         variance += s.mass_error**2 + s.ess**-2 + (roundings[-1] + s.missed) ** 2
     log_value = np.minimum(log_value, 0)
     value = np.exp(log_value)
-    answers = Answers.of("importance", value, value * np.sqrt(variance), joint.ess, joint.hit_rate)
+    stderr = value * np.sqrt(variance) * (1 if given is None else 1 - value)
+    answers = Answers.of("importance", value, stderr, joint.ess, joint.hit_rate)
     answers.log_value = log_value
     for s, rounding in zip(runs, roundings, strict=True):
         _check(answers, s, rounding)

@@ -8,7 +8,7 @@ import numpy as np
 from cfjax._checks import check_choice
 from cfjax.scm import domains
 from cfjax.scm.model import SCM
-from cfjax.scm.program import Node, Program
+from cfjax.scm.program import COMPARISONS, Node, Program
 from cfjax.scm.query import Event, Quantity
 
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
@@ -58,14 +58,26 @@ class _Binder:
         self.nodes: list[Node] = []
         self.shapes: list[_Shape] = []
         self.constants: list[tuple[np.ndarray, _Shape]] = []
+        self.discrete: list[bool] = []  # whether each node certainly has masses alone
         self.memo: dict[Any, int] = {}
+        self.forcing = False  # whether the node at hand is a value in `do`
 
     def add(self, node: Node, shape: _Shape = ()) -> int:
         if node not in self.memo:
             self.memo[node] = len(self.nodes)
             self.nodes.append(node)
             self.shapes.append(shape)
+            self.discrete.append(self.is_discrete(node))
         return self.memo[node]
+
+    def is_discrete(self, node: Node) -> bool:
+        if node.op == "noise":
+            return self.model.noise[node.detail].is_discrete
+        if node.op in COMPARISONS or all(self.discrete[arg] for arg in node.args):
+            return True
+        return node.op == "equation" and (
+            node.detail in self.model._levels or self.model._type(node.detail).dtype.kind != "f"
+        )
 
     def constant(self, value: np.ndarray, unit: _Shape, role: object) -> int:
         """The last axes of `value` belong to the unit, and any others to the batch."""
@@ -110,7 +122,8 @@ class _Binder:
                     self.memo[key] = self.constant(array, kind.shape, name)
                 forced[name] = self.memo[key]
                 continue
-            node = self.quantity(value, outer)
+            before, self.forcing = self.forcing, True
+            node, self.forcing = self.quantity(value, outer), before
             if self.shapes[node] not in ((), kind.shape):
                 raise ValueError(
                     f"do({name}=...) needs shape {kind.shape}; {value!r} has {self.shapes[node]}"
@@ -134,7 +147,7 @@ class _Binder:
         if op == "index" and not (shape and -shape[0] <= detail < shape[0]):
             raise ValueError(f"{_first(query)!r} has shape {shape}, and so no element {detail}")
         shape = {"index": shape[1:], "sum": ()}.get(op, shape)
-        return self.add(Node(op, args, detail), shape)
+        return self.add(Node(op, args, self.forcing if op == "*" else detail), shape)
 
     def operands(self, query: Quantity, world: _World) -> tuple[tuple[int, ...], _Shape]:
         """The nodes of an operation's arguments, and the shape of its result."""
@@ -190,7 +203,7 @@ class _Binder:
                 signs = (inner, self.add(Node("negative", (inner,))))
                 pairs = ((x, right) if join == "&" else (left, x) for x in signs)
                 return self.join(join, [self.compare(op, *pair) for pair in pairs])
-        return self.add(Node(op, (left, right)))
+        return self.add(Node(op, (left, right), self.discrete[left] and self.discrete[right]))
 
     def join(self, op: str, parts: list[int]) -> int:
         flat = (x for p in parts for x in (self.nodes[p].args if self.nodes[p].op == op else [p]))

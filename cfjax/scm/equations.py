@@ -48,7 +48,8 @@ class Equation:
 def read(name: str, definition: Definition, known: Collection[str]) -> Equation:
     """Finds an equation's inputs among the `known` variables and noises."""
     if isinstance(definition, tuple) and len(definition) == 2 and callable(definition[1]):
-        equation = Equation(name, tuple(definition[0]), definition[1], len(definition[0]))
+        inputs = (definition[0],) if isinstance(definition[0], str) else tuple(definition[0])
+        equation = Equation(name, inputs, definition[1], len(inputs))
     elif callable(definition):
         parameters = [
             parameter

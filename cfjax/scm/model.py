@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import networkx as nx
 import numpy as np
 from jax.typing import ArrayLike
-from numpyro.distributions import Distribution
+from numpyro.distributions import Distribution, Uniform
 
 from cfjax._checks import check_choice, check_count, check_key, is_traced
 from cfjax.scm import domains as domain_levels
@@ -52,6 +52,8 @@ class SCM:
         for name, law in noise.items():
             if not isinstance(law, Distribution):
                 raise TypeError(f"the noise {name!r} must be a numpyro distribution; got {law!r}")
+            if isinstance(law, Uniform) and not np.all(np.less(law.low, law.high)):
+                raise ValueError(f"the noise {name!r} needs low < high; got {law.low}, {law.high}")
             if name in equations:
                 raise ValueError(f"{name!r} is both a noise and a variable: rename one of them")
         self.noise = MappingProxyType(dict(noise))
@@ -72,6 +74,9 @@ class SCM:
                     raise ValueError(
                         f"{name!r} takes the value {other[0]:g}, which its domain {levels} lacks"
                     )
+
+    def __deepcopy__(self, memo: dict) -> "SCM":
+        return self  # a model never changes, and it holds its compiled code
 
     def __repr__(self) -> str:
         terms = (f"{name}({', '.join(self._equations[name].inputs)})" for name in self.variables)

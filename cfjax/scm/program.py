@@ -37,18 +37,24 @@ def _number(x: jax.Array) -> jax.Array:
     return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(int)
 
 
-def _equal(a: jax.Array, b: jax.Array) -> jax.Array:
+def equal(a: jax.Array, b: jax.Array) -> jax.Array:
     """Two floats are equal if only their last bits differ, so that 0.1 + 0.2 is 0.3."""
     if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (a, b)):
         return a == b
     return (a == b) | (abs(a - b) < 2 * jnp.finfo(a.dtype).eps * jnp.minimum(abs(a), abs(b)))
 
 
-# Each takes the node's detail, and then its arguments.
+def _product(whole: bool, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Integers soon overflow, so they stay integers only where they may become an index."""
+    return _number(a) * _number(b) if whole else _real(a) * _real(b)
+
+
+# Each takes the node's detail, and then its arguments. An inequality's detail says whether its
+# sides are discrete. Ties then have mass, so they must be the same ties that `==` finds.
 _OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     "+": lambda _, a, b: _number(a) + _number(b),
     "-": lambda _, a, b: _number(a) - _number(b),
-    "*": lambda _, a, b: _number(a) * _number(b),
+    "*": _product,
     "/": lambda _, a, b: _real(a) / _real(b),
     "**": lambda _, a, b: _real(a) ** _real(b),
     "power": lambda exponent, a: _real(a) ** exponent,
@@ -57,10 +63,10 @@ _OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     "sum": lambda _, a: a.sum(),
     "index": lambda index, a: a[index],
     "fit": lambda to, a: jnp.broadcast_to(_real(a) if to[1] else a, to[0]),
-    "<": lambda _, a, b: a < b,
-    "<=": lambda _, a, b: a <= b,
-    "==": lambda _, a, b: _equal(a, b),
-    "!=": lambda _, a, b: ~_equal(a, b),
+    "<": lambda discrete, a, b: (a < b) & ~equal(a, b) if discrete else a < b,
+    "<=": lambda discrete, a, b: (a <= b) | equal(a, b) if discrete else a <= b,
+    "==": lambda _, a, b: equal(a, b),
+    "!=": lambda _, a, b: ~equal(a, b),
     "&": lambda _, *events: functools.reduce(operator.and_, events, jnp.bool_(True)),
     "|": lambda _, *events: functools.reduce(operator.or_, events),
 }

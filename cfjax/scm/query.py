@@ -54,6 +54,8 @@ class Quantity:
         return Quantity("sum", self)
 
     def __getitem__(self, index: int) -> Quantity:
+        if isinstance(index, slice | tuple):
+            raise TypeError("a query takes one index at a time: define a variable for a slice")
         return Quantity("index", self, detail=operator.index(index))
 
     def __add__(self, other: Operand) -> Quantity:
