@@ -8,6 +8,7 @@ def compilation_cache(tmp_path_factory):
     root = tmp_path_factory.getbasetemp()
     folder = str((root.parent if root.name.startswith("popen") else root) / "compilations")
     jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
         yield

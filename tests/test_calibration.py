@@ -5,8 +5,6 @@ from scipy import stats
 
 from experiments import _gaussian, benchmark, calibration
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 
 def test_intervals_cover_the_exact_answers(tmp_path):
     calibration.main(calibration.Settings(models=2, queries=40, noises=(1,), out=str(tmp_path)))

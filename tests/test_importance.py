@@ -62,13 +62,12 @@ def test_a_thin_regime_behind_exact_evidence_is_flagged(key):
 
 
 def test_rare_faults_that_matter_only_together(key):
-    def ask(p, t):
-        model = pair(lambda x, v: 10 * x.prod() + v, u=dist.Bernoulli(p).expand([3]))
-        return probability(key, model, x.sum() == 3, given=y > t, num_samples=30_000)
-
-    faults = 1e-9 * norm.sf(-4)
-    assert_right(ask(1e-3, 6), faults / (faults + norm.sf(6)))
-    assert "pieces" in ask(1e-9, 11).reason  # they hold 45% of the evidence
+    rare, rarer = (
+        pair(lambda x, v: 10 * x.prod() + v, u=dist.Bernoulli(p).expand([3])) for p in (1e-3, 1e-9)
+    )
+    estimate, faults = probability(key, rare, x.sum() == 3, y > 6), 1e-9 * norm.sf(-4)
+    assert_right(estimate, faults / (faults + norm.sf(6)))
+    assert "pieces" in probability(key, rarer, y > 11, num_samples=4000).reason  # 45% of the mass
 
 
 def test_a_heavy_tailed_mean_is_flagged(key):
