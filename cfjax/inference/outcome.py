@@ -52,12 +52,13 @@ def judge(
             met = held | is_close(node) | (program.margin(values, node) == 0)
             known[node] = met if program.nodes[node].op == "==" else ~met
         values = program.evaluate(noise, constants, values, known)
-    close = jnp.zeros(())
+    close, pinned = jnp.zeros(()), {side for x in solved or () for side in program.nodes[x].args}
     for node in program.find("<", "<="):
         _, (left, right), discrete = program.nodes[node]
         tied = equal(values[left], values[right]) if discrete else program.margin(values, node) == 0
         # Of a density that is close, one part in CLOSE is in doubt. Of a mass, all of it is.
-        close = jnp.maximum(close, (is_close(node) & ~tied) * (CLOSE if discrete else 1))
+        is_mass = discrete or left in pinned or right in pinned
+        close = jnp.maximum(close, (is_close(node) & ~tied) * (CLOSE if is_mass else 1))
 
     given, value = values[program.given], values[program.target].astype(float)
     culprit = jnp.where(given & jnp.isinf(value), program.target, -1)
