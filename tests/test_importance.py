@@ -58,7 +58,9 @@ def test_a_thin_piece_that_the_draws_miss_is_flagged(key):
 
 def test_a_thin_regime_behind_exact_evidence_is_flagged(key):
     model = pair(lambda x, v: 10 * (abs(x - 1) < 1e-5) + v)
-    assert "pieces" in expectation(key, model, x, y == 10, num_samples=4000).reason
+    seen = np.array([5.9, 10, 15])  # the regime has 4% of the first, and all of the others
+    estimates = expectation(key, model, x, y == seen, num_samples=4000)
+    assert all("pieces" in reason for reason in estimates.reason)
 
 
 def test_rare_faults_that_matter_only_together(key):

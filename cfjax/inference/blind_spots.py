@@ -22,8 +22,10 @@ from cfjax.scm.model import Values
 from cfjax.scm.program import Constants
 
 _VISITS = 3  # a region that expects fewer draws than this may have had none
-_SCOUTS = 4  # for each step, and each coordinate upstream of it
-_ORDINARY = 4.0  # standard deviations
+_SCOUTS = 4  # for each step of inequalities, and each coordinate upstream of it
+# An equality has a scout for each of these, in standard deviations. A thin regime shows when it
+# solves the equality within one and ordinary units do not. Their densities are e⁵ apart.
+_LIMITS = np.sqrt(np.arange(6, marginals.REACH**2, 10))
 _ROOMY = 5  # from this many coordinates on, wide draws no longer cover the space
 
 
@@ -79,53 +81,59 @@ def _even_levels(stratum: Stratum, keys: jax.Array) -> tuple[jax.Array, jax.Arra
 
 def _along_axes(used: Proposal, draws: int) -> np.ndarray:
     """Finds every piece, however thin, that one coordinate can reach from an ordinary unit."""
-    if not _routes(used.stratum):
+    if not (routes := _routes(used.stratum)):
         return np.full(len(used.batch.keys), -np.inf)
     points, log_masses = _scout(used.stratum, used.batch.stream(1).keys, used.batch.constants)
     unseen = log_masses - used.log_ratios(points) < np.log(_VISITS / draws)
     found = np.where(unseen, log_masses + _log_weights(used, points), -np.inf)
-    return logsumexp(found, axis=1) - np.log(_SCOUTS)
+    # Inequalities' scouts are alike, so they are averaged. An equality's may be alone in a find.
+    shares = [1 if used.stratum.steps[place].solves else 1 / _SCOUTS for place, *_ in routes]
+    return logsumexp(found[:, : len(routes)], axis=1, b=shares)
 
 
-def _routes(stratum: Stratum) -> list[tuple[int, int]]:
-    """Each step, with each other coordinate that its conditions depend on."""
+def _routes(stratum: Stratum) -> list[tuple[int, int, int]]:
+    """For each scout: a step, another coordinate that it depends on, and an index of `_LIMITS`."""
     return [
-        (place, coordinate)
+        (place, coordinate, rung)
         for place, step in enumerate(stratum.steps)
         for coordinate in sorted(strata.needs(stratum.space, step.conditions))
         if coordinate not in step.coordinates
-    ][: CHUNK // _SCOUTS]
+        for rung in range(len(_LIMITS) if step.solves else _SCOUTS)
+    ][:CHUNK]
 
 
-def _is_met(space: Space, step: Step, point: Values, constants: Constants) -> jax.Array:
-    """Whether a step's conditions hold, or for equalities, whether ordinary pivots solve them."""
+def _is_met(
+    space: Space, step: Step, point: Values, constants: Constants, limit: jax.Array
+) -> jax.Array:
+    """Whether a step's conditions hold, or for equalities, have a solution within ±`limit`."""
     program = space.program
     if not step.solves:
         values = program.evaluate(space.noise(point), constants, step.conditions)
         return jnp.stack([values[node] for node in step.conditions]).all()
 
-    def sign(node: int, pivot: int, z: float) -> jax.Array:
-        moved = space.put(point, pivot, space.marginal(pivot).from_normal(jnp.array(z)))
+    def sign(node: int, pivot: int, z: jax.Array) -> jax.Array:
+        moved = space.put(point, pivot, space.marginal(pivot).from_normal(z))
         values = program.evaluate(space.noise(moved), constants, program.nodes[node].args)
         return program.margin(values, node) > 0
 
     pairs = zip(step.conditions, step.coordinates, strict=True)
-    return jnp.stack([sign(*pair, -_ORDINARY) != sign(*pair, _ORDINARY) for pair in pairs]).all()
+    return jnp.stack([sign(*pair, -limit) != sign(*pair, limit) for pair in pairs]).all()
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _scout(stratum: Stratum, keys: jax.Array, constants: Constants) -> tuple[jax.Array, jax.Array]:
     """A chunk of adapted normals that meet a step's conditions, and the mass along their axis."""
-    space, routes = stratum.space, np.repeat(_routes(stratum), _SCOUTS, axis=0)
+    space, routes = stratum.space, np.array(_routes(stratum))
     places = sorted(set(routes[:, 0]))
 
     def one(key: jax.Array, route: jax.Array, constants: Constants) -> tuple[jax.Array, jax.Array]:
         base, on_axis = jax.random.normal(key, (size,)), jnp.arange(size) == route[1]
+        limit = jnp.asarray(_LIMITS, base.dtype)[route[2]]
 
         def holds(point: dict[str, jax.Array]) -> list[jax.Array]:
             result = jnp.array(True)
             for place in places:
-                met = _is_met(space, stratum.steps[place], point, constants)
+                met = _is_met(space, stratum.steps[place], point, constants, limit)
                 result &= met | (route[0] != place)
             return [result]
 
