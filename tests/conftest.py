@@ -1,10 +1,20 @@
+import os
+
 import jax
 import pytest
 
 
+def pytest_configure():
+    """Compiling is most of the suite's time, so it optimises less, unless `XLA_FLAGS` is set."""
+    flags = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+    if jax.__version_info__ < (0, 11):
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Compiling is most of the suite's time. Workers and subprocesses share one fresh cache."""
+    """Workers and subprocesses share one fresh cache."""
     root = tmp_path_factory.getbasetemp()
     folder = str((root.parent if root.name.startswith("popen") else root) / "compilations")
     jax.config.update("jax_compilation_cache_dir", folder)
