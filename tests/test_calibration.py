@@ -12,8 +12,8 @@ def test_intervals_cover_the_exact_answers(tmp_path):
     assert results["exact"].min() < 1e-9
     assert results["reliable"].mean() >= 0.9
     scores = results.query("reliable").eval("(value - exact) / stderr")
+    assert stats.binomtest(int(sum(abs(scores) < 1.96)), len(scores), 0.95).pvalue > 0.01
     tolerance = 4 / len(scores) ** 0.5
-    assert (abs(scores) < 1.96).mean() == pytest.approx(0.95, abs=tolerance * (0.95 * 0.05) ** 0.5)
     assert scores.mean() == pytest.approx(0, abs=tolerance)
     assert scores.std() == pytest.approx(1, abs=tolerance * 0.5**0.5)
     assert abs(scores).max() < 4
