@@ -3,8 +3,10 @@
 The public names are those listed here, and in the `__all__` of the packages listed here.
 """
 
-from cfjax import datasets, effects, fairness, generators, nn, scm, tables
+from cfjax import datasets, effects, exom, fairness, generators, nn, scm, tables
+from cfjax.exom import fit_proposal
 from cfjax.inference import Estimate, expectation, probability
+from cfjax.io import load, save
 from cfjax.scm import SCM, Var
 
 __all__ = [
@@ -13,11 +15,15 @@ __all__ = [
     "Var",
     "datasets",
     "effects",
+    "exom",
     "expectation",
     "fairness",
+    "fit_proposal",
     "generators",
+    "load",
     "nn",
     "probability",
+    "save",
     "scm",
     "tables",
 ]

@@ -3,7 +3,8 @@
 Each is the mean of one quantity over shared noise, so its standard error takes in the covariance of
 its terms. The outcome is a variable's name, or any quantity or event, such as `Var("y") > 3`.
 `treated` and `control` are the treatment's two values or labels, and may be arrays for a batch.
-`given` narrows the population, and `num_samples` and `method` go to `cfjax.probability`.
+`given` narrows the population, and `num_samples`, `method` and `proposal` go to
+`cfjax.probability`.
 """
 
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ import numpy as np
 
 from cfjax.inference import Estimate, expectation, probability
 from cfjax.inference.answer import Given, Method
+from cfjax.inference.learned import Proposal
 from cfjax.scm import SCM, Event, Quantity, Var
 from cfjax.scm.query import Operand, as_event
 
@@ -29,6 +31,7 @@ class _Options(TypedDict, total=False):
     given: Given
     num_samples: int
     method: Method
+    proposal: Proposal | None
 
 
 class _Contrast:

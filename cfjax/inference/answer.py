@@ -2,26 +2,52 @@
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import numpy as np
 
 from cfjax._checks import check_choice, check_count, check_key, is_traced
-from cfjax.inference import exact, importance, rejection, strata
+from cfjax.inference import exact, grouping, importance, rejection, strata
 from cfjax.inference.batch import Batch
 from cfjax.inference.estimate import Estimate
+from cfjax.inference.learned import UNFAMILIAR, Proposal
 from cfjax.inference.space import Space
+from cfjax.inference.template import template
 from cfjax.inference.verdict import Answers
-from cfjax.scm import SCM, Event, Quantity
+from cfjax.scm import SCM, Box, Event, Quantity
 from cfjax.scm.binding import bind, broadcast
 from cfjax.scm.query import as_event
 
-Method = Literal["auto", "exact", "rejection", "importance"]
+Method = Literal["auto", "exact", "rejection", "importance", "learned"]
 Given = Event | Sequence[Event | None] | None
 _COMMON, _ENOUGH = 0.05, 1000  # rejection is chosen at this hit rate, if it gives this many hits
+_UNTRAINED = "an event unlike those in its training"
+
+
+class _Options(NamedTuple):
+    draws: int
+    method: Method
+    proposal: Proposal | None
+
+    def check(self, key: jax.Array, model: SCM) -> None:
+        if not isinstance(model, SCM):
+            raise TypeError(f"the arguments are key, model and query; got {model!r} as the model")
+        check_key(key)
+        if is_traced(key) or key.shape:
+            raise ValueError("queries take one key, outside jit and vmap. For a batch, give a list")
+        check_count("num_samples", self.draws, minimum=2)
+        check_choice("method", self.method, get_args(Method))
+        if self.proposal is None:
+            if self.method == "learned":
+                raise ValueError("the method 'learned' needs proposal=, from cfjax.fit_proposal")
+        elif isinstance(self.proposal, Proposal):
+            check_choice("with a proposal, method", self.method, ["auto", "learned"])
+            self.proposal.check(model)
+        else:
+            raise TypeError(f"proposal must come from cfjax.fit_proposal; got {self.proposal!r}")
 
 
 def probability(
@@ -32,6 +58,7 @@ def probability(
     *,
     num_samples: int = 100_000,
     method: Method = "auto",
+    proposal: Proposal | None = None,
 ) -> Estimate:
     """The probability of an event over any number of worlds, however rare.
 
@@ -43,6 +70,8 @@ def probability(
             continuous quantity is exact evidence.
         num_samples: The draws that each estimate rests on. Adaptation takes draws of its own.
         method: Forces an estimator.
+        proposal: What `fit_proposal` gave for this model. Queries that it was not trained for are
+            answered without it, and `caveats` says so; `method="learned"` forbids that.
 
     Returns:
         The estimate. Look at `reliable` before you use it.
@@ -53,7 +82,9 @@ def probability(
     """
     for query in event if isinstance(event, list | tuple) else [event]:
         as_event(query)
-    return _estimate(key, model, event, given, num_samples, method, is_probability=True)
+    return _estimate(
+        key, model, event, given, _Options(num_samples, method, proposal), is_probability=True
+    )
 
 
 def expectation(
@@ -64,12 +95,30 @@ def expectation(
     *,
     num_samples: int = 100_000,
     method: Method = "auto",
+    proposal: Proposal | None = None,
 ) -> Estimate:
     """The mean of a scalar quantity over any number of worlds. See `probability` for the rest."""
     for query in quantity if isinstance(quantity, list | tuple) else [quantity]:
         if not isinstance(query, Quantity):
             raise TypeError(f"expected a quantity, such as Var('y').do(x=1); got {query!r}")
-    return _estimate(key, model, quantity, given, num_samples, method, is_probability=False)
+    return _estimate(
+        key, model, quantity, given, _Options(num_samples, method, proposal), is_probability=False
+    )
+
+
+def estimate_boxes(
+    key: jax.Array, model: SCM, boxes: Box, proposal: Proposal, num_samples: int = 1000
+) -> Estimate:
+    """As `probability` with `method="learned"`, for boxes whose arrays have a row for each."""
+    options = _Options(num_samples, "learned", proposal)
+    options.check(key, model)
+    form = template(model, proposal.worlds)
+    expected = (len(boxes.low), *form.conditions.shape[:2])
+    if boxes.low.shape != expected:
+        raise ValueError(f"the boxes' bounds must have shape {expected}; got {boxes.low.shape}")
+    batch = form.batch(jax.random.split(key, len(boxes.low)), jax.tree.map(np.asarray, boxes))
+    with np.errstate(all="ignore"):
+        return _publish(_answer(batch, options), is_probability=True)
 
 
 def _estimate(
@@ -77,17 +126,10 @@ def _estimate(
     model: SCM,
     target: Quantity | Sequence[Quantity],
     given: Given,
-    draws: int,
-    method: Method,
+    options: _Options,
     is_probability: bool,
 ) -> Estimate:
-    if not isinstance(model, SCM):
-        raise TypeError(f"the arguments are key, model and query; got {model!r} as the model")
-    check_key(key)
-    if is_traced(key) or key.shape:
-        raise ValueError("queries take one key, outside jit and vmap. For a batch, give a list")
-    check_count("num_samples", draws, minimum=2)
-    check_choice("method", method, get_args(Method))
+    options.check(key, model)
     lengths = {len(x) for x in (target, given) if isinstance(x, list | tuple)}
     if len(lengths) > 1:
         raise ValueError(
@@ -101,19 +143,35 @@ def _estimate(
     shape = broadcast("the batches in a list", [x.shape for x in bound])
     size = math.prod(shape)
 
-    groups = defaultdict(list)
-    for place, query in enumerate(bound):
-        groups[query.program].append(place)
-    keys = jax.random.split(key, count * size)
+    keys, obstacles = jax.random.split(key, count * size), Counter[str]()
     with np.errstate(all="ignore"):  # what is not a number gets its reason
         answers = Answers.of("", *np.zeros((4, count * size)))
-        for program, places in groups.items():
-            rows = (size * np.array(places)[:, None] + np.arange(size)).ravel()
-            slots = zip(*(bound[place].expand(shape) for place in places), strict=True)
-            batch = Batch(program, keys[rows], [np.concatenate(slot) for slot in slots])
-            answers.put(rows, _answer(batch, int(draws), method))
+        left = np.ones(count * size, bool)
+        if options.proposal is not None:
+            form = template(model, options.proposal.worlds)
+            batches, obstacles = grouping.by_box(form, bound, shape, keys)
+            if obstacles and options.method == "learned":
+                raise ValueError(f"a proposal cannot answer a query with {next(iter(obstacles))}")
+            for rows, batch in batches:
+                answers.put(rows, _answer(batch, options))
+                left[rows] = (answers.reason[rows] == UNFAMILIAR) & (options.method == "auto")
+            obstacles += Counter({_UNTRAINED: np.count_nonzero(left) - obstacles.total()})
+        for rows, batch in grouping.by_program(bound, shape, keys, left):
+            answers.put(rows, _answer(batch, options))
 
-    estimate = Estimate(
+    which = f"{{}} of {len(left)} queries" if len(left) > 1 else "a query"
+    caveats = (
+        f"answered without the proposal: {which.format(n)} with {x}" for x, n in obstacles.items()
+    )
+    estimate = _publish(answers, is_probability, tuple(caveats))
+    estimate = estimate[np.arange(count * size).reshape((*lengths, *shape))]
+    if not np.ndim(estimate.value) and np.isnan(estimate.value):
+        raise ValueError(estimate.reason)
+    return estimate
+
+
+def _publish(answers: Answers, is_probability: bool, caveats: tuple[str, ...] = ()) -> Estimate:
+    return Estimate(
         answers.value,
         answers.log_value if is_probability else None,
         answers.stderr,
@@ -122,16 +180,18 @@ def _estimate(
         answers.reason == "",
         answers.reason.astype(str),
         answers.method.astype(str),
+        caveats,
     )
-    estimate = estimate[np.arange(count * size).reshape((*lengths, *shape))]
-    if not np.ndim(estimate.value) and np.isnan(estimate.value):
-        raise ValueError(estimate.reason)
-    return estimate
 
 
-def _answer(batch: Batch, draws: int, method: Method) -> Answers:
+def _answer(batch: Batch, options: _Options) -> Answers:
+    draws, method = int(options.draws), options.method
     answers = Answers.of("", *np.zeros((4, len(batch.keys))))
     every = np.ones(len(batch.keys), bool)
+    if batch.boxes:
+        learned = functools.partial(importance.answer, draws=draws, proposal=options.proposal)
+        batch.map(learned, every, answers)
+        return answers
     if method in ("auto", "exact"):
         if (obstacle := exact.obstacle(batch.program)) is None:
             batch.map(exact.answer, every, answers)

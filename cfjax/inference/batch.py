@@ -1,16 +1,18 @@
 """Queries of one shape, which run together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from cfjax.inference.verdict import Answers
+from cfjax.scm import Box
 from cfjax.scm.program import Program
 
 _WIDTH = 8  # queries that run at once; fewer are padded, so that there is one more compilation
 _fold_in = jax.jit(jax.vmap(jax.random.fold_in, (0, None)))
+_take = jax.jit(lambda keys, rows: keys[rows])
 
 
 class Batch(NamedTuple):
@@ -19,9 +21,11 @@ class Batch(NamedTuple):
     program: Program
     keys: jax.Array
     constants: list[np.ndarray]
+    boxes: Mapping[int, Box] = {}  # the events that a trained proposal is to draw from
 
     def take(self, rows: np.ndarray) -> "Batch":
-        return Batch(self.program, self.keys[rows], [x[rows] for x in self.constants])
+        arrays = jax.tree.map(lambda x: x[rows], (self.constants, self.boxes))
+        return Batch(self.program, _take(self.keys, rows), *arrays)
 
     def stream(self, number: int) -> "Batch":
         """The same queries, with keys that are independent of these and of every chunk's."""

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp
 
-from cfjax.inference import intervals, marginals, normal, pieces, proposal, strata
+from cfjax.inference import adaptation, intervals, marginals, normal, pieces, strata
+from cfjax.inference.adaptation import CHUNK, ROUNDS, Adapted
 from cfjax.inference.outcome import CLOSE
-from cfjax.inference.proposal import CHUNK, ROUNDS, Proposal
 from cfjax.inference.space import Space
 from cfjax.inference.strata import Step, Stratum
 from cfjax.inference.tally import Summary
@@ -29,14 +29,14 @@ _LIMITS = np.sqrt(np.arange(6, marginals.REACH**2, 10))
 _ROOMY = 5  # from this many coordinates on, wide draws no longer cover the space
 
 
-def missed_mass(used: Proposal, draws: int, summary: Summary) -> np.ndarray:
+def missed_mass(used: Adapted, draws: int, summary: Summary) -> np.ndarray:
     """The mass that `draws` draws are unlikely to have met, as a share of what they found."""
     log_mass, missed = summary.log_mass, np.full(len(summary.ess), -np.inf)
     if used.mixtures is not None and not strata.is_convex(used.stratum):
         missed, stratum, others = _along_axes(used, draws), used.stratum, []
         if len(stratum.adapted) >= _ROOMY:
             # If pieces outnumber a mixture's components, a second fit finds some that it lacks.
-            others.append(proposal.adapt(stratum, used.batch.stream(0)).draw(ROUNDS)[:2])
+            others.append(adaptation.adapt(stratum, used.batch.stream(0)).draw(ROUNDS)[:2])
         if any(map(stratum.space.is_discrete, stratum.adapted)):
             others.append(_even_levels(stratum, used.batch.stream(2).keys))
         ceiling = log_mass + np.log(draws / np.sqrt(summary.ess))  # no draw weighed more
@@ -45,13 +45,13 @@ def missed_mass(used: Proposal, draws: int, summary: Summary) -> np.ndarray:
     return np.where(log_mass > -np.inf, np.exp(np.minimum(missed - log_mass, 0)), 0)
 
 
-def _log_weights(used: Proposal, points: jax.Array) -> np.ndarray:
+def _log_weights(used: Adapted, points: jax.Array) -> np.ndarray:
     units = used.at(points)
     return np.where(units.hit, np.asarray(units.log_weight, np.float64), -np.inf)
 
 
 def _unseen(
-    used: Proposal, points: jax.Array, log_ratios: jax.Array, ceiling: np.ndarray
+    used: Adapted, points: jax.Array, log_ratios: jax.Array, ceiling: np.ndarray
 ) -> np.ndarray:
     """The log mass that another proposal's chunk finds where log weights pass `ceiling`."""
     log_weights = _log_weights(used, points)
@@ -79,7 +79,7 @@ def _even_levels(stratum: Stratum, keys: jax.Array) -> tuple[jax.Array, jax.Arra
     return jax.vmap(lambda key: jax.vmap(one)(jax.random.split(key, CHUNK)))(keys)
 
 
-def _along_axes(used: Proposal, draws: int) -> np.ndarray:
+def _along_axes(used: Adapted, draws: int) -> np.ndarray:
     """Finds every piece, however thin, that one coordinate can reach from an ordinary unit."""
     if not (routes := _routes(used.stratum)):
         return np.full(len(used.batch.keys), -np.inf)
@@ -164,7 +164,7 @@ def _scout(stratum: Stratum, keys: jax.Array, constants: Constants) -> tuple[jax
     return jax.vmap(query)(keys, constants)
 
 
-def missed_mean(used: list[Proposal], summary: Summary) -> np.ndarray:
+def missed_mean(used: list[Adapted], summary: Summary) -> np.ndarray:
     """What rare units add to the target's mean, where their values dwarf those of the sample."""
     # One draw this far out would have carried a tenth of the sample's variance.
     limit = summary.deviation * np.sqrt(summary.ess / 10) + CLOSE * summary.rounding

@@ -22,7 +22,7 @@ class Estimate:
         hit_rate: The share of the draws that met the event and the evidence.
         reliable: Whether the draws passed every check on `value` and `stderr`.
         reason: Why not, or an empty string.
-        method: "exact", "rejection" or "importance".
+        method: "exact", "rejection", "importance" or "learned".
         caveats: What the answer rests on besides sampling and rounding.
     """
 

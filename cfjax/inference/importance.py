@@ -1,4 +1,4 @@
-"""Importance sampling with no training: truncate, adapt what is upstream, and draw afresh."""
+"""Importance sampling. With no trained proposal: truncate, adapt what is upstream, draw afresh."""
 
 import functools
 from typing import NamedTuple
@@ -6,9 +6,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from cfjax.inference import blind_spots, mixture, proposal, strata, tally, verdict
+from cfjax.inference import adaptation, blind_spots, learned, mixture, strata, tally, verdict
+from cfjax.inference.adaptation import CHUNK, ROUNDS, Adapted
 from cfjax.inference.batch import Batch
-from cfjax.inference.proposal import CHUNK, ROUNDS, Proposal
+from cfjax.inference.learned import UNFAMILIAR, Proposal
 from cfjax.inference.space import Space
 from cfjax.inference.tally import Summary, Tally
 from cfjax.inference.truncation import Draw
@@ -19,38 +20,48 @@ _RARE = 0.05  # an event less likely than this under the evidence gets draws of 
 
 class _Run(NamedTuple):
     summary: Summary
-    proposals: list[Proposal]
+    proposals: list[Adapted]
     plain_draws: float  # the draws of each stratum that came from the truncated prior
     reason: np.ndarray  # why a stratum cannot be trusted
 
-
-def answer(batch: Batch, draws: int) -> Answers:
-    """Draws from the evidence, and then from the event too if that is rare among those draws."""
-    program = batch.program
-    if program.joint is not None and program.nodes[program.given][:2] == ("&", ()):
-        run = _run(batch.stream(1), program.joint, draws)
-        answers = verdict.mass(program, run.summary, None, run.plain_draws)
-        answers.flag(run.reason != "", run.reason)
+    def flag(self, answers: Answers) -> Answers:
+        """An unfamiliar event is the cause of whatever else went wrong, so that reason prevails."""
+        answers.reason[self.reason == UNFAMILIAR] = ""
+        answers.flag(self.reason != "", self.reason)
         return answers
 
-    given = _run(batch.stream(0), program.given, draws)
+
+def answer(batch: Batch, draws: int, proposal: Proposal | None = None) -> Answers:
+    """Draws from the evidence, and then from the event too if that is rare among those draws."""
+    program, method = batch.program, "learned" if batch.boxes else "importance"
+
+    def run(stream: int, event: int) -> _Run:
+        if proposal is None or event not in batch.boxes:
+            return _run(batch.stream(stream), event, draws)
+        summary, familiar = learned.summarise(proposal, batch.stream(stream), event, draws)
+        return _Run(summary, [], 1, np.where(familiar, "", UNFAMILIAR))
+
+    if program.joint is not None and not program.has_evidence:
+        joint = run(1, program.joint)
+        return joint.flag(verdict.mass(method, program, joint.summary, None, joint.plain_draws))
+
+    given = run(0, program.given)
     if program.joint is None:
-        missed = blind_spots.missed_mean(given.proposals, given.summary)
-        answers = verdict.mean("importance", program, given.summary, missed)
+        scouts = given.proposals or adaptation.unadapted(batch.stream(2), program.given)
+        missed = blind_spots.missed_mean(scouts, given.summary)
+        answers = verdict.mean(method, program, given.summary, missed)
     else:
-        answers = verdict.share("importance", program, given.summary)
+        answers = verdict.share(method, program, given.summary)
     if program.joint is not None and (rare := answers.value < _RARE).any():
-        joint = _run(batch.stream(1), program.joint, draws)
-        ratios = verdict.mass(program, joint.summary, given.summary, joint.plain_draws)
-        ratios.flag(joint.reason != "", joint.reason)
-        ratios.flag(
+        joint = run(1, program.joint)
+        ratios = verdict.mass(method, program, joint.summary, given.summary, joint.plain_draws)
+        joint.flag(ratios).flag(
             ((answers.ess >= verdict.LEAST_ESS) | (ratios.value > _RARE))
             & (abs(ratios.value - answers.value) > 5 * np.hypot(ratios.stderr, answers.stderr)),
             "draws from the evidence and draws from the event disagree",
         )
         answers.put(np.flatnonzero(rare), Answers(*(x[rare] for x in vars(ratios).values())))
-    answers.flag(given.reason != "", given.reason)
-    return answers
+    return given.flag(answers)
 
 
 def _run(batch: Batch, event: int, draws: int) -> _Run:
@@ -59,8 +70,8 @@ def _run(batch: Batch, event: int, draws: int) -> _Run:
     draws, origin = -(-draws // len(found)), batch.origin()
     proposals, tallies = [], []
     for place, stratum in enumerate(found):
-        proposals.append(proposal.adapt(stratum, batch.stream(place)))
-        chunk = functools.partial(_chunk, proposals[-1])
+        proposals.append(adaptation.adapt(stratum, batch.stream(place)))
+        chunk = functools.partial(count, proposals[-1])
         tallies.append(tally.accumulate(chunk, draws, CHUNK, origin))
         origin = tallies[-1].origin
     summary = tally.summarise(tallies, draws)
@@ -81,7 +92,8 @@ def _run(batch: Batch, event: int, draws: int) -> _Run:
     return _Run(summary._replace(missed=missed), proposals, draws * mixture.PRIOR_SHARE, reason)
 
 
-def _chunk(used: Proposal, index: int, live: int, origin: np.ndarray) -> Tally:
+def count(used: Adapted, index: int, live: int, origin: np.ndarray) -> Tally:
+    """Tallies a chunk that played no part in the adaptation."""
     _, log_ratios, units = used.draw(ROUNDS + 1 + index)
     return _count(units, log_ratios, live, origin)
 

@@ -37,10 +37,19 @@ def _quantile(log_p: jax.Array) -> jax.Array:
     return jnp.where(log_p > -(_FAR**2) / 2, ndtri(jnp.exp(log_p)), far)
 
 
+@jax.custom_jvp
 def log_mass(low: jax.Array, high: jax.Array) -> jax.Array:
     """Gives log P(low < Z < high). An interval above 0 is mirrored, where Φ is precise."""
     outer, inner = log_cdf(jnp.minimum(low, -high)), log_cdf(jnp.minimum(high, -low))
     return jnp.where(outer < inner, inner + jnp.log(-jnp.expm1(outer - inner)), -jnp.inf)
+
+
+@log_mass.defjvp
+def _log_mass_jvp(ends: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """Finite everywhere, so that an interval with no mass does not spoil a gradient."""
+    result = log_mass(*ends)
+    low, high = (jnp.exp(jnp.fmin(log_density(x) - result, 20)) for x in ends)
+    return result, high * tangents[1] - low * tangents[0]
 
 
 def advance(start: jax.Array, log_mass: jax.Array) -> jax.Array:

@@ -112,7 +112,7 @@ _nudged.defjvps(
 def blame(program: Program, culprit: int) -> str:
     """Says which node was not a number."""
     op, _, name = program.nodes[culprit]
-    if op == "equation":
+    if op in ("equation", "forcible"):
         return f"the equation for {name!r} gave NaN or infinity"
     if op == "noise":
         return f"the noise {name!r} gave NaN: check its parameters"

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax.inference import blind_spots, strata, tally, verdict
+from cfjax.inference.adaptation import Adapted
 from cfjax.inference.batch import Batch
 from cfjax.inference.outcome import Outcome, judge
-from cfjax.inference.proposal import Proposal
 from cfjax.inference.space import Space
 from cfjax.inference.tally import Summary, Tally
 from cfjax.inference.verdict import Answers
@@ -64,7 +64,7 @@ def answer(batch: Batch, draws: int) -> Answers:
     program, summary = batch.program, summarise(batch, draws)
     if program.joint is not None:
         return verdict.share("rejection", program, summary)
-    plain = Proposal(strata.untruncated(Space(program), program.given), batch.stream(0))
+    plain = Adapted(strata.untruncated(Space(program), program.given), batch.stream(0))
     return verdict.mean("rejection", program, summary, blind_spots.missed_mean([plain], summary))
 
 

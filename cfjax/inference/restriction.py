@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cfjax.inference import intervals, marginals, normal, pieces, tabulation
+from cfjax.inference import intervals, inverses, marginals, normal, pieces, tabulation
 from cfjax.inference.intervals import Interval
 from cfjax.inference.marginals import REACH, Continuous, Discrete, Marginal
 from cfjax.inference.tape import Tape
@@ -27,42 +27,63 @@ class Restricted(NamedTuple):
     doubt: jax.Array | float = 0.0  # the share of the solutions that may have been missed
 
 
+class Region(NamedTuple):
+    """The pieces of a line where conditions may hold, within the bounds that were solved for."""
+
+    starts: jax.Array
+    ends: jax.Array
+    low: jax.Array
+    high: jax.Array
+    solved: tuple[bool, ...]  # for each inequality, whether it is in those bounds
+    searched: bool
+
+
+def levels(marginal: Discrete, truths: Function) -> jax.Array:
+    """The log mass of each level at which the conditions hold, and −∞ for the others."""
+    allowed = jax.vmap(lambda level: jnp.array(truths(level), bool).all())(marginal.values)
+    return jnp.where(allowed, marginal.log_masses, -jnp.inf)
+
+
+def region(marginal: Continuous, truths: Function, margins: Function) -> Region:
+    """Where conditions may hold. `margins` has those that are inequalities, which come first."""
+    centre, (low, high) = marginal.from_normal(jnp.zeros(())), marginal.bounds()
+    solutions = inverses.solve(Tape(margins, centre))
+    for above, below in filter(None, solutions):
+        low, high = jnp.maximum(low, above), jnp.minimum(high, below)
+    tape, solved = Tape(truths, centre), tuple(map(bool, solutions))
+    if sum(solved) == len(tape.outputs):
+        return Region(low[None], high[None], low, high, solved, searched=False)
+
+    def test(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+        bounds = intervals.enclose(tape, [Interval(a, b)])
+        bounds = [x for i, x in enumerate(bounds) if i >= len(solved) or not solved[i]]
+        somewhere = jnp.stack([x.high | ~jnp.asarray(x.valid) for x in bounds]).all()
+        return somewhere, jnp.stack([x.low & x.valid for x in bounds]).all()
+
+    return Region(*_search(marginal, test, low, high), low, high, solved, searched=True)
+
+
 def truncate(marginal: Marginal, z: jax.Array, truths: Function, margins: Function) -> Restricted:
-    """Restricts to where conditions may hold. `margins` has those that are inequalities, first."""
+    """The prior's quantile Φ(z), among the values at which the conditions may hold."""
     if isinstance(marginal, Discrete):
-        allowed = jax.vmap(lambda level: jnp.stack(truths(level)).all())(marginal.values)
-        log_masses = jnp.where(allowed, marginal.log_masses, -jnp.inf)
-        level = marginal.values[pieces.choose(z, log_masses)[0]]
-        value = jnp.where(allowed.any(), level, marginal.from_normal(z))
-        return Restricted(value, jax.nn.logsumexp(log_masses))
+        log_masses = levels(marginal, truths)
+        level, total = (
+            marginal.values[pieces.choose(z, log_masses)[0]],
+            jax.nn.logsumexp(log_masses),
+        )
+        return Restricted(jnp.where(total > -jnp.inf, level, marginal.from_normal(z)), total)
 
-    centre = marginal.from_normal(jnp.zeros(()))
-    tape, (low, high) = Tape(margins, centre), marginal.bounds()
-    affine = tape.affine()
-    offsets, slopes = jax.jvp(tape, (jnp.zeros_like(centre),), (jnp.ones_like(centre),))
-    for offset, slope, exact in zip(offsets, slopes, affine, strict=True):
-        if exact:
-            low = jnp.where(slope > 0, jnp.fmax(low, -offset / slope), low)
-            high = jnp.where(slope < 0, jnp.fmin(high, -offset / slope), high)
-    starts, ends = low[None], high[None]
-    tape = Tape(truths, centre)
-    searched = sum(affine) < len(tape.outputs)
-    if searched:
-
-        def test(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-            bounds = intervals.enclose(tape, [Interval(a, b)])
-            bounds = [x for i, x in enumerate(bounds) if i >= len(affine) or not affine[i]]
-            somewhere = jnp.stack([x.high | ~jnp.asarray(x.valid) for x in bounds]).all()
-            return somewhere, jnp.stack([x.low & x.valid for x in bounds]).all()
-
-        starts, ends = _search(marginal, test, low, high)
-    value, log_mass, length = pieces.draw(marginal, z, starts, ends)
-    error = _error(marginal, value, searched)
+    found = region(marginal, truths, margins)
+    value, log_mass, length = pieces.draw(marginal, z, found.starts, found.ends)
     # Where nothing is allowed, the nearest miss tells the adaptation how far off it is.
-    nearest = jnp.clip((low + high) / 2, *_range(marginal))
-    miss = jnp.where((low >= high) & jnp.isfinite(nearest), nearest, marginal.from_normal(z))
-    if searched:
-        miss = miss if all(affine) else _nearest_miss(marginal, margins)
+    if all(found.solved):
+        nearest = jnp.clip((found.low + found.high) / 2, *_range(marginal))
+        empty = (found.low >= found.high) & jnp.isfinite(nearest)
+        miss = jnp.where(empty, nearest, marginal.from_normal(z))
+    else:
+        miss = _nearest_miss(marginal, margins)
+    error = edge_error(marginal, value, found.searched)
+    if found.searched:
         error += jnp.finfo(value.dtype).eps * abs(value) / length
     return Restricted(jnp.where(log_mass > -jnp.inf, value, miss), log_mass, error=error)
 
@@ -109,7 +130,7 @@ def solve(
     for law, value in zip(laws, root, strict=True):
         low, high = law.bounds()
         log_mass += jnp.where((low <= value) & (value <= high), law.log_density(value), -jnp.inf)
-        error += _error(law, value, searched=False)
+        error += edge_error(law, value, searched=False)
     met = abs(residual(root)) < 1e-3 * abs(slopes) @ scales
     solved &= affine | met.all()
     # With no slope the equalities hold for any value or for none, and the model says which.
@@ -151,7 +172,7 @@ def _roots(
     unresolved = jax.nn.logsumexp(log_masses, where=used & ~stretch & ~narrow)
     found = jax.nn.logsumexp(normal.log_density(marginal.to_normal(middles)), where=root | stretch)
     doubt = jnp.nan_to_num(jax.nn.sigmoid(unresolved - jnp.where(solved, found, 0)))
-    error = _error(marginal, value, searched=True)
+    error = edge_error(marginal, value, searched=True)
     return Restricted(value, jax.nn.logsumexp(weights), solved, error, doubt)
 
 
@@ -169,7 +190,7 @@ def _search(
     return pieces.search(test, low, high, marginals.spread(marginal))
 
 
-def _error(marginal: Continuous, value: jax.Array, searched: bool) -> jax.Array | float:
+def edge_error(marginal: Continuous, value: jax.Array, searched: bool) -> jax.Array | float:
     """A draw near the end of a table or search means that mass beyond it matters."""
     if isinstance(marginal, marginals.Uniform):
         return 0.0

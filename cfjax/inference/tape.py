@@ -50,6 +50,16 @@ class Step(NamedTuple):
         """Whether it moves or adds up elements, in a fixed pattern."""
         return self.name in MOVES | SUMS or (self.name in LOOKUPS and not any(self.varying[1:]))
 
+    def is_linear(self, varying: Sequence[int]) -> bool:
+        """Whether it is affine in those inputs together."""
+        return all(map(_is_float, self.outputs)) and (
+            self.moves
+            or self.name in ("add", "sub", "neg", "convert_element_type")
+            or (self.name in ("mul", "dot_general") and not all(varying))
+            or (self.name == "div" and not varying[1])
+            or (self.name == "select_n" and not varying[0])
+        )
+
 
 class Tape:
     """The steps of a function that depend on its arguments. The others are done once, at once."""
@@ -109,21 +119,11 @@ class Tape:
             known.update(zip((slot.number for slot in step.outputs), outputs, strict=True))
         return [read(x) for x in self.outputs]
 
-    def __call__(self, *args: jax.Array) -> list[jax.Array]:
-        return self.run(lambda step, *inputs: step.apply(*inputs), args)
-
     def affine(self, varying: Sequence[bool] | None = None) -> list[bool]:
         """Which outputs are certainly affine in the arguments, or in those that are `varying`."""
 
         def rule(step: Step, *degrees: int) -> list[int]:
-            linear = (
-                step.moves
-                or step.name in ("add", "sub", "neg", "convert_element_type")
-                or (step.name in ("mul", "dot_general") and not all(degrees))
-                or (step.name == "div" and not degrees[1])
-                or (step.name == "select_n" and not degrees[0])
-            )
-            return [max(degrees) * (1 if linear and _is_float(x) else 2) for x in step.outputs]
+            return [max(degrees) * (1 if step.is_linear(degrees) else 2)] * len(step.outputs)
 
         degrees = self.run(rule, varying or [True] * len(self.inputs), lambda _: 0)
         return [degree <= 1 for degree in degrees]

@@ -6,6 +6,7 @@ normals is the stratum's probability. A proposal therefore works on the normals,
 nothing of thin intervals, bounded noise or exact evidence.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,8 @@ import jax.numpy as jnp
 
 from cfjax.inference import evidence, restriction, strata
 from cfjax.inference.outcome import Outcome, judge
-from cfjax.inference.restriction import Restricted
+from cfjax.inference.restriction import Function
+from cfjax.inference.space import Space
 from cfjax.inference.strata import Step, Stratum
 from cfjax.nn import linalg
 from cfjax.scm.model import Values
@@ -42,10 +44,15 @@ def draw(stratum: Stratum, key: jax.Array, normals: jax.Array, constants: Consta
         strata.continuous_equalities(space, loose, ("==", "!=")), jnp.array(False)
     )
     for place, step in enumerate(stratum.steps):
-        later = {space.coordinates[c].noise for s in stratum.steps[place:] for c in s.coordinates}
-        settled = _settled(program, step.conditions, later)
-        known = program.evaluate(space.noise(point), constants, settled, known)
-        result = _restrict(stratum, step, point, known, normals, constants)
+        later = [c for s in stratum.steps[place:] for c in s.coordinates]
+        known = program.evaluate(space.noise(point), constants, settled(space, step, later), known)
+        truths, margins = conditions(space, step, point, known, constants)
+        laws, z = [space.marginal(c) for c in step.coordinates], normals[step.coordinates[0]]
+        if step.solves:
+            start = jnp.stack([space.get(point, c) for c in step.coordinates])
+            result = restriction.solve(laws, z, start, margins)  # type: ignore[arg-type]
+        else:
+            result = restriction.truncate(laws[0], z, truths, margins)
         for coordinate, value in zip(step.coordinates, jnp.atleast_1d(result.value), strict=True):
             point = space.put(point, coordinate, value)
         if step.solves:
@@ -63,25 +70,22 @@ def draw(stratum: Stratum, key: jax.Array, normals: jax.Array, constants: Consta
     return Draw(outcome, hit & (outcome.culprit < 0), log_weight, violations, error, doubt)
 
 
-def _settled(program: Program, conditions: tuple[int, ...], pending: set[str]) -> list[int]:
-    """The conditions' ancestors that no pending noise reaches."""
-    ancestors, reached = program.ancestors(conditions), set[int]()
+def settled(space: Space, step: Step, pending: Iterable[int]) -> set[int]:
+    """The ancestors of a step's conditions that no pending coordinate reaches."""
+    program, noises = space.program, {space.coordinates[c].noise for c in pending}
+    ancestors, reached = program.ancestors(step.conditions), set[int]()
     for node in ancestors:
         op, args, detail = program.nodes[node]
-        if (op == "noise" and detail in pending) or reached.intersection(args):
+        if (op == "noise" and detail in noises) or reached.intersection(args):
             reached.add(node)
-    return [node for node in ancestors if node not in reached]
+    return set(ancestors) - reached
 
 
-def _restrict(
-    stratum: Stratum,
-    step: Step,
-    point: Values,
-    known: dict[int, jax.Array],
-    normals: jax.Array,
-    constants: Constants,
-) -> Restricted:
-    space, program = stratum.space, stratum.space.program
+def conditions(
+    space: Space, step: Step, point: Values, known: dict[int, jax.Array], constants: Constants
+) -> tuple[Function, Function]:
+    """The truths and the margins of a step's conditions, as functions of its coordinates."""
+    program = space.program
     bounds = [node for node in step.conditions if program.nodes[node].op in ("<", "<=")]
     others = [node for node in step.conditions if node not in bounds]
 
@@ -100,11 +104,7 @@ def _restrict(
         values = evaluate(u, bounds + others)
         return [values[node] for node in bounds + others]
 
-    laws, z = [space.marginal(c) for c in step.coordinates], normals[step.coordinates[0]]
-    if step.solves:
-        start = jnp.stack([space.get(point, c) for c in step.coordinates])
-        return restriction.solve(laws, z, start, margins)  # type: ignore[arg-type]
-    return restriction.truncate(laws[0], z, truths, margins)
+    return truths, margins
 
 
 def _log_share(stratum: Stratum, point: Values, constants: Constants) -> jax.Array:

@@ -127,7 +127,9 @@ def _checked_evidence(answers: Answers, method: str, program: Program, s: Summar
     return answers
 
 
-def mass(program: Program, joint: Summary, given: Summary | None, plain_draws: float) -> Answers:
+def mass(
+    method: str, program: Program, joint: Summary, given: Summary | None, plain_draws: float
+) -> Answers:
     """The mass of the event and the evidence, as a share of the evidence's.
 
     The draws from the evidence give only its mass outside the event, since they may all but miss
@@ -145,7 +147,7 @@ def mass(program: Program, joint: Summary, given: Summary | None, plain_draws: f
     log_value = np.minimum(log_value, 0)
     value = np.exp(log_value)
     stderr = value * np.sqrt(variance) * (1 if given is None else 1 - value)
-    answers = Answers.of("importance", value, stderr, joint.ess, joint.hit_rate)
+    answers = Answers.of(method, value, stderr, joint.ess, joint.hit_rate)
     answers.log_value = log_value
     for s, rounding in zip(runs, roundings, strict=True):
         _check(answers, s, rounding)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import time
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -14,7 +16,7 @@ from tqdm.auto import tqdm
 from cfjax._checks import check_finite, check_key, is_traced
 
 Params = Any
-Data = tuple[jax.Array, ...]
+Data = tuple[Any, ...]  # an array, and then arrays or pytrees of them
 
 _PROGRESS_UPDATES = 50
 
@@ -36,6 +38,11 @@ class Training:
         momentum: Adam's first beta.
         patience: Stops after more than this many epochs without a better held-out loss.
         keep_best: Returns the epoch with the lowest held-out loss, rather than the last.
+        weight_decay: As in AdamW.
+        plateau: Halves the rate after this many epochs without a better training loss.
+        clip: The largest norm of a gradient.
+        seconds: Stops after the first epoch that ends later than this, compilation included. The
+            result then depends on the machine. It has no effect under `jit` or `vmap`.
     """
 
     epochs: int = 40
@@ -46,9 +53,21 @@ class Training:
     momentum: float = 0.9
     patience: int | None = None
     keep_best: bool = True
+    weight_decay: float = 0.0
+    plateau: int | None = None
+    clip: float | None = None
+    seconds: float | None = None
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "steps_per_epoch", "batch_size", "learning_rate"):
+        for name in (
+            "epochs",
+            "steps_per_epoch",
+            "batch_size",
+            "learning_rate",
+            "plateau",
+            "clip",
+            "seconds",
+        ):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} must be positive; got {value}")
 
@@ -72,6 +91,7 @@ def train(
     validation: Data | None = None,
     *,
     progress: str | None = None,
+    callback: Callable[[int, Params], None] | None = None,
 ) -> Params:
     """Minimises `model.loss(key, *batch)`.
 
@@ -83,6 +103,7 @@ def train(
         data: Arrays with one entry per row.
         validation: Held-out rows. By default a random fifth of `data` is set aside.
         progress: The label of a progress bar.
+        callback: Called from time to time with the steps so far, and the parameters to return.
 
     Returns:
         The model's parameters.
@@ -92,6 +113,10 @@ def train(
             raised, so every parameter of that model is NaN instead.
     """
     keys, data, validation = _add_seed_axis(key, (key, data, validation))
+
+    def unstack(params: Params) -> Params:
+        return params if key.ndim else jax.tree.map(lambda leaf: leaf[0], params)
+
     if training is None:
         params = _initialise(model, keys, data)
         for leaf in jax.tree.leaves(params):
@@ -101,15 +126,13 @@ def train(
             data, validation = _hold_out(keys, data)
         state = _start(model, training, keys, data)
         advance = functools.partial(_advance, model, training, keys, data, validation)
-        if progress is None or is_traced(state):
+        if is_traced(state) or (progress, callback, training.seconds) == (None, None, None):
             state = advance(state, training.epochs)
         else:
-            chunk = -(-training.epochs // _PROGRESS_UPDATES)
-            with tqdm(desc=progress, total=training.epochs, unit="epoch", mininterval=1) as bar:
-                while not np.asarray(state.stopped).all():
-                    state = advance(state, bar.n + chunk)
-                    bar.update(int(np.asarray(state.epoch).max()) - bar.n)
-                bar.total = bar.n
+            steps = _steps_per_epoch(training, data[0].shape[1])
+            for epoch, state in _in_chunks(advance, state, training, progress):  # noqa: B020
+                if callback is not None and not np.any(state.diverged):
+                    callback(epoch * steps, unstack(state.best_params))
         if not is_traced(state) and np.any(state.diverged):
             raise DivergenceError(
                 f"training {type(model).__name__} diverged in epoch "
@@ -117,7 +140,25 @@ def train(
                 "scale the columns or lower the learning rate"
             )
         params = state.best_params
-    return params if key.ndim else jax.tree.map(lambda leaf: leaf[0], params)
+    return unstack(params)
+
+
+def _in_chunks(
+    advance: Callable[[_State, int], _State], state: _State, training: Training, label: str | None
+) -> Iterator[tuple[int, _State]]:
+    """Gives the epoch and the state after each chunk, and moves the progress bar."""
+    chunk = 1 if training.seconds else -(-training.epochs // _PROGRESS_UPDATES)
+    epoch, left = 0, training.seconds or np.inf
+    options = {"unit": "epoch", "mininterval": 1, "disable": label is None}
+    with tqdm(desc=label, total=training.epochs, **options) as bar:
+        while not np.asarray(state.stopped).all() and left > 0:
+            start = time.monotonic()
+            state = advance(state, epoch + chunk)
+            epoch = int(np.asarray(state.epoch).max())
+            left -= time.monotonic() - start
+            bar.update(epoch - bar.n)
+            yield epoch, state
+        bar.total = epoch
 
 
 def _add_seed_axis(key: jax.Array, tree: Params) -> Params:
@@ -133,7 +174,11 @@ def _hold_out(key: jax.Array, data: Data) -> tuple[Data, Data]:
         raise ValueError(f"training needs at least 5 rows; got {num_rows}")
     order = jax.random.permutation(jax.random.fold_in(key, 0), num_rows)
     held_out, kept = jnp.split(order, [num_rows // 5])
-    return tuple(array[kept] for array in data), tuple(array[held_out] for array in data)
+    return _take(data, kept), _take(data, held_out)
+
+
+def _take(data: Data, rows: jax.Array) -> Data:
+    return jax.tree.map(lambda array: array[rows], data)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -145,11 +190,18 @@ def _steps_per_epoch(training: Training, num_rows: int) -> int:
     return training.steps_per_epoch or -(-num_rows // training.batch_size)
 
 
-def _adam(training: Training, num_rows: int) -> optax.GradientTransformation:
+def _adam(training: Training, num_rows: int) -> optax.GradientTransformationExtraArgs:
     steps = training.epochs * _steps_per_epoch(training, num_rows)
     rate = training.learning_rate
     schedule = optax.cosine_decay_schedule(rate, steps) if training.decay else rate
-    return optax.flatten(optax.adam(schedule, b1=training.momentum))
+    parts = [optax.clip_by_global_norm(training.clip)] if training.clip else []
+    parts.append(optax.adamw(schedule, b1=training.momentum, weight_decay=training.weight_decay))
+    if training.plateau:
+        each = _steps_per_epoch(training, num_rows)
+        parts.append(
+            optax.contrib.reduce_on_plateau(0.5, training.plateau + 1, accumulation_size=each)
+        )
+    return optax.flatten(optax.chain(*parts))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -201,8 +253,8 @@ def _epoch(
 
     def step(carry: Params, inputs: tuple[jax.Array, jax.Array]) -> tuple[Params, None]:
         (params, optimizer), (key, rows) = carry, inputs
-        gradient = jax.grad(loss)(params, key, *(array[rows] for array in data))
-        updates, optimizer = adam.update(gradient, optimizer)
+        value, gradient = jax.value_and_grad(loss)(params, key, *_take(data, rows))
+        updates, optimizer = adam.update(gradient, optimizer, params, value=value)
         return (optax.apply_updates(params, updates), optimizer), None
 
     batch_key, noise_key = jax.random.split(jax.random.fold_in(key, epoch))

@@ -123,7 +123,8 @@ _EQUATIONS: dict[str, dict[str, Callable[..., jax.Array]]] = {
 }
 _CONFOUNDED = {"fairness": "", "fairness_xw": "xw", "fairness_xy": "xy", "fairness_yw": "yw"}
 
-BENCHMARKS = (*_EQUATIONS, *_CONFOUNDED)
+REGIONAL = tuple(_CONFOUNDED)
+BENCHMARKS = (*_EQUATIONS, *REGIONAL)
 
 
 @functools.cache

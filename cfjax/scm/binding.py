@@ -22,6 +22,7 @@ class Bound(NamedTuple):
     program: Program
     constants: list[tuple[np.ndarray, _Shape]]
     shape: _Shape
+    origins: dict[int, tuple[str, _World]]  # the first variable and world that each node stood for
 
     def expand(self, shape: _Shape) -> list[np.ndarray]:
         """The constants, with a row for each query of a batch of that shape."""
@@ -30,7 +31,7 @@ class Bound(NamedTuple):
 
 def bind(model: SCM, target: Quantity, given: Event | None) -> Bound:
     """The program for the mean of `target`, given `given`."""
-    binder = _Binder(model)
+    binder = Binder(model)
     evidence = binder.join("&", [] if given is None else [binder.event(given, frozenset())])
     node = binder.quantity(target, frozenset())
     if shape := binder.shapes[node]:
@@ -38,7 +39,8 @@ def bind(model: SCM, target: Quantity, given: Event | None) -> Bound:
     joint = binder.join("&", [evidence, node]) if isinstance(target, Event) else None
     batches = [value.shape[: value.ndim - len(unit)] for value, unit in binder.constants]
     program = Program(model, tuple(binder.nodes), node, evidence, joint)
-    return Bound(program, binder.constants, broadcast("the arrays in a query", batches))
+    shape = broadcast("the arrays in a query", batches)
+    return Bound(program, binder.constants, shape, binder.origins)
 
 
 def broadcast(what: str, shapes: list[_Shape]) -> _Shape:
@@ -50,16 +52,18 @@ def broadcast(what: str, shapes: list[_Shape]) -> _Shape:
         raise ValueError(f"{what} must have shapes that broadcast; got {listed}") from None
 
 
-class _Binder:
+class Binder:
     """Collects nodes, and gives equal ones the same index."""
 
     def __init__(self, model: SCM) -> None:
+        """Starts with no nodes."""
         self.model = model
         self.nodes: list[Node] = []
         self.shapes: list[_Shape] = []
         self.constants: list[tuple[np.ndarray, _Shape]] = []
         self.discrete: list[bool] = []  # whether each node certainly has masses alone
         self.memo: dict[Any, int] = {}
+        self.origins: dict[int, tuple[str, _World]] = {}
         self.forcing = False  # whether the node at hand is a value in `do`
 
     def add(self, node: Node, shape: _Shape = ()) -> int:
@@ -108,6 +112,7 @@ class _Binder:
             else:
                 args = tuple(self.memo[parent, world] for parent in equations[top].inputs)
                 self.memo[top, world] = self.add(Node("equation", args, top), shape)
+        self.origins.setdefault(self.memo[name, world], (name, world))
         return self.memo[name, world]
 
     def world(self, query: Quantity, outer: _World) -> _World:

@@ -100,6 +100,11 @@ class Program:
         """The noises that the query uses."""
         return [self.nodes[index].detail for index in self.find("noise")]
 
+    @property
+    def has_evidence(self) -> bool:
+        """Whether anything is given."""
+        return self.nodes[self.given][:2] != ("&", ())
+
     def conditions(self, event: int) -> list[int]:
         """The comparisons that an event is made of."""
         node = self.nodes[event]
@@ -126,6 +131,10 @@ class Program:
                 value = jnp.asarray(constants[detail[0]])
             elif op == "equation":
                 value = self.model._equations[detail](*inputs)
+            elif op == "forcible":  # an equation that its first argument may swap for its second
+                value = jnp.where(
+                    next(inputs), next(inputs), self.model._equations[detail](*inputs)
+                )
             else:
                 value = _OPERATIONS[op](detail, *inputs)
             values[index] = adjust(index, jnp.asarray(value))

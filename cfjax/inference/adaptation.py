@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cfjax.inference import mixture, normal, truncation
+from cfjax.inference import mixture, normal, strata, truncation
 from cfjax.inference.batch import Batch
 from cfjax.inference.mixture import Mixture
+from cfjax.inference.space import Space
 from cfjax.inference.strata import Stratum
 from cfjax.inference.truncation import Draw
 from cfjax.scm.program import Constants
@@ -21,7 +22,7 @@ CHUNK, ROUNDS = 4096, 40
 _WIDE = 4.0
 
 
-class Proposal(NamedTuple):
+class Adapted(NamedTuple):
     """A stratum of a batch, with a mixture for each query if any coordinate needs one."""
 
     stratum: Stratum
@@ -56,17 +57,24 @@ class Proposal(NamedTuple):
         return np.asarray(mixture.is_done(jax.device_get(self.mixtures)))
 
 
-def adapt(stratum: Stratum, batch: Batch) -> Proposal:
+def adapt(stratum: Stratum, batch: Batch) -> Adapted:
     """Cross-entropy rounds, on the chunks before `ROUNDS`."""
     if not stratum.adapted:
-        return Proposal(stratum, batch)
-    proposal = Proposal(stratum, batch, _start(len(batch.keys), len(stratum.adapted)))
+        return Adapted(stratum, batch)
+    proposal = Adapted(stratum, batch, _start(len(batch.keys), len(stratum.adapted)))
     for index in range(ROUNDS):
         mixtures = _update(batch.keys, proposal.mixtures, *proposal.draw(index), index)
         proposal = proposal._replace(mixtures=mixtures)
         if proposal.settled.all():
             break
     return proposal
+
+
+def unadapted(batch: Batch, event: int) -> list[Adapted]:
+    """The prior, truncated to each stratum of an event."""
+    space = Space(batch.program)
+    found, inert = strata.split(space, event, batch.constants), range(len(space.coordinates))
+    return [Adapted(stratum._replace(inert=frozenset(inert)), batch) for stratum in found]
 
 
 def _key(key: jax.Array, index: jax.Array, use: int) -> jax.Array:

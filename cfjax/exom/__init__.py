@@ -1,0 +1,18 @@
+"""Learned proposals: ours, and Exogenous Matching as it was published."""
+
+from cfjax.exom.fit import fit_proposal
+from cfjax.exom.processes import Bernoulli, Effect, sample_boxes
+from cfjax.exom.published import fit_published
+from cfjax.inference.answer import estimate_boxes
+from cfjax.inference.learned import Draws, Proposal
+
+__all__ = [
+    "Bernoulli",
+    "Draws",
+    "Effect",
+    "Proposal",
+    "estimate_boxes",
+    "fit_proposal",
+    "fit_published",
+    "sample_boxes",
+]

@@ -1,0 +1,135 @@
+"""Stochastic counterfactual processes: random choices of what to force and to observe."""
+
+import dataclasses
+import functools
+import math
+from typing import Literal, NamedTuple, Protocol, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cfjax._checks import check_choice, check_count, check_key, check_share
+from cfjax.scm import SCM, Box, boxes
+from cfjax.scm.model import Values
+
+EffectName = Literal["ate", "ett", "nde", "ctf_de"]
+
+
+class Pattern(NamedTuple):
+    """The worlds of some events. Its fields have the shapes of a batch of `Box`es."""
+
+    forced: jax.Array
+    values: jax.Array
+    observed: jax.Array  # for each scalar
+
+
+class Process(Protocol):
+    """A hashable law of patterns."""
+
+    @property
+    def worlds(self) -> int:
+        """The number of worlds in a pattern. One with nothing observed is padding."""
+
+    def __call__(self, key: jax.Array, model: SCM, count: int) -> Pattern:
+        """Independent patterns."""
+
+
+def observational(key: jax.Array, model: SCM, *shape: int) -> jax.Array:
+    """The scalars of an array of fresh units."""
+    units = model._sample(key, math.prod(shape), {})
+    return jax.vmap(functools.partial(boxes.flatten, model))(units).reshape(*shape, -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bernoulli:
+    """Forces and observes each variable by chance, independently in each world.
+
+    Each world leaves at least one variable free, and observes at least one. A forced variable takes
+    its value from a fresh unit, and counts as observed.
+    """
+
+    worlds: int
+    force: float = 0.2
+    observe: float = 0.75
+
+    def __post_init__(self) -> None:
+        check_count("worlds", self.worlds)
+        check_share("force", self.force)
+        check_share("observe", self.observe)
+
+    def __call__(self, key: jax.Array, model: SCM, count: int) -> Pattern:
+        draws = jax.random.uniform(key, (4, count, self.worlds, len(model.variables)))
+        free, seen = draws[2:] == draws[2:].max(axis=-1, keepdims=True)
+        forced = (draws[0] < self.force) & ~free
+        observed = (draws[1] < self.observe) | seen | forced
+        values = observational(jax.random.fold_in(key, 1), model, count, self.worlds)
+        return Pattern(forced, values, observed[..., boxes.owners(model)])
+
+
+@dataclasses.dataclass(frozen=True)
+class Effect:
+    """Picks one of the probabilities that an effect of a binary treatment is made of."""
+
+    name: EffectName
+    treatment: str = "x"
+    mediator: str = "w"
+    outcome: str = "y"
+
+    def __post_init__(self) -> None:
+        check_choice("an effect", self.name, get_args(EffectName))
+
+    @property
+    def _terms(self) -> list[list[tuple[dict[str, int | None], str]]]:
+        """For each world, what is forced and what is observed. None is a fresh unit's value."""
+        x, w, y = self.treatment, self.mediator, self.outcome
+        direct = self.name in ("nde", "ctf_de")
+        terms: list[list] = [[({x: 1, w: None}, y), ({x: 0}, w)] if direct else [({x: 1}, y)]]
+        terms.append([({x: 0}, y)])
+        on_treated = self.name in ("ett", "ctf_de")
+        return [[*term, ({}, x)] for term in [*terms, []]] if on_treated else terms
+
+    @property
+    def worlds(self) -> int:
+        """The most worlds in a term."""
+        return max(map(len, self._terms))
+
+    def __call__(self, key: jax.Array, model: SCM, count: int) -> Pattern:
+        shape = (len(self._terms), self.worlds, len(model.variables))
+        forced, observed, fixed = np.zeros(shape, bool), np.zeros(shape, bool), np.zeros(shape)
+        for index, term in enumerate(self._terms):
+            for world, (values, seen) in enumerate(term):
+                for name in (*values, seen):
+                    check_choice("a variable", name, model.variables)
+                    place = index, world, model.variables.index(name)
+                    observed[place], forced[place] = True, name in values
+                    fixed[place] = values.get(name)
+        index, owners = jax.random.randint(key, (count,), 0, shape[0]), boxes.owners(model)
+        forced, observed, fixed = (jnp.asarray(x)[index] for x in (forced, observed, fixed))
+        fresh = observational(jax.random.fold_in(key, 1), model, count, self.worlds)
+        values = jnp.where(jnp.isnan(fixed[..., owners]), fresh, fixed[..., owners])
+        return Pattern(forced, values, observed[..., owners])
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def examples(key: jax.Array, model: SCM, process: Process, count: int) -> tuple[Values, Box]:
+    """Units, each with the box of no width at its outcomes in a random pattern."""
+    noise_key, pattern_key = jax.random.split(key)
+    noise = model._sample_noise(noise_key, (count,))
+    return noise, outcome_boxes(model, noise, process(pattern_key, model, count))
+
+
+def outcome_boxes(model: SCM, noise: Values, pattern: Pattern) -> Box:
+    """The boxes of no width at units' outcomes. One that is not a number is left unobserved."""
+    values = jnp.where(pattern.forced[..., boxes.owners(model)], pattern.values, 0)
+    outcomes = jax.vmap(functools.partial(boxes.solve, model))(noise, pattern.forced, values)
+    observed = pattern.observed & jnp.isfinite(outcomes)
+    low, high = (jnp.where(observed, outcomes, x) for x in (-np.inf, np.inf))
+    return Box(pattern.forced, values, low, high)
+
+
+def sample_boxes(key: jax.Array, model: SCM, process: Process, count: int, tolerance: float) -> Box:
+    """The paper's events: a random unit's outcomes, each to within `tolerance`."""
+    check_key(key)
+    check_count("count", count)
+    return examples(key, model, process, count)[1].widen(tolerance)

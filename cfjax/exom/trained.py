@@ -1,0 +1,73 @@
+"""A trained proposal: the design of its network, the weights, and the model's fingerprint."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import flax.linen as nn
+import jax
+from flax import struct
+
+from cfjax.exom import fingerprint
+from cfjax.exom.fingerprint import Fingerprint
+from cfjax.inference.learned import Draws
+from cfjax.nn.training import Data, Params, Training, train
+from cfjax.scm import SCM, Box
+
+
+class Design(Protocol):
+    """A frozen dataclass of plain values, which is all that a file needs to rebuild the network."""
+
+    @property
+    def worlds(self) -> int:
+        """The number of worlds in a box."""
+
+    def network(self, model: SCM) -> nn.Module:
+        """A module with the method `sample(key, box, num_samples)`, which gives `Draws`."""
+
+
+@struct.dataclass
+class TrainedProposal:
+    """What `fit_proposal` and `fit_published` give. It holds no code, so it can be saved."""
+
+    design: Design = struct.field(pytree_node=False)
+    signature: str = struct.field(pytree_node=False)
+    fingerprint: Fingerprint
+    params: Params
+
+    @property
+    def worlds(self) -> int:
+        """The most worlds that a query may have."""
+        return self.design.worlds
+
+    def check(self, model: SCM) -> None:
+        fingerprint.check(model, self.signature, self.fingerprint)
+
+    def sample(self, key: jax.Array, model: SCM, box: Box, num_samples: int) -> Draws:
+        return self.design.network(model).apply(self.params, key, box, num_samples, method="sample")  # type: ignore[return-value]
+
+    def __repr__(self) -> str:
+        return f"<proposal: {self.design} for {self.signature}>"
+
+
+Callback = Callable[[int, TrainedProposal], None]
+
+
+def fit(
+    key: jax.Array,
+    model: SCM,
+    design: Design,
+    network: nn.Module,
+    training: Training,
+    data: tuple[Data, Data],
+    progress: str | None,
+    callback: Callback | None,
+    constants: Params = None,
+) -> TrainedProposal:
+    """Trains a network of that design on `data`, which is the training and the held-out rows."""
+    identity = fingerprint.signature(model), fingerprint.take(model)
+
+    def wrap(params: Params) -> TrainedProposal:
+        return TrainedProposal(design, *identity, params | (constants or {}))
+
+    watch = None if callback is None else lambda steps, params: callback(steps, wrap(params))
+    return wrap(train(key, network, training, *data, progress=progress, callback=watch))

@@ -1,0 +1,143 @@
+"""Exogenous Matching, its baselines and our proposal: hit rates, and errors against a reference.
+
+python -m experiments.exom --scm=simpson_nlin --worlds=3 --method=exom_maf,cfjax
+"""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterator
+from typing import get_args
+
+import jax
+import numpy as np
+import pandas as pd
+
+import cfjax
+from cfjax import exom
+from cfjax.exom.conditioner import Reduction
+from cfjax.exom.masks import Mask
+from cfjax.inference.estimate import Z95
+from cfjax.scm import Box
+from experiments import _exom_plots, _flags, _output, _proposals, _reference
+from experiments._flags import flag
+from experiments._proposals import FAILURE, TOLERANCE, Run
+from experiments._reference import Estimates
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The flags."""
+
+    scm: tuple[str, ...] = flag(("simpson_nlin",), "The models.", cfjax.scm.BENCHMARKS)
+    worlds: tuple[int, ...] = flag((3,), "The numbers of worlds.", minimum=1)
+    method: tuple[str, ...] = flag(
+        ("cfjax",), "The methods.", ["rs", *_proposals.PUBLISHED, "cfjax"]
+    )
+    mask: tuple[str, ...] = flag(("mb1",), "The published networks' masks.", get_args(Mask))
+    reduction: tuple[str, ...] = flag(("attn",), "How they pool the worlds.", get_args(Reduction))
+    steps: int | None = flag(None, "Training steps, in place of each method's own.", minimum=1)
+    minutes: float = flag(10.0, "The most that ceis and nis may train for.", minimum=0.01)
+    seeds: int = flag(1, "The number of runs of each method.", minimum=1)
+    events: int = flag(1024, "The number of events.", minimum=2)
+    draws: int = flag(1000, "A proposal's draws for each event.", minimum=2)
+    rs_draws: int = flag(10**6, "The draws for rs, and to check the reference.", minimum=2)
+    reference_draws: int = flag(2**14, "The reference's draws for each event.", minimum=2)
+    out: str = flag("results/exom", "The folder to write to.")
+
+
+def _runs(settings: Settings, scm: str, worlds: int) -> Iterator[Run]:
+    for method, seed in itertools.product(settings.method, range(settings.seeds)):
+        published = method in _proposals.PUBLISHED
+        for variant in itertools.product(settings.mask, settings.reduction) if published else [()]:
+            yield Run(scm, worlds, method, seed, *variant)
+
+
+def _measure(settings: Settings, run: Run, boxes: Box) -> tuple[Estimates, dict, list[dict]]:
+    """The estimates, what they cost, and the convergence."""
+    train_key, key = jax.random.split(jax.random.fold_in(jax.random.key(1), run.seed))
+    start = time.perf_counter()
+    if run.method == "rs":
+        found = _reference.rejection(key, run.scm, boxes, settings.rs_draws)
+        cost = {"train_seconds": 0.0, "answer_seconds": time.perf_counter() - start}
+        return found, cost | {"steps": 0, "draws": settings.rs_draws}, []
+    watcher = _proposals.Watcher(cfjax.scm.benchmark(run.scm), boxes)
+    proposal = _proposals.train(train_key, run, settings.steps, settings.minutes, watcher)
+    cost = {"train_seconds": time.perf_counter() - start - watcher.seconds}
+    watcher(watcher.steps, proposal, last=True)
+    found, cost["answer_seconds"] = _proposals.answer(key, run, proposal, boxes, settings.draws)
+    return found, cost | {"steps": watcher.steps, "draws": settings.draws}, watcher.history
+
+
+def grade(events: pd.DataFrame) -> dict[str, float]:
+    """The paper's three metrics, and three of accuracy. An event with no hit has no interval."""
+    failed, known = events["hit_rate"] <= FAILURE, events[events["reference"] > 0]
+    ratios, errors = known["value"] / known["reference"], known["value"] - known["reference"]
+    covered = errors.abs() <= Z95 * np.hypot(known["stderr"], known["reference_stderr"])
+    return {
+        "esp": events["hit_rate"].mean(),
+        "fr": failed.mean(),
+        "ess": events["ess"][~failed].mean() if not failed.all() else 0.0,
+        "ratio": ratios.median(),
+        "rel_error": (ratios - 1).abs().median(),
+        "coverage": (covered & (known["hit_rate"] > 0)).mean(),
+    }
+
+
+def _prepare(settings: Settings, scm: str, worlds: int) -> tuple[Box, dict, dict]:
+    """The events that every method gets, their reference, and how good that is."""
+    keys, process = jax.random.split(jax.random.key(0), 3), exom.Bernoulli(worlds)
+    boxes = exom.sample_boxes(
+        keys[0], cfjax.scm.benchmark(scm), process, settings.events, TOLERANCE
+    )
+    boxes = jax.device_get(boxes)
+    values, errors = _reference.reference(keys[1], scm, boxes, settings.reference_draws)
+    scores = _reference.check(keys[2], scm, boxes, settings.reference_draws, settings.rs_draws)
+    quality = {
+        "median_error": np.median(errors[values > 0] / values[values > 0]),
+        "not_found": np.count_nonzero(~(values > 0)),
+        "checked": len(scores),
+        "agree": np.count_nonzero(abs(scores) < Z95),
+        "worst_z": abs(scores).max(initial=0),
+    }
+    return boxes, {"reference": values, "reference_stderr": errors}, quality
+
+
+def _show(table: pd.DataFrame) -> str:
+    return table.to_string(index=False, float_format="{:.4g}".format)
+
+
+def main(settings: Settings) -> None:
+    """Writes `results.csv`, the tables behind it, the plots and `settings.json`."""
+    rows, references, events, curves = [], [], [], []
+    with _output.folder(settings.out) as folder:
+        for scm, worlds in itertools.product(settings.scm, settings.worlds):
+            boxes, reference, quality = _prepare(settings, scm, worlds)
+            references.append({"scm": scm, "worlds": worlds} | quality)
+            for run in _runs(settings, scm, worlds):
+                found, cost, history = _measure(settings, run, boxes)
+                name = run._asdict()
+                events.append(pd.DataFrame(name | found._asdict() | reference))
+                curves += [name | point for point in history]
+                first = {field: name[field] for field in Run._fields[:4]}
+                rows.append(first | grade(events[-1]) | cost | name)
+                print(
+                    _show(pd.DataFrame(rows[-1:])), flush=True
+                )  # a long job shows each as it ends
+        tables = {"results": pd.DataFrame(rows), "reference": pd.DataFrame(references)}
+        print(
+            f"\nThe references, and their check by rejection sampling:\n{_show(tables['reference'])}"
+        )
+        print(f"\nThe results, over {settings.events} events:\n{_show(tables['results'])}")
+        tables["events"] = pd.concat(events).rename_axis("event").reset_index()
+        tables["convergence"] = pd.DataFrame(
+            curves, columns=[*Run._fields, "steps", "ll", "esp", "fr"]
+        )
+        for stem, table in tables.items():
+            table.to_csv(folder / f"{stem}.csv", index=False)
+        _exom_plots.draw(folder, tables["results"], tables["events"], tables["convergence"])
+        _output.write_settings(folder, settings, {})
+
+
+if __name__ == "__main__":
+    _flags.run(main, Settings)
