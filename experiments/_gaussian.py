@@ -23,13 +23,29 @@ class Problem(NamedTuple):
     exact_error: np.ndarray  # SciPy integrates numerically, and this is its standard error
 
 
-def problem(rng: np.random.Generator, queries: int, size: int, worlds: int) -> Problem:
-    """Boxes and tails on one or two of `size` variables in each world, the first being factual."""
+def problems(
+    rng: np.random.Generator, queries: int, size: int, worlds: int, shapes: int = 1
+) -> list[Problem]:
+    """Batches of random shapes, on one random model with `size` variables."""
     weights = rng.choice([-1, 1], (size, size + 2)) * rng.uniform(0.4, 1.2, (size, size + 2))
     edges = np.tril(weights[:, :size] * (rng.random((size, size)) < 0.6), -1)
     shared = np.stack([rng.permutation(size) < 2 for _ in range(2)], axis=1)
     loads = np.hstack([np.eye(size), shared]) * weights
+    model = _model(edges, loads)
+    return [_problem(rng, model, edges, loads, queries, worlds) for _ in range(shapes)]
+
+
+def _problem(
+    rng: np.random.Generator,
+    model: SCM,
+    edges: np.ndarray,
+    loads: np.ndarray,
+    queries: int,
+    worlds: int,
+) -> Problem:
+    """Boxes and tails on one or two variables in each world, the first being factual."""
     # Every condition holds at one unit, often an unusual one, so that no event is empty.
+    size = len(edges)
     unit = rng.normal(size=(size + 2, queries)) * rng.uniform(1, 3, queries)
 
     rows: list[np.ndarray] = []
@@ -61,9 +77,7 @@ def problem(rng: np.random.Generator, queries: int, size: int, worlds: int) -> P
     bounds = zip(np.transpose(lows), np.transpose(highs), strict=True)
     (own,) = rng.spawn(1)  # or the next problem would depend on how SciPy draws
     exact, error = np.transpose([_integrate(own, np.array(rows), *pair) for pair in bounds])
-    return Problem(
-        _model(edges, loads), functools.reduce(operator.and_, events), worlds, exact, error
-    )
+    return Problem(model, functools.reduce(operator.and_, events), worlds, exact, error)
 
 
 def _model(edges: np.ndarray, loads: np.ndarray) -> SCM:

@@ -92,12 +92,16 @@ def train(
     key: jax.Array, run: Run, steps: int | None, minutes: float, watcher: Watcher
 ) -> exom.Proposal:
     """With `steps` in place of the method's own number. The baselines stop after `minutes`."""
-    options = {"tolerance": TOLERANCE, "progress": f"{run.scm} {run.method}", "callback": watcher}
+    options: dict = {
+        "tolerance": TOLERANCE,
+        "progress": f"{run.scm} {run.method}",
+        "callback": watcher,
+    }
     if run.method == "cfjax":
         training = _shorten(fit.TRAINING, steps)
         return cfjax.fit_proposal(
             key, watcher.model, worlds=run.worlds, training=training, **options
-        )  # type: ignore[arg-type]
+        )
     density, objective = PUBLISHED[run.method]
     training = _shorten(published.TRAINING[objective], steps)  # type: ignore[index]
     if objective != "matching":
@@ -110,7 +114,7 @@ def train(
     }
     return exom.fit_published(
         key, watcher.model, exom.Bernoulli(run.worlds), training=training, **options
-    )  # type: ignore[arg-type]
+    )
 
 
 def as_event(model: SCM, box: Box) -> Event:
@@ -122,7 +126,7 @@ def as_event(model: SCM, box: Box) -> Event:
         return array[world, owners(model) == index].reshape(shape)
 
     for world, index in np.argwhere(free if free.any() else box.forced):
-        forced = np.flatnonzero(box.forced[world])
+        forced = np.flatnonzero(box.forced[world]).tolist()
         do = {model.variables[i]: part(box.values, world, i) for i in forced}
         variable = cfjax.Var(model.variables[index]).do(**do)
         events.append(variable.between(part(box.low, world, index), part(box.high, world, index)))

@@ -38,7 +38,7 @@ def _weigh(form: Template, noise: Values, weights: jax.Array, boxes: Box) -> jax
     return jax.lax.map(lambda box: form.holds(noise, box) @ weights, boxes, batch_size=_BOXES)
 
 
-def _total(form: Template, noise: Values, weights: np.ndarray, boxes: Box) -> np.ndarray:
+def _total(form: Template, noise: dict, weights: np.ndarray, boxes: Box) -> np.ndarray:
     """The weight of the units in each box."""
     boxes, total = jax.tree.map(jnp.asarray, boxes), np.zeros(len(boxes.low))
     for start in range(0, len(weights), _UNITS):

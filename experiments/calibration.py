@@ -28,6 +28,8 @@ class Settings:
 
     models: int = flag(30, "The number of random linear-Gaussian models.", minimum=1)
     queries: int = flag(10, "The number of random queries on each.", minimum=1)
+    shapes: int = flag(1, "The shapes of query on each, each with that many queries.", minimum=1)
+    method: str = flag("auto", "With learned, each model gets a proposal.", ["auto", "learned"])
     draws: int = flag(10_000, "The draws for each of those queries.", minimum=2)
     noises: tuple[int, ...] = flag((1, 2, 5, 20), "Noises summed in each tail.", minimum=1)
     seed: int = flag(0, "Seeds the models, the queries and the draws.", minimum=0)
@@ -44,23 +46,26 @@ def _tails(noises: int) -> _gaussian.Problem:
     return _gaussian.Problem(model, (y.do(x=1) > t + 1) & (y.do(x=0) > t), 2, _TAILS, 0 * _TAILS)
 
 
-def _problems(run: Settings) -> Iterator[tuple[str, _gaussian.Problem, dict]]:
-    for noises in run.noises:
-        yield "tail", _tails(noises), {}
+def _problems(run: Settings) -> Iterator[tuple[int, str, _gaussian.Problem, dict]]:
+    """Each with its model's index, and the options to ask it with."""
+    tails = run.noises if run.method == "auto" else ()
+    for index, noises in enumerate(tails):
+        yield index, "tail", _tails(noises), {}
     rng = np.random.default_rng(run.seed)
-    for _ in range(run.models):
+    for index in tqdm(range(len(tails), len(tails) + run.models), "models"):
         size, worlds = int(rng.integers(3, 7)), int(rng.integers(2, 5))
-        yield (
-            "random",
-            _gaussian.problem(rng, run.queries, size, worlds),
-            {"num_samples": run.draws},
-        )
+        problems = _gaussian.problems(rng, run.queries, size, worlds, run.shapes)
+        options: dict = {"num_samples": run.draws, "method": run.method}
+        if run.method == "learned":
+            key = jax.random.fold_in(jax.random.key(run.seed + 1), index)
+            options["proposal"] = cfjax.fit_proposal(key, problems[0].model, worlds=worlds)
+        yield from ((index, "random", problem, options) for problem in problems)
 
 
 def _solve(run: Settings) -> pd.DataFrame:
-    frames, total = [], len(run.noises) + run.models
-    for index, (study, problem, options) in enumerate(tqdm(_problems(run), "models", total)):
-        key = jax.random.fold_in(jax.random.key(run.seed), index)
+    frames = []
+    for place, (index, study, problem, options) in enumerate(_problems(run)):
+        key = jax.random.fold_in(jax.random.key(run.seed), place)
         estimate = cfjax.probability(key, problem.model, problem.event, **options)
         noises = sum(not law.is_discrete for law in problem.model.noise.values())
         columns = {"study": study, "model": index, "noises": noises, "worlds": problem.worlds}
@@ -80,14 +85,19 @@ def _report(results: pd.DataFrame) -> str:
     trusted = random[random["reliable"]]
     covered, vague = trusted["covered"], trusted["vague_reference"]
     errors = trusted["error"][~vague].abs()
-    return (
+    every = random["error"][~random["vague_reference"]].abs()
+    first = (
         f"Gaussian tails, relative error:\n{table.to_string(float_format='{:+.2%}'.format)}\n"
         f"{tails['reliable'].sum()} of {len(tails)} are reliable.\n\n"
+    )
+    return (first if len(tails) else "") + (
         f"{len(random)} random queries, with probabilities from {random['exact'].min():.0e} to "
         f"{random['exact'].max():.0e}: {len(trusted)} are reliable.\n"
         f"Their 95% intervals cover the exact answer {covered.mean():.1%} ± {covered.sem():.1%} "
         f"of the time.\nRelative error: median {errors.median():.2%}, largest {errors.max():.2%}. "
         f"This and the plot leave out {vague.sum()} where SciPy's own error is over {_VAGUE:.1%}."
+        f"\nWith the flagged ones, the median is {every.median():.2%}, and "
+        f"{(every < 0.1).mean():.1%} are within 10%."
     )
 
 

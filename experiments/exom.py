@@ -121,9 +121,7 @@ def main(settings: Settings) -> None:
                 curves += [name | point for point in history]
                 first = {field: name[field] for field in Run._fields[:4]}
                 rows.append(first | grade(events[-1]) | cost | name)
-                print(
-                    _show(pd.DataFrame(rows[-1:])), flush=True
-                )  # a long job shows each as it ends
+                print(_show(pd.DataFrame(rows[-1:])), flush=True)  # in case the job is killed
         tables = {"results": pd.DataFrame(rows), "reference": pd.DataFrame(references)}
         print(
             f"\nThe references, and their check by rejection sampling:\n{_show(tables['reference'])}"

@@ -38,7 +38,7 @@ class MaskedMLP(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, allowed: jax.Array | None = None) -> jax.Array:
         """Maps (worlds, inputs, _) to (worlds, groups, outputs, rows). None allows all."""
-        (worlds, inputs, rows), groups = x.shape, 1 if allowed is None else allowed.shape[1]
+        (worlds, inputs, _), groups = x.shape, 1 if allowed is None else allowed.shape[1]
         units = -(-self.width // groups)
         sizes = [(units, inputs), (units, groups * units), (self.outputs, groups * units)]
         shapes = {f"layer_{i}": (groups, *size) for i, size in enumerate(sizes)}

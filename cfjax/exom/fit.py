@@ -6,7 +6,7 @@ import math
 import jax
 import numpy as np
 
-from cfjax._checks import check_count, check_key
+from cfjax._checks import check_count
 from cfjax.exom import events, features, network, trained, walk
 from cfjax.exom.features import Ranges
 from cfjax.exom.network import Truncated
@@ -16,23 +16,9 @@ from cfjax.nn import Training
 from cfjax.nn.training import Data
 from cfjax.scm import SCM
 
-TRAINING = Training(epochs=30, steps_per_epoch=100, learning_rate=5e-3, clip=1.0)
-_CHUNK, _CHUNKS, _BYTES, _POOL = 2048, 64, 4e8, 2**16
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _simulate(
-    form: Template, key: jax.Array, index: int, pool: jax.Array, ranges: Ranges, tolerance: float
-) -> Data:
-    space, model = form.space, form.program.model
-    keys = jax.random.split(jax.random.fold_in(key, index), 2 + _CHUNK)
-    normals = jax.random.normal(keys[0], (_CHUNK, len(space.coordinates)))
-    units = jax.vmap(functools.partial(walk.locate, space))(normals)
-    noise = jax.vmap(lambda *x: space.noise(walk.point(space, *x)))(keys[2:], units)
-    boxes = events.around(
-        keys[1], model, noise, len(form.variables), tolerance, pool, ranges.scales
-    )
-    return tuple(jax.vmap(functools.partial(network.example, form, ranges))(keys[2:], boxes, units))
+TRAINING = Training(epochs=20, steps_per_epoch=100, learning_rate=5e-3, clip=1.0)
+_POOL = 2**16  # units, from which interventions and cuts are taken
+_CHUNK, _MOST_CHUNKS, _MOST_BYTES = 2048, 64, 4e8  # of examples
 
 
 def fit_proposal(
@@ -45,38 +31,53 @@ def fit_proposal(
     progress: str | None = None,
     callback: Callback | None = None,
 ) -> TrainedProposal:
-    """Trains a proposal once, for any box, interval or tail in up to `worlds` worlds."""
-    check_key(key)
-    check_count("worlds", worlds)
-    design, form, keys = (
-        Truncated(worlds, float(tolerance)),
-        template(model, worlds),
-        jax.random.split(key, 3),
-    )
+    """Trains a proposal once, for boxes, intervals and tails on any variables in any worlds.
 
-    sample = model.sample(keys[0], _POOL)
-    pool = np.hstack(
-        [np.reshape(x, (_POOL, -1)) for x in jax.device_get(list(sample.values()))]
-    ).astype(form.space.precision)
+    It maximises the likelihood of a unit given a random event that holds it. The optimum is the
+    model's own law given the event, whose estimates have no variance. A poor fit adds no bias.
+
+    Args:
+        key: The random key.
+        model: The model. The proposal refuses any other.
+        worlds: The most worlds in a query. The factual world counts, where a query uses it.
+        tolerance: The half-width of the thinnest boxes to expect, as in `y.near(v, tolerance)`.
+        training: How the network is trained.
+        progress: The label of a progress bar.
+        callback: Called from time to time with the steps and the proposal so far.
+
+    Returns:
+        What `probability` and `expectation` take as `proposal=`, and `save` can write.
+    """
+    trained.check_arguments(key, model, tolerance)
+    check_count("worlds", worlds)
+    design, form = Truncated(int(worlds), float(tolerance)), template(model, int(worlds))
+    if not form.space.coordinates:
+        raise ValueError("the model has no noise that a proposal can steer: ask without one")
+    pool_key, example_key, train_key = jax.random.split(key, 3)
+    sample = [np.reshape(x, (_POOL, -1)) for x in model.sample(pool_key, _POOL).values()]
+    pool = np.nan_to_num(np.hstack(sample).astype(form.space.precision))  # for infinities
     ranges = features.ranges(pool)
-    simulate = functools.partial(
-        _simulate, form, keys[1], pool=pool, ranges=ranges, tolerance=design.tolerance
-    )
+    simulate = functools.partial(_simulate, form, example_key, pool, ranges, design.tolerance)
+
     held_out = simulate(0)
-    size = sum(x.nbytes for x in jax.tree.leaves(held_out))
-    drawn = training.epochs * (training.steps_per_epoch or _CHUNKS) * training.batch_size
-    count = math.ceil(min(_CHUNKS, _BYTES / size, drawn / _CHUNK))
-    chunks = [simulate(1 + x) for x in range(count)]
-    data = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks)
-    extra = {"model": {"ranges": ranges._asdict()}}
-    return trained.fit(
-        keys[2],
-        model,
-        design,
-        design.network(model),
-        training,
-        (data, held_out),
-        progress,
-        callback,
-        extra,
+    room = _MOST_BYTES / sum(x.nbytes for x in jax.tree.leaves(held_out))
+    needed = training.epochs * (training.steps_per_epoch or math.inf) * training.batch_size / _CHUNK
+    chunks = [simulate(1 + i) for i in range(math.ceil(min(_MOST_CHUNKS, room, needed)))]
+    data = jax.tree.map(lambda *parts: np.concatenate(parts), *chunks), held_out
+    options = (progress, callback, {"model": {"ranges": ranges._asdict()}})
+    return trained.fit(train_key, model, design, design.network(model), training, data, *options)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _simulate(
+    form: Template, key: jax.Array, pool: jax.Array, ranges: Ranges, tolerance: float, index: int
+) -> Data:
+    space, model = form.space, form.program.model
+    keys = jax.random.split(jax.random.fold_in(key, index), 2 + _CHUNK)
+    normals = jax.random.normal(keys[0], (_CHUNK, len(space.coordinates)))
+    units = jax.vmap(functools.partial(walk.locate, space))(normals)
+    noise = jax.vmap(functools.partial(walk.noise, space))(keys[2:], units)
+    boxes = events.around(
+        keys[1], model, noise, len(form.variables), tolerance, pool, ranges.scales
     )
+    return tuple(jax.vmap(functools.partial(network.example, form, ranges))(keys[2:], boxes, units))

@@ -20,6 +20,7 @@ _STARTS = (-0.7, 0.7)  # a guide starts from each, so that an event in two piece
 COUNT, _ROUNDS, _NODES = len(_STARTS), 4, 8
 _SURPRISE = 6.0  # a bound further off, in standard deviations, is put down to the linearisation
 _LONGEST = 2.5  # the most that a round moves any coordinate
+_State = tuple[jax.Array, jax.Array]  # a mean, and a square root of the covariance
 
 
 class Guide(NamedTuple):
@@ -37,7 +38,7 @@ class Guide(NamedTuple):
         return jnp.stack(jnp.broadcast_arrays(jnp.clip(means, -REACH, REACH), scales))
 
 
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
+def _dot(a: jax.Array | np.ndarray, b: jax.Array) -> jax.Array:
     """As `a @ b`. On a CPU, a loop of small steps is compiled whole only if it has no `dot`."""
     return (a * b).sum(axis=-1)
 
@@ -83,8 +84,8 @@ def _moments(low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
     return low + mean * (high - low), (second / total - mean**2) * (high - low) ** 2
 
 
-def _absorb(state: tuple[jax.Array, jax.Array], bound: tuple) -> tuple[tuple, None]:
-    """Potter's update of a mean and a square root of the covariance, which suits float32."""
+def _absorb(state: _State, bound: tuple) -> tuple[_State, None]:
+    """Potter's update, whose square root suits float32."""
     (mean, root), (offset, slopes, low, high) = state, bound
     along, value = _dot(root.T, slopes), offset + _dot(slopes, mean)
     length = jnp.linalg.norm(along)
@@ -109,7 +110,7 @@ def _find(form: Template, box: Box, start: jax.Array) -> Guide:
     low, high = box.low.ravel()[rows], box.high.ravel()[rows]
     order = jnp.argsort(high - low)  # a wide bound can be weighed only once the thin ones are in
 
-    def improve(_: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def improve(_: int, state: _State) -> _State:
         offsets, slopes = (x[rows][order] for x in _linearise(form, box, state[0]))
         (mean, root), _ = jax.lax.scan(_absorb, prior, (offsets, slopes, low[order], high[order]))
         step = mean - state[0]

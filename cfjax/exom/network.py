@@ -145,7 +145,7 @@ class Network(nn.Module):
 
         for run, choices in runs.items():
             part = context[run[0] : run[-1] + 1]
-            total -= jax.vmap(gain, (0, 0, 1))(np.array(run), part, choices).sum()
+            total -= jax.vmap(gain, (0, 0, 1))(jnp.array(run), part, choices).sum()
         return total
 
     def sample(self, key: jax.Array, box: Box, num_samples: int) -> Draws:
@@ -166,15 +166,15 @@ class Network(nn.Module):
                 features.of_units(anchors, surprises, allowed), anchors, allowed, steer[index]
             )
             law = self._law(index, context[index], positions, choice)
-            x, lengths = jax.lax.optimization_barrier(law.draw(normals[index], choosers[index]))
-            gain = law.log_ratio(x)
-            possible = jnp.isfinite(gain + x)  # or else nothing was allowed
-            x, gain = jnp.where(possible, x, 0), jnp.where(possible, gain, jnp.inf)
-            return (surprises + features.surprise(anchors, x), log_ratios - gain), x, lengths
+            x, lengths = law.draw(normals[index], choosers[index])
+            drawn = jnp.where(jnp.isfinite(x), x, 0)  # or else nothing was allowed
+            surprises += features.surprise(anchors, drawn)
+            return (surprises, log_ratios - law.log_ratio(x)), drawn, lengths
 
         start = jnp.zeros((guide.COUNT, num_samples)), jnp.zeros(num_samples)
         positions, (_, log_ratios), lengths = walk.walk(form, box, enforcers, keys, choose, start)
-        noise = jax.vmap(lambda *x: space.noise(walk.point(space, *x)), (0, 1))(keys, positions)
+        log_ratios = jnp.where(jnp.isfinite(log_ratios), log_ratios, -jnp.inf)
+        noise = jax.vmap(functools.partial(walk.noise, space), (0, 1))(keys, positions)
         errors = jax.vmap(functools.partial(walk.error, space), 1)(
             positions, jnp.vstack(list(lengths.values()))
         )

@@ -104,11 +104,12 @@ class Effect:
                     place = index, world, model.variables.index(name)
                     observed[place], forced[place] = True, name in values
                     fixed[place] = values.get(name)
-        index, owners = jax.random.randint(key, (count,), 0, shape[0]), boxes.owners(model)
-        forced, observed, fixed = (jnp.asarray(x)[index] for x in (forced, observed, fixed))
+        picks, owners = jax.random.randint(key, (count,), 0, shape[0]), boxes.owners(model)
+        chosen = Pattern(
+            *(jnp.asarray(x)[picks] for x in (forced, fixed[..., owners], observed[..., owners]))
+        )
         fresh = observational(jax.random.fold_in(key, 1), model, count, self.worlds)
-        values = jnp.where(jnp.isnan(fixed[..., owners]), fresh, fixed[..., owners])
-        return Pattern(forced, values, observed[..., owners])
+        return chosen._replace(values=jnp.where(jnp.isnan(chosen.values), fresh, chosen.values))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

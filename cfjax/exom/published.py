@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cfjax._checks import check_choice, check_count, check_key
+from cfjax._checks import check_choice, check_count
 from cfjax.exom import masks, processes, trained
 from cfjax.exom.conditioner import Context, Reduction
 from cfjax.exom.densities import GMM, Density, Flow
@@ -180,7 +180,7 @@ def fit_published(
         progress: The label of a progress bar.
         callback: Called from time to time with the steps and the proposal so far.
     """
-    check_key(key)
+    trained.check_arguments(key, model, tolerance)
     check_choice("objective", objective, TRAINING)
     for name, law in model.noise.items():
         if law.is_discrete:

@@ -1,5 +1,7 @@
 """A trained proposal: the design of its network, the weights, and the model's fingerprint."""
 
+import math
+import numbers
 from collections.abc import Callable
 from typing import Protocol
 
@@ -7,6 +9,7 @@ import flax.linen as nn
 import jax
 from flax import struct
 
+from cfjax._checks import check_key, is_traced
 from cfjax.exom import fingerprint
 from cfjax.exom.fingerprint import Fingerprint
 from cfjax.inference.learned import Draws
@@ -52,6 +55,17 @@ class TrainedProposal:
 Callback = Callable[[int, TrainedProposal], None]
 
 
+def check_arguments(key: jax.Array, model: SCM, tolerance: float) -> None:
+    """What both ways of fitting need."""
+    if not isinstance(model, SCM):
+        raise TypeError(f"the arguments start with a key and a model; got {model!r} as the model")
+    check_key(key)
+    if is_traced(key) or key.shape:
+        raise ValueError("a proposal is fitted with one key, outside jit and vmap")
+    if not isinstance(tolerance, numbers.Real) or not 0 < tolerance < math.inf:
+        raise ValueError(f"tolerance must be a positive number; got {tolerance!r}")
+
+
 def fit(
     key: jax.Array,
     model: SCM,
@@ -63,7 +77,10 @@ def fit(
     callback: Callback | None,
     constants: Params = None,
 ) -> TrainedProposal:
-    """Trains a network of that design on `data`, which is the training and the held-out rows."""
+    """Trains a network of that design on `data`, which is the training and the held-out rows.
+
+    `constants` are variable collections that the network needs, but does not learn.
+    """
     identity = fingerprint.signature(model), fingerprint.take(model)
 
     def wrap(params: Params) -> TrainedProposal:

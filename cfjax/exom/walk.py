@@ -54,7 +54,7 @@ def plan(form: Template) -> Plan:
     for scalar, owner in enumerate(owners):
         inherited = last[parents[owner][owners]].any(axis=0) & depends[scalar]
         last[scalar] |= inherited & (index > index[own[scalar]].max(initial=-1))
-    return Plan(depends, last & np.array([space.can_truncate(i) for i in index], bool), noises)
+    return Plan(depends, last & np.array([*map(space.can_truncate, range(size))], bool), noises)
 
 
 def duties(form: Template, box: Box) -> tuple[jax.Array, jax.Array]:
@@ -94,13 +94,18 @@ def locate(space: Space, normals: jax.Array) -> jax.Array:
     return jnp.stack(positions)
 
 
-def point(space: Space, key: jax.Array, positions: jax.Array) -> Values:
+def _point(space: Space, key: jax.Array, positions: jax.Array) -> Values:
     """One unit's scalars of noise. The key is for noise that has no coordinates."""
     found = space.start(key, positions)
     for index, position in enumerate(positions):
         if count := levels(space, index):
             found = space.put(found, index, space.marginal(index).values[level_at(position, count)])  # type: ignore[union-attr]
     return found
+
+
+def noise(space: Space, key: jax.Array, positions: jax.Array) -> Values:
+    """One unit's noise, as the model takes it."""
+    return space.noise(_point(space, key, positions))
 
 
 def error(space: Space, positions: jax.Array, lengths: jax.Array) -> jax.Array:
@@ -134,7 +139,7 @@ def walk(
     size, model = len(form.space.coordinates), form.program.model
     kinds = zip(form.variables.flat, itertools.cycle(map(model._type, model.variables)))
     known = {int(node): jnp.zeros((len(keys), *x.shape), x.dtype) for node, x in kinds}
-    positions, records = jnp.zeros((size, len(keys))), {}
+    positions, records = jnp.zeros((size, len(keys))), dict[tuple[int, ...], Any]()
     steps = [jax.jit(jax.vmap(x, (0, 0, 1), (0, -1))) for x in _steps(form, box, enforcers)]
     shapes = [step.eval_shape(keys, known, positions)[1].shape for step in steps]
     for _, group in itertools.groupby(range(size), shapes.__getitem__):
@@ -166,7 +171,7 @@ def _steps(form: Template, box: Box, enforcers: jax.Array) -> list[Callable]:
         known: Known,
         positions: jax.Array,
     ) -> tuple[Known, jax.Array]:
-        (coordinate,), unit = step.coordinates, point(space, key, positions)
+        (coordinate,), unit = step.coordinates, _point(space, key, positions)
         old = {node: known[node] for node in ready}
         settled = form.program.evaluate(space.noise(unit), constants, wanted, old)
         known = known | {node: settled[node].astype(known[node].dtype) for node in wanted}
@@ -180,7 +185,7 @@ def _steps(form: Template, box: Box, enforcers: jax.Array) -> list[Callable]:
         found = restriction.region(law, truths, margins)
         return known, law.to_normal(jnp.stack([found.starts, found.ends]))
 
-    steps, ready = [], set[int]()
+    steps, ready = list[Callable](), set[int]()
     for coordinate, scalars in enumerate(plan(form).may_be_last.T):
         step = Step((coordinate,), tuple(form.conditions[:, scalars].ravel().tolist()), False)
         active = (finite & (enforcers == coordinate)[..., None])[:, scalars].ravel()

@@ -26,7 +26,10 @@ class Bound(NamedTuple):
 
     def expand(self, shape: _Shape) -> list[np.ndarray]:
         """The constants, with a row for each query of a batch of that shape."""
-        return [np.broadcast_to(x, shape + unit).reshape(-1, *unit) for x, unit in self.constants]
+        return [
+            (x if x.shape == shape + unit else np.broadcast_to(x, shape + unit)).reshape(-1, *unit)
+            for x, unit in self.constants
+        ]
 
 
 def bind(model: SCM, target: Quantity, given: Event | None) -> Bound:
@@ -58,6 +61,8 @@ class Binder:
     def __init__(self, model: SCM) -> None:
         """Starts with no nodes."""
         self.model = model
+        self.real, self.whole = jnp.result_type(float), jnp.result_type(int)
+        self.types = model._types(self.real)
         self.nodes: list[Node] = []
         self.shapes: list[_Shape] = []
         self.constants: list[tuple[np.ndarray, _Shape]] = []
@@ -80,7 +85,7 @@ class Binder:
         if node.op in COMPARISONS or all(self.discrete[arg] for arg in node.args):
             return True
         return node.op == "equation" and (
-            node.detail in self.model._levels or self.model._type(node.detail).dtype.kind != "f"
+            node.detail in self.model._levels or self.types[node.detail].dtype.kind != "f"
         )
 
     def constant(self, value: np.ndarray, unit: _Shape, role: object) -> int:
@@ -90,11 +95,9 @@ class Binder:
                 f"{role} has shape {unit}, so it needs a scalar or an array whose shape ends in "
                 f"{unit}; got shape {value.shape}"
             )
-        value = value if value.ndim else np.broadcast_to(value, unit)
+        value = np.broadcast_to(value, unit) if unit and not value.ndim else value
         self.constants.append((value, unit))
-        return self.add(
-            Node("constant", (), (len(self.constants) - 1, unit, value.dtype.name)), unit
-        )
+        return self.add(Node("constant", (), (len(self.constants) - 1, unit, value.dtype)), unit)
 
     def variable(self, name: str, world: _World) -> int:
         check_choice("a variable", name, self.model.variables)
@@ -102,7 +105,7 @@ class Binder:
         pending = [name]  # a stack of our own, since a chain can be deeper than Python's
         while pending:
             top = pending.pop()
-            shape = self.model._type(top).shape
+            shape = self.types[top].shape
             if top in forced:
                 self.memo[top, world] = forced[top]
             elif top not in equations:
@@ -119,7 +122,7 @@ class Binder:
         forced = dict(outer)
         for name, value in zip(query._detail, query._args[1:], strict=True):
             check_choice("a variable in do", name, self.model.variables)
-            kind = self.model._type(name)
+            kind = self.types[name]
             if isinstance(value, np.ndarray):
                 array = np.asarray(self.model._force(name, value))
                 key = (name, array.shape, array.tobytes())
@@ -147,7 +150,9 @@ class Binder:
         if op == "var":
             return self.variable(detail, world)
         if op == "do":
-            return self.quantity(_first(query), self.world(query, world))
+            if (key := (id(query), world, self.forcing)) not in self.memo:  # `near` uses it twice
+                self.memo[key] = self.quantity(_first(query), self.world(query, world))
+            return self.memo[key]
         args, shape = self.operands(query, world)
         if op == "index" and not (shape and -shape[0] <= detail < shape[0]):
             raise ValueError(f"{_first(query)!r} has shape {shape}, and so no element {detail}")
@@ -158,17 +163,17 @@ class Binder:
         """The nodes of an operation's arguments, and the shape of its result."""
         bound = [self.quantity(x, world) if isinstance(x, Quantity) else x for x in query._args]
         shapes = [self.shapes[x] for x in bound if isinstance(x, int)]
-        shape = broadcast(f"the sides of {query!r}" if len(set(shapes)) > 1 else "", shapes)
+        shape = broadcast(f"the sides of {query!r}", shapes) if len(set(shapes)) > 1 else shapes[0]
         other = next(x for x in query._args if isinstance(x, Quantity))
         levels = self.model._levels.get(_name(other) or "", {})
 
         def constant(value: np.ndarray) -> int:
-            value = domains.encode(repr(other), levels, value, member=query._op in ("==", "!="))
+            value = domains.encode(other, levels, value, member=query._op in ("==", "!="))
             whole = value.dtype.kind != "f" and not isinstance(query, Event)
             whole = whole and abs(value.astype(float)).max() < 2**15  # far from overflow
-            dtype = jnp.result_type(int if whole else float)
+            dtype = self.whole if whole else self.real
             with np.errstate(over="ignore"):
-                return self.constant(value.astype(dtype), shape, repr(other))
+                return self.constant(value.astype(dtype), shape, other)
 
         return tuple(x if isinstance(x, int) else constant(x) for x in bound), shape
 
@@ -187,6 +192,8 @@ class Binder:
         op = _OPPOSITES[op] if negated else op
         if op in (">", ">="):
             op, args = op.replace(">", "<"), args[::-1]
+        if not shape:
+            return self.compare(op, *args)
         parts = [
             self.compare(op, *(self.element(arg, shape, index) for arg in args))
             for index in np.ndindex(shape)

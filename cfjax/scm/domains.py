@@ -31,7 +31,7 @@ def read(name: str, domain: Domain) -> Levels:
     return levels
 
 
-def encode(name: str, levels: Levels, value: np.ndarray, *, member: bool) -> np.ndarray:
+def encode(name: object, levels: Levels, value: np.ndarray, *, member: bool) -> np.ndarray:
     """Turns labels into numbers. With `member`, a number must be one of the levels too."""
     labelled = value.dtype.kind == "U"
     if labelled and not any(isinstance(label, str) for label in levels):

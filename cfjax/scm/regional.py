@@ -1,8 +1,8 @@
 """The regional canonical models: random tables of bits, indexed by parents and regions of noise."""
 
+import dataclasses
 import functools
 import math
-import operator
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,34 @@ _BITS = {"z": 16, "x": 1, "w": 1, "y": 1}
 _BOXES = 50
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Mechanism:
+    """A noise's region is the first box that holds it, or one more if none does."""
+
+    boxes: np.ndarray  # (2, boxes, noises)
+    table: np.ndarray  # (regions, the parents' values, bits)
+
+    def regions(self, *axes: np.ndarray) -> np.ndarray:
+        """The region at each point of a grid."""
+        points = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)[..., None, :]
+        inside = ((self.boxes[0] <= points) & (points < self.boxes[1])).all(axis=-1)
+        return np.where(inside.any(axis=-1), inside.argmax(axis=-1), _BOXES)
+
+    @functools.cached_property
+    def _grid(self) -> tuple[np.ndarray, np.ndarray]:
+        """The boxes' sides along each noise, and the region of each cell between them."""
+        cuts = np.sort(self.boxes.reshape(2 * _BOXES, -1).T)
+        return cuts, self.regions(*(_cells([x])[0] for x in cuts))
+
+    def __call__(self, *inputs: jax.Array) -> jax.Array:
+        (cuts, regions), column, used = self._grid, jnp.zeros((), int), 0
+        cell = tuple((x <= u).sum() for x, u in zip(cuts, inputs, strict=False))
+        for bits in inputs[len(cuts) :]:
+            column += (bits.astype(int).ravel() << used + np.arange(bits.size)).sum()
+            used += bits.size
+        return jnp.asarray(self.table)[jnp.asarray(regions)[cell], column].astype(int).squeeze()
+
+
 def fairness_model(confounded: str) -> SCM:
     """The graph Z → X → W → Y with every shortcut. The variables in `confounded` share a noise."""
     random = np.random.RandomState(0)  # the one NumPy stream that will never change
@@ -27,20 +55,8 @@ def fairness_model(confounded: str) -> SCM:
         boxes = np.sort(random.uniform(size=(2, _BOXES, len(noises))), axis=0)
         shape = (_BOXES + 1, 2 ** sum(_BITS[parent] for parent in parents), _BITS[name])
         table = random.randint(2, size=shape, dtype=np.uint8)
-        equations[name] = ([*noises, *parents], functools.partial(_look_up, boxes, table))
+        equations[name] = ([*noises, *parents], _Mechanism(boxes, table))
     return SCM(noise, equations)
-
-
-def _look_up(boxes: np.ndarray, table: np.ndarray, *inputs: jax.Array) -> jax.Array:
-    """The noise's region is the first box that holds it, or one more if none does."""
-    (low, high), count = boxes, boxes.shape[-1]
-    sides = ((low[:, i] <= u) & (u < high[:, i]) for i, u in enumerate(inputs[:count]))
-    region = jnp.where(functools.reduce(operator.and_, sides), np.arange(_BOXES), _BOXES).min()
-    column, used = 0, 0
-    for bits in inputs[count:]:
-        column += (bits.astype(int).ravel() << used + np.arange(bits.size)).sum()
-        used += bits.size
-    return jnp.asarray(table)[region, column].astype(int).squeeze()
 
 
 def units(model: SCM) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -48,14 +64,13 @@ def units(model: SCM) -> tuple[dict[str, np.ndarray], np.ndarray]:
 
     Units in the same regions agree in every world, so sums over these are exact.
     """
-    boxes = {name: model._equations[name].function.args[0] for name in _PARENTS}  # type: ignore[attr-defined]
-    points, widths = _cells([x[..., 0] for x in boxes.values() if x.shape[-1] > 1])
+    mechanisms: dict = {name: model._equations[name].function for name in _PARENTS}
+    points, widths = _cells([x.boxes[..., 0] for x in mechanisms.values() if x.boxes.shape[2] > 1])
     masses, examples = [], {}
-    for name, (low, high) in boxes.items():
-        own, own_widths = _cells([low[:, -1], high[:, -1]])
-        grid = np.stack(np.broadcast_arrays(points[:, None], own), -1)[..., None, -low.shape[-1] :]
-        inside = ((low <= grid) & (grid < high)).all(axis=-1)
-        regions = np.where(inside.any(axis=-1), inside.argmax(axis=-1), _BOXES)
+    for name, mechanism in mechanisms.items():
+        own, own_widths = _cells([mechanism.boxes[..., -1]])
+        regions = mechanism.regions(*[points, own][-mechanism.boxes.shape[2] :])
+        regions = np.broadcast_to(regions, (len(points), len(own)))
         shares = (regions[:, None] == np.unique(regions)[:, None]) * own_widths
         masses.append(shares.sum(axis=-1))  # of each region, in each cell of the shared noise
         examples[f"u_{name}"] = own[shares.argmax(axis=-1)]
