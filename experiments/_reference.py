@@ -15,7 +15,7 @@ from cfjax.inference.batch import Batch
 from cfjax.inference.strata import Stratum
 from cfjax.inference.template import Template, template
 from cfjax.inference.verdict import Answers
-from cfjax.scm import Box, benchmarks, regional
+from cfjax.scm import SCM, Box, benchmarks, regional
 from cfjax.scm.model import Values
 
 _UNITS, _BOXES = 2048, 32  # at once
@@ -50,9 +50,8 @@ def _total(form: Template, noise: dict, weights: np.ndarray, boxes: Box) -> np.n
     return total
 
 
-def rejection(key: jax.Array, name: str, boxes: Box, draws: int) -> Estimates:
+def rejection(key: jax.Array, model: SCM, boxes: Box, draws: int) -> Estimates:
     """Counts hits. All boxes share the draws, which changes no one estimate's law."""
-    model = benchmarks.benchmark(name)
     noise = jax.device_get(model._sample_noise(key, (draws,)))
     hits = _total(template(model, boxes.low.shape[1]), noise, np.ones(draws), boxes)
     rate = hits / draws
@@ -120,6 +119,6 @@ def check(key: jax.Array, name: str, boxes: Box, draws: int, rs_draws: int) -> n
         Box(*(x[:_CHECKED] for x in boxes)).widen(_WIDER),
     )
     values, errors = reference(first, name, boxes, draws)
-    plain = rejection(second, name, boxes, rs_draws)
+    plain = rejection(second, benchmarks.benchmark(name), boxes, rs_draws)
     common = (values * rs_draws >= _COMMON) & (values < 0.999)
     return (plain.value - values)[common] / np.hypot(plain.stderr, errors)[common]

@@ -56,12 +56,12 @@ def _runs(settings: Settings, scm: str, worlds: int) -> Iterator[Run]:
 def _measure(settings: Settings, run: Run, boxes: Box) -> tuple[Estimates, dict, list[dict]]:
     """The estimates, what they cost, and the convergence."""
     train_key, key = jax.random.split(jax.random.fold_in(jax.random.key(1), run.seed))
-    start = time.perf_counter()
+    model, start = cfjax.scm.benchmark(run.scm), time.perf_counter()
     if run.method == "rs":
-        found = _reference.rejection(key, run.scm, boxes, settings.rs_draws)
+        found = _reference.rejection(key, model, boxes, settings.rs_draws)
         cost = {"train_seconds": 0.0, "answer_seconds": time.perf_counter() - start}
         return found, cost | {"steps": 0, "draws": settings.rs_draws}, []
-    watcher = _proposals.Watcher(cfjax.scm.benchmark(run.scm), boxes)
+    watcher = _proposals.Watcher(model, boxes)
     proposal = _proposals.train(train_key, run, settings.steps, settings.minutes, watcher)
     cost = {"train_seconds": time.perf_counter() - start - watcher.seconds}
     watcher(watcher.steps, proposal, last=True)
@@ -123,9 +123,7 @@ def main(settings: Settings) -> None:
                 rows.append(first | grade(events[-1]) | cost | name)
                 print(_show(pd.DataFrame(rows[-1:])), flush=True)  # in case the job is killed
         tables = {"results": pd.DataFrame(rows), "reference": pd.DataFrame(references)}
-        print(
-            f"\nThe references, and their check by rejection sampling:\n{_show(tables['reference'])}"
-        )
+        print(f"\nThe references, checked by rejection sampling:\n{_show(tables['reference'])}")
         print(f"\nThe results, over {settings.events} events:\n{_show(tables['results'])}")
         tables["events"] = pd.concat(events).rename_axis("event").reset_index()
         tables["convergence"] = pd.DataFrame(

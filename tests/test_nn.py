@@ -49,6 +49,25 @@ def test_the_best_checkpoint_is_kept_and_patience_stops(key, capsys):
     assert "14/14" in capsys.readouterr().err
 
 
+def test_a_time_limit_stops_after_an_epoch(key):
+    seen, training = [], Training(epochs=100, steps_per_epoch=3, seconds=1e-9)
+    params = train(key, Mean(), training, (jnp.ones(10),), callback=lambda *x: seen.append(x))
+    assert seen == [(3, params)]
+
+
+def test_a_plateau_halves_the_rate(key):
+    class Slope(nn.Module):
+        @nn.compact
+        def loss(self, key, x):
+            """Its gradient is 1, but it never falls."""
+            at = self.param("mean", nn.initializers.zeros, ())
+            return 1 + at - jax.lax.stop_gradient(at)
+
+    options = {"learning_rate": 1.0, "decay": False, "keep_best": False}
+    training = Training(epochs=7, steps_per_epoch=1, plateau=2, **options)
+    assert mean(train(key, Slope(), training, (jnp.ones(10),))) == pytest.approx(-4.75, abs=1e-3)
+
+
 def test_divergence_is_an_error_and_never_an_old_checkpoint(key):
     wild, x = Training(epochs=3, learning_rate=1e30), jnp.ones(10)
     with pytest.raises(DivergenceError, match="Mean diverged in epoch 1"):

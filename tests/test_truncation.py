@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
-from cfjax.inference import intervals, normal, space
+from cfjax.inference import intervals, inverses, normal, space
 from cfjax.inference.tape import Tape
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -37,6 +37,47 @@ def test_bounds_hold_every_value_in_the_interval():
         value = np.asarray(values[index], float)
         slack = 1e-5 * (1 + abs(value))
         assert np.all((low <= value + slack) & (value - slack <= high) | ~valid), index
+
+
+def monotone(u):
+    softplus, erfinv = jax.nn.softplus, jax.scipy.special.erfinv
+    return [
+        *(2 - 3 * u, jnp.tanh(u), -jnp.exp(u / 2), (1 - u) ** 3 / 5, jax.nn.sigmoid(2 * u - 1)),
+        *(jnp.log(softplus(-u) + 0.1), erfinv(jnp.tanh(u / 4)), jnp.arctan(jnp.sinh(u) - 1)),
+        *(jnp.sqrt(jnp.exp(u)), jnp.cbrt(u), jnp.log1p(jnp.expm1(u) / 2), jnp.arcsinh(u)),
+        *(jnp.tanh(jnp.stack([u, -u]) @ jnp.array([1.0, 2])), jax.scipy.special.erf(u)),
+    ]
+
+
+def test_an_inverse_gives_the_values_that_meet_a_bound():
+    rng = np.random.default_rng(0)
+    (u, bounds), signs = rng.normal(0, 2, (2, 5000)), rng.choice([-1.0, 1.0], 5000)
+
+    def solve(u, bound, sign):
+        def margins(u):
+            return [sign * (x - bound) for x in monotone(u)]
+
+        inside = [(low <= u) & (u <= high) for low, high in inverses.solve(Tape(margins, u))]
+        return jnp.stack(inside), jnp.stack(margins(u))
+
+    inside, margins = jax.device_get(jax.jit(jax.vmap(solve))(u, bounds, signs))
+    clear = abs(margins) > 1e-4
+    np.testing.assert_array_equal(inside[clear], margins[clear] > 0)
+
+
+def test_only_what_is_monotone_is_inverted():
+    def others(u):
+        return [
+            u * u,
+            jnp.exp(u) - u,
+            jnp.tanh(u) * u,
+            1 / u,
+            jnp.sin(u),
+            jnp.exp(u) - jnp.exp(2 * u),
+            jnp.where(u > 0, u, -u),
+        ]
+
+    assert not any(inverses.solve(Tape(others, 0.0)))
 
 
 def test_a_mixture_is_tabulated_only_if_no_component_is_lost():

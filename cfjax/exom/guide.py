@@ -112,7 +112,8 @@ def _find(form: Template, box: Box, start: jax.Array) -> Guide:
 
     def improve(_: int, state: _State) -> _State:
         offsets, slopes = (x[rows][order] for x in _linearise(form, box, state[0]))
-        (mean, root), _ = jax.lax.scan(_absorb, prior, (offsets, slopes, low[order], high[order]))
+        bounds: tuple = offsets, slopes, low[order], high[order]
+        (mean, root), _ = jax.lax.scan(_absorb, prior, bounds)
         step = mean - state[0]
         return state[0] + step / jnp.maximum(1, abs(step).max() / _LONGEST), root
 
