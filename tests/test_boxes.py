@@ -29,7 +29,7 @@ MODEL = SCM(
 @pytest.mark.parametrize(
     "event",
     [
-        *(w < 0.3, w <= 0.3, w > 0.1, w == 0.3, x > 0, ~(x >= 1), y > 0, y <= 0),
+        *(w < 0.3, w >= 0.3, w <= 0.2, w > 0.1, w == 0.3, x > 0, ~(x >= 1), y > 0, y <= 0),
         (y.do(x=0) < 0.5) & (x == 1) & y.do(x=0).between(0.1, 2) & (x.do(x=0) < 1),
         w.do(x=-3) < -0.2,  # where y is NaN
     ],

@@ -84,7 +84,7 @@ def test_a_conditioner_keeps_to_its_masks(reduction):
         np.asarray(slopes[:, :, 0, ..., 0] != 0).any(axis=1)
         for slopes in jax.jit(jax.jacfwd(run, (0, 1)))(context.entries, x)
     )
-    allowed = context.allowed[..., 0].swapaxes(0, 1) & context.present
+    allowed = context.allowed[..., 0].swapaxes(0, 1) & context.present[:, :1]
     if reduction != "wsum":  # whose weights see every parameter
         np.testing.assert_array_equal(by_x, visible)
     if reduction == "sum":  # attention sees every entry
