@@ -1,5 +1,6 @@
 """Input checks that every layer shares."""
 
+import numbers
 from collections.abc import Iterable
 
 import jax
@@ -23,6 +24,12 @@ def check_share(name: str, value: ArrayLike) -> None:
     """Refuses a value outside [0, 1]."""
     if not is_traced(value) and not np.all(np.greater_equal(value, 0) & np.less_equal(value, 1)):
         raise ValueError(f"{name} must be between 0 and 1; got {value}")
+
+
+def check_positive(name: str, value: object) -> None:
+    """Refuses anything but a finite number above 0."""
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < np.inf:
+        raise ValueError(f"{name} must be a positive number; got {value!r}")
 
 
 def check_finite(name: str, values: ArrayLike) -> None:

@@ -14,6 +14,7 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 from pathlib import Path
 
 import jax
@@ -55,11 +56,15 @@ def save(proposal: TrainedProposal, path: str | os.PathLike[str], /) -> None:
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: there is no folder {target.parent}")
-    if target.is_dir():
-        raise IsADirectoryError(f"cannot save to {path}: it is a folder")
+    if target.is_dir() or os.fspath(path).endswith(os.sep):
+        raise IsADirectoryError(f"cannot save to {path}: it names a folder")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot save to {path}: it is not a regular file")
     scratch = target.with_name(f".cfjax-{secrets.token_hex(8)}.unfinished")
     try:
         with scratch.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, scratch)
             file.write(safetensors.numpy.save(arrays, {"cfjax": json.dumps(header)}))
             file.flush()
             os.fsync(file.fileno())

@@ -69,6 +69,12 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
 
 
+def test_a_private_file_stays_private(tmp_path):
+    (tmp_path / "file").touch(0o600)
+    cfjax.save(cfjax.load(FILE), tmp_path / "file")
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o600
+
+
 def test_transposed_arrays_are_saved_as_they_read(tmp_path):
     proposal = cfjax.load(FILE)
     cfjax.save(jax.tree.map(np.asfortranarray, proposal), tmp_path / "file")
@@ -80,6 +86,11 @@ def test_bad_paths_and_objects_are_refused(tmp_path):
         cfjax.save(tmp_path / "file", cfjax.load(FILE))
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         cfjax.save(cfjax.load(FILE), tmp_path / "absent" / "file")
+    with pytest.raises(IsADirectoryError, match="names a folder"):
+        cfjax.save(cfjax.load(FILE), f"{tmp_path}/absent/")
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="not a regular file"):
+        cfjax.save(cfjax.load(FILE), tmp_path / "pipe")
     with pytest.raises(IsADirectoryError):
         cfjax.load(tmp_path)
     with pytest.raises(FileNotFoundError, match="absent"):

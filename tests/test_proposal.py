@@ -105,14 +105,14 @@ def test_evidence_is_drawn_from_the_proposal(key, proposal, ask):
 
 
 def test_other_queries_fall_back_and_say_so(ask):
-    estimate = ask([(a == 0) | (a == 1), a + 0 > 0, a == "yes"])
-    assert_right(estimate, [1, 0.3, 0.3])
-    assert estimate.method.tolist() == ["exact", "exact", "learned"]
+    estimate = ask([(a == 0) | (a == 1), a + 0 > 0, a == "yes", a == "no"])
+    assert_right(estimate, [1, 0.3, 0.3, 0.7])
+    assert estimate.method.tolist() == ["exact", "exact", "learned", "learned"]
     assert [caveat.split(" with ")[1][:12] for caveat in estimate.caveats] == [
         "a union or !",
         "a comparison",
     ]
-    assert "1 of 3 queries" in repr(estimate)
+    assert "1 of 4 queries" in repr(estimate)
 
 
 def test_an_unfamiliar_event_falls_back_or_is_flagged(ask):
@@ -130,7 +130,7 @@ def test_an_unfamiliar_event_falls_back_or_is_flagged(ask):
         (y.do(a=0) > y, None, "not of one variable with a number"),
         ((y > 0) & (y.do(a=0) > 0) & (y.do(a=1) > 0), None, "more than the proposal's 2 worlds"),
         (y.do(x=x.do(a=1)) > 0, None, "not a number"),
-        (y > 0, x == 1, "exact evidence"),
+        (y > 0, x == 1, "== on a continuous quantity"),
         (a != 1, None, "union or !="),
     ],
 )
@@ -169,5 +169,11 @@ def test_bad_arguments_are_refused(key, ask):
     for name, value in (("worlds", 0), ("tolerance", 0), ("tolerance", np.nan)):
         with pytest.raises(ValueError, match=f"{name} must be"):
             cfjax.fit_proposal(key, MODEL, **{name: value})
+    with pytest.raises(TypeError, match=r"training must be a cfjax.nn.Training; got 500"):
+        cfjax.fit_proposal(key, MODEL, training=500)
+    with pytest.raises(TypeError, match="process must be like"):
+        exom.fit_published(key, MODEL, 3)
+    with pytest.raises(ValueError, match="tolerance must be"):
+        exom.sample_boxes(key, MODEL, exom.Bernoulli(2), 8, -1.0)
     with pytest.raises(ValueError, match="no noise that a proposal can steer"):
         cfjax.fit_proposal(key, SCM({}, {"x": lambda: 1.0}))

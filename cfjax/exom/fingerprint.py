@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax.exom import walk
+from cfjax.inference.template import Template, template
 from cfjax.scm import SCM, boxes
+from cfjax.scm.model import Values
 
 Fingerprint = dict[str, jax.Array]
-_UNITS = 128
+_UNITS, _REACH, _NUDGE = 256, 5.0, 1e-5
 
 
 def signature(model: SCM) -> str:
@@ -25,10 +28,29 @@ def signature(model: SCM) -> str:
 
 
 def take(model: SCM) -> Fingerprint:
-    """Units, with the densities and the outcomes that the model gives them."""
-    noise = jax.jit(model._sample_noise, static_argnums=1)(jax.random.key(0), (_UNITS,))
-    stored = {f"noise_{index}": noise[name] for index, name in enumerate(sorted(noise))}
-    return stored | {"outputs": _outputs(model, list(stored.values()))}
+    """Units, the densities and outcomes that the model gives them, and what rounding may change."""
+    noise = _units(template(model, 1))
+    stored = [np.asarray(noise[name]) for name in sorted(noise)]
+    nudged = [
+        x if model.noise[name].is_discrete else x * (1 - _NUDGE)
+        for name, x in zip(sorted(noise), stored, strict=True)
+    ]
+    outputs, moved = (_outputs(model, x) for x in (stored, nudged))
+    named = {f"noise_{index}": jnp.asarray(x) for index, x in enumerate(stored)}
+    return named | {"outputs": outputs, "slack": abs(moved - outputs)}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _units(form: Template) -> Values:
+    """In every other unit, half of the coordinates range far and wide, to reach rare regimes."""
+    space, keys = form.space, jax.random.split(jax.random.key(0), 2 + _UNITS)
+    shape = (_UNITS, len(space.coordinates))
+    ordinary = jax.vmap(functools.partial(walk.locate, space))(jax.random.normal(keys[0], shape))
+    reach = np.array([1 if walk.levels(space, i) else _REACH for i in range(shape[1])])
+    places, coins = jax.random.uniform(keys[1], (2, *shape), minval=-1)
+    wide = (coins > 0) & (np.arange(_UNITS) % 2 == 0)[:, None]
+    positions = jnp.where(wide, reach * places, ordinary)
+    return jax.vmap(functools.partial(walk.noise, space))(keys[2:], positions)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -51,7 +73,9 @@ def check(model: SCM, expected: str, stored: Fingerprint) -> None:
     noise = [stored[f"noise_{index}"] for index in range(len(model.noise))]
     old, new = np.asarray(stored["outputs"]), np.asarray(_outputs(model, noise))
     typical = np.median(abs(np.nan_to_num(old)), axis=0)
-    differs = ~np.isclose(new, old, 1e-4, 1e-4 * typical + 1e-30, equal_nan=True).all(axis=0)
+    slack = np.asarray(stored["slack"])
+    same = np.isclose(new, old, 1e-4, 1e-4 * typical + np.nan_to_num(slack) + 1e-30, equal_nan=True)
+    differs = ~(same | ~(slack < 1e25)).all(axis=0)  # overflow depends on the precision
     if differs.any():
         parts = [f"the law of {name!r}" for name in sorted(model.noise)]
         parts += [f"the equation for {model.variables[i]!r}" for i in boxes.owners(model)]

@@ -27,7 +27,7 @@ def fit_proposal(
     *,
     worlds: int = 3,
     tolerance: float = 0.01,
-    training: Training = TRAINING,
+    training: Training | None = None,
     progress: str | None = None,
     callback: Callback | None = None,
 ) -> TrainedProposal:
@@ -41,14 +41,15 @@ def fit_proposal(
         model: The model. The proposal refuses any other.
         worlds: The most worlds in a query. The factual world counts, where a query uses it.
         tolerance: The half-width of the thinnest boxes to expect, as in `y.near(v, tolerance)`.
-        training: How the network is trained.
+        training: How the network is trained. By default, for 2,000 steps.
         progress: The label of a progress bar.
         callback: Called from time to time with the steps and the proposal so far.
 
     Returns:
         What `probability` and `expectation` take as `proposal=`, and `save` can write.
     """
-    trained.check_arguments(key, model, tolerance)
+    training = TRAINING if training is None else training
+    trained.check_arguments(key, model, tolerance, training)
     check_count("worlds", worlds)
     design, form = Truncated(int(worlds), float(tolerance)), template(model, int(worlds))
     if not form.space.coordinates:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
-from cfjax.exom import features, guide, heads, walk
+from cfjax.exom import features, guide, heads, scouts, walk
 from cfjax.exom.features import Ranges
 from cfjax.inference import normal
 from cfjax.inference.learned import Draws
@@ -153,31 +153,43 @@ class Network(nn.Module):
         ranges = Ranges(**self.get_variable("model", "ranges"))
         guides, (enforcers, steer) = guide.find(form, box), walk.duties(form, box)
         worlds, summary = features.of_worlds(form, box, ranges), features.of_guides(guides, steer)
-        context, (key, other) = self._context(worlds[None], summary[None]), jax.random.split(key)
-        normals, choosers = jax.random.normal(key, (2, size, num_samples))
-        choosers, keys = normal.cdf(choosers), jax.random.split(other, num_samples)
+        context, keys = self._context(worlds[None], summary[None]), jax.random.split(key, 3)
+        party = scouts.Scouts.send(keys[2], steer)
+        count, own, rest = num_samples + len(party.plain), np.s_[:num_samples], np.s_[num_samples:]
+        normals, choosers = jax.random.normal(keys[0], (2, size, count))
+        choosers, keys = normal.cdf(choosers), jax.random.split(keys[1], count)
 
         def choose(
             state: tuple, index: jax.Array, positions: jax.Array, allowed: jax.Array
         ) -> tuple:
-            surprises, log_ratios = state
+            surprises, log_ratios, scouted = state
             anchors = guides.anchors(index, positions)
             choice = Choice(
                 features.of_units(anchors, surprises, allowed), anchors, allowed, steer[index]
             )
             law = self._law(index, context[index], positions, choice)
             x, lengths = law.draw(normals[index], choosers[index])
-            drawn = jnp.where(jnp.isfinite(x), x, 0)  # or else nothing was allowed
+            far, diverted, theirs = party.divert(
+                index, allowed[..., rest], normals[index, rest], x[rest]
+            )
+            x = jnp.hstack([x[own], far])
+            ours, drawn = -law.log_ratio(x), jnp.where(jnp.isfinite(x), x, 0)  # if nothing fits
             surprises += features.surprise(anchors, drawn)
-            return (surprises, log_ratios - law.log_ratio(x)), drawn, lengths
+            scouted += jnp.where(diverted, theirs, ours[rest])
+            return (surprises, log_ratios + ours, scouted), drawn, lengths[own]
 
-        start = jnp.zeros((guide.COUNT, num_samples)), jnp.zeros(num_samples)
-        positions, (_, log_ratios), lengths = walk.walk(form, box, enforcers, keys, choose, start)
+        start = jnp.zeros((guide.COUNT, count)), jnp.zeros(count), jnp.zeros(len(party.plain))
+        positions, (_, log_ratios, scouted), lengths = walk.walk(
+            form, box, enforcers, keys, choose, start
+        )
         log_ratios = jnp.where(jnp.isfinite(log_ratios), log_ratios, -jnp.inf)
         noise = jax.vmap(functools.partial(walk.noise, space), (0, 1))(keys, positions)
+        weights = jnp.where(form.holds(noise, box), log_ratios, -jnp.inf)
+        missed = scouts.missed(weights[own], weights[rest], scouted, steer.sum())
         errors = jax.vmap(functools.partial(walk.error, space), 1)(
-            positions, jnp.vstack(list(lengths.values()))
+            positions[:, own], jnp.vstack(list(lengths.values()))
         )
-        radius = (positions**2 @ jax.nn.softmax(log_ratios)).sum()
+        radius = (positions[:, own] ** 2 @ jax.nn.softmax(log_ratios[own])).sum()
         usual = (radius < stats.chi2.isf(_UNUSUAL, size)) & ranges.contain(form.program.model, box)
-        return Draws(noise, log_ratios, errors, usual | ~steer.any())
+        noise = {name: x[own] for name, x in noise.items()}
+        return Draws(noise, log_ratios[own], errors, usual | ~steer.any(), missed)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cfjax._checks import check_choice, check_count, check_key, check_share
+from cfjax._checks import check_choice, check_count, check_key, check_positive, check_share
 from cfjax.scm import SCM, Box, boxes
 from cfjax.scm.model import Values
 
@@ -33,6 +33,12 @@ class Process(Protocol):
 
     def __call__(self, key: jax.Array, model: SCM, count: int) -> Pattern:
         """Independent patterns."""
+
+
+def check_process(process: Process) -> None:
+    """Refuses a number of worlds, say, in place of a process."""
+    if not (callable(process) and isinstance(getattr(process, "worlds", None), int | np.integer)):
+        raise TypeError(f"process must be like cfjax.exom.Bernoulli(worlds=3); got {process!r}")
 
 
 def observational(key: jax.Array, model: SCM, *shape: int) -> jax.Array:
@@ -132,5 +138,7 @@ def outcome_boxes(model: SCM, noise: Values, pattern: Pattern) -> Box:
 def sample_boxes(key: jax.Array, model: SCM, process: Process, count: int, tolerance: float) -> Box:
     """The paper's events: a random unit's outcomes, each to within `tolerance`."""
     check_key(key)
+    check_process(process)
     check_count("count", count)
+    check_positive("tolerance", tolerance)
     return examples(key, model, process, count)[1].widen(tolerance)

@@ -180,14 +180,15 @@ def fit_published(
         progress: The label of a progress bar.
         callback: Called from time to time with the steps and the proposal so far.
     """
-    trained.check_arguments(key, model, tolerance)
     check_choice("objective", objective, TRAINING)
+    training = TRAINING[objective] if training is None else training
+    trained.check_arguments(key, model, tolerance, training)
+    processes.check_process(process)
     for name, law in model.noise.items():
         if law.is_discrete:
             raise ValueError(f"the published proposal needs continuous noise; {name!r} is discrete")
     design = Published(process.worlds, density, mask, reduction, width)
     network = Network(design, model, process, objective, tolerance)
     template(model, design.worlds)  # it cannot be built under `jit`
-    training = training or TRAINING[objective]
     rows = (jnp.zeros(training.batch_size),)
     return trained.fit(key, model, design, network, training, (rows, rows), progress, callback)

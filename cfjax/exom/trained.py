@@ -1,7 +1,5 @@
 """A trained proposal: the design of its network, the weights, and the model's fingerprint."""
 
-import math
-import numbers
 from collections.abc import Callable
 from typing import Protocol
 
@@ -9,7 +7,7 @@ import flax.linen as nn
 import jax
 from flax import struct
 
-from cfjax._checks import check_key, is_traced
+from cfjax._checks import check_key, check_positive, is_traced
 from cfjax.exom import fingerprint
 from cfjax.exom.fingerprint import Fingerprint
 from cfjax.inference.learned import Draws
@@ -55,15 +53,16 @@ class TrainedProposal:
 Callback = Callable[[int, TrainedProposal], None]
 
 
-def check_arguments(key: jax.Array, model: SCM, tolerance: float) -> None:
+def check_arguments(key: jax.Array, model: SCM, tolerance: float, training: Training) -> None:
     """What both ways of fitting need."""
     if not isinstance(model, SCM):
         raise TypeError(f"the arguments start with a key and a model; got {model!r} as the model")
     check_key(key)
     if is_traced(key) or key.shape:
         raise ValueError("a proposal is fitted with one key, outside jit and vmap")
-    if not isinstance(tolerance, numbers.Real) or not 0 < tolerance < math.inf:
-        raise ValueError(f"tolerance must be a positive number; got {tolerance!r}")
+    check_positive("tolerance", tolerance)
+    if not isinstance(training, Training):
+        raise TypeError(f"training must be a cfjax.nn.Training; got {training!r}")
 
 
 def fit(

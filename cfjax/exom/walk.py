@@ -91,7 +91,7 @@ def locate(space: Space, normals: jax.Array) -> jax.Array:
     for index, z in enumerate(normals):
         if count := levels(space, index):
             positions[index] = position_of((space.marginal(index).edges < z).sum(), count)  # type: ignore[union-attr]
-    return jnp.stack(positions)
+    return jnp.array(positions)
 
 
 def _point(space: Space, key: jax.Array, positions: jax.Array) -> Values:

@@ -11,11 +11,12 @@ from cfjax.inference import tally
 from cfjax.inference.batch import Batch
 from cfjax.inference.outcome import Outcome, judge
 from cfjax.inference.tally import Summary, Tally
+from cfjax.inference.verdict import MOST_MISSED
 from cfjax.scm import SCM, Box
 from cfjax.scm.model import Values
 from cfjax.scm.program import Constants, Program
 
-UNFAMILIAR = "the proposal did not meet the event, or was trained on none like it"
+UNFAMILIAR = "the proposal missed part or all of the event, or was trained on none like it"
 _CHUNK = 1000
 
 
@@ -27,12 +28,14 @@ class Draws(NamedTuple):
         log_ratios: For each unit, the log of the model's density over the proposal's.
         error: The relative error of each ratio, where that is more than rounding.
         familiar: False if the proposal has reason to think that it covers the event badly.
+        missed: Its estimate of the event's mass where no draw is expected, as a share of the rest.
     """
 
     noise: Values
     log_ratios: jax.Array
     error: jax.Array | float = 0.0
     familiar: jax.Array | bool = True
+    missed: jax.Array | float = 0.0
 
 
 @runtime_checkable
@@ -89,17 +92,19 @@ def summarise(
     proposal: Proposal, batch: Batch, event: int, draws: int
 ) -> tuple[Summary, np.ndarray]:
     """Draws for an event's boxes, and says which were familiar. Running the model decides a hit."""
-    program, familiar = batch.program, np.zeros(len(batch.keys), bool)
+    program, reports = batch.program, []
 
     def chunk(index: int, live: int, origin: np.ndarray) -> Tally:
         units = draw(program.model, proposal, batch.keys, batch.boxes[event], index)
         judged = _judge(program, event, units.noise, batch.constants)
         counted = _count(*judged, units._replace(noise={}), live, origin)
-        familiar[np.asarray(units.familiar)] = True
+        reports.append((units.familiar, units.missed))
         return counted
 
     total = tally.accumulate(chunk, draws, _CHUNK, batch.origin())
     if np.isnan(total.shift).any():
         raise ValueError(f"{type(proposal).__name__} gave a log ratio that is NaN")
-    summary = tally.summarise([total], draws)
+    votes, missed = np.mean(reports, axis=0)
+    summary = tally.summarise([total], draws)._replace(missed=missed)
+    familiar = (votes >= 0.5) & (missed <= MOST_MISSED)
     return summary, (familiar & (summary.hit_rate > 0)) | (summary.culprit >= 0)

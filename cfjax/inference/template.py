@@ -150,7 +150,7 @@ def read(form: Template, bound: Bound, event: int, shape: tuple[int, ...]) -> Bo
         kind = model._type(name)
         scalar = np.flatnonzero(owners == model.variables.index(name)).reshape(kind.shape)[i]
         if op == "==" and form.smooth[scalar]:
-            return "exact evidence"
+            return "== on a continuous quantity"
         limit, where = number(right, j), np.s_[:, worlds[world], scalar]
         if op == "<":
             ties = kind.dtype.kind == "f" and not form.smooth[scalar]

@@ -14,7 +14,7 @@ from cfjax.scm.program import Program
 LEAST_ESS = 50
 _LEAST_SUPPORT = 15  # draws that a variance must rest on
 _MOST_ROUNDING = 0.01
-_MOST_MISSED = 0.01
+MOST_MISSED = 0.01
 _FEW = f"too few hits: they are worth under {LEAST_ESS} draws"
 _HEAVY = "heavy-tailed weights: a few draws carry the variance"
 
@@ -75,7 +75,7 @@ def _check(answers: Answers, s: Summary, rounding: np.ndarray) -> None:
     )
     answers.flag(s.ess < LEAST_ESS, _FEW)
     answers.flag(
-        np.greater(s.missed, _MOST_MISSED),
+        np.greater(s.missed, MOST_MISSED),
         "the event has pieces that the draws missed: write it as a union of its pieces",
     )
     answers.flag(s.support < _LEAST_SUPPORT, _HEAVY)
