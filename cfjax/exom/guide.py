@@ -6,7 +6,7 @@ bounds one at a time by matching moments, and repeat from the result.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -112,8 +112,8 @@ def _find(form: Template, box: Box, start: jax.Array) -> Guide:
 
     def improve(_: int, state: _State) -> _State:
         offsets, slopes = (x[rows][order] for x in _linearise(form, box, state[0]))
-        bounds: Any = offsets, slopes, low[order], high[order]
-        (mean, root), _ = jax.lax.scan(_absorb, prior, bounds)
+        bounds = offsets, slopes, low[order], high[order]
+        mean, root = jax.lax.scan(_absorb, prior, bounds)[0]
         step = mean - state[0]
         return state[0] + step / jnp.maximum(1, abs(step).max() / _LONGEST), root
 
