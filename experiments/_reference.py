@@ -31,6 +31,7 @@ class Estimates(NamedTuple):
     stderr: np.ndarray
     ess: np.ndarray
     hit_rate: np.ndarray
+    reliable: np.ndarray
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -55,7 +56,9 @@ def rejection(key: jax.Array, model: SCM, boxes: Box, draws: int) -> Estimates:
     noise = jax.device_get(model._sample_noise(key, (draws,)))
     hits = _total(template(model, boxes.low.shape[1]), noise, np.ones(draws), boxes)
     rate = hits / draws
-    return Estimates(rate, np.sqrt(rate * (1 - rate) / draws), hits, rate)
+    return Estimates(
+        rate, np.sqrt(rate * (1 - rate) / draws), hits, rate, hits >= verdict.LEAST_ESS
+    )
 
 
 def reference(key: jax.Array, name: str, boxes: Box, draws: int) -> tuple[np.ndarray, np.ndarray]:

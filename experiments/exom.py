@@ -24,6 +24,8 @@ from experiments._flags import flag
 from experiments._proposals import FAILURE, TOLERANCE, Run
 from experiments._reference import Estimates
 
+_WRONG = 4  # standard errors
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -70,10 +72,11 @@ def _measure(settings: Settings, run: Run, boxes: Box) -> tuple[Estimates, dict,
 
 
 def grade(events: pd.DataFrame) -> dict[str, float]:
-    """The paper's three metrics, and three of accuracy. An event with no hit has no interval."""
+    """The paper's three metrics, and five of accuracy. An event with no hit has no interval."""
     failed, known = events["hit_rate"] <= FAILURE, events[events["reference"] > 0]
     ratios, errors = known["value"] / known["reference"], known["value"] - known["reference"]
-    covered = errors.abs() <= Z95 * np.hypot(known["stderr"], known["reference_stderr"])
+    stderrs = np.hypot(known["stderr"], known["reference_stderr"])
+    covered = errors.abs() <= Z95 * stderrs
     return {
         "esp": events["hit_rate"].mean(),
         "fr": failed.mean(),
@@ -81,6 +84,8 @@ def grade(events: pd.DataFrame) -> dict[str, float]:
         "ratio": ratios.median(),
         "rel_error": (ratios - 1).abs().median(),
         "coverage": (covered & (known["hit_rate"] > 0)).mean(),
+        "reliable": events["reliable"].mean(),
+        "wrong": (known["reliable"] & (errors.abs() > _WRONG * stderrs)).mean(),
     }
 
 

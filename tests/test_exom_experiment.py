@@ -37,8 +37,10 @@ def test_the_metrics_are_the_papers():
         (0, 0, 0, 9, 2, 0),
         (0.5, 200, 1, 0, 0, 0),
     ]
-    assert experiment.grade(pd.DataFrame(rows, columns=columns)) == pytest.approx(
+    events = pd.DataFrame(rows, columns=columns).assign(reliable=[True, True, False, True])
+    assert experiment.grade(events) == pytest.approx(
         {"esp": 1.41 / 4, "fr": 0.5, "ess": 500, "ratio": 0.5, "rel_error": 0.5, "coverage": 1 / 3}
+        | {"reliable": 0.75, "wrong": 1 / 3}
     )
 
 

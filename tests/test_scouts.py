@@ -7,6 +7,7 @@ import pytest
 from scipy.stats import norm
 
 import cfjax
+from cfjax.exom import fingerprint, scouts
 from cfjax.inference.learned import UNFAMILIAR
 from cfjax.nn import Training
 from tests.helpers import assert_right
@@ -42,6 +43,21 @@ def test_no_answer_is_reliable_without_the_rare_cause(key, proposal, world, chan
     assert_right(estimate[:16], (1 - chance) / 2 + chance * norm.sf(-5))
     assert not estimate.reliable[16:].any()  # the cause has over half of these events
     assert np.mean(estimate.reason[16:] == UNFAMILIAR) > 0.9
+
+
+def test_a_large_find_is_not_capped_before_chunks_are_averaged():
+    drawn, found = np.zeros(1000), np.array([np.log(500), -np.inf])
+    assert scouts.missed(drawn, found, found, 1) == pytest.approx(250)
+
+
+def test_the_same_model_is_known_in_another_precision():
+    model = cfjax.SCM({"u": dist.Normal(0, 3)}, {"x": lambda u: 1 / (1 - jax.nn.sigmoid(u))})
+    other = cfjax.SCM({"u": dist.Normal(0, 3)}, {"x": lambda u: 1 / (1 - jax.nn.sigmoid(-u))})
+    identity = fingerprint.signature(model), fingerprint.take(model)
+    with jax.enable_x64():
+        fingerprint.check(model, *identity)
+        with pytest.raises(ValueError, match="the equation for 'x' differs"):
+            fingerprint.check(other, *identity)
 
 
 def test_a_model_that_differs_only_in_a_rare_regime_is_refused(proposal):

@@ -37,7 +37,8 @@ def take(model: SCM) -> Fingerprint:
     ]
     outputs, moved = (_outputs(model, x) for x in (stored, nudged))
     named = {f"noise_{index}": jnp.asarray(x) for index, x in enumerate(stored)}
-    return named | {"outputs": outputs, "slack": abs(moved - outputs)}
+    bits = jnp.array(jnp.finfo(jnp.result_type(float)).bits)
+    return named | {"outputs": outputs, "slack": abs(moved - outputs), "bits": bits}
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -75,7 +76,11 @@ def check(model: SCM, expected: str, stored: Fingerprint) -> None:
     typical = np.median(abs(np.nan_to_num(old)), axis=0)
     slack = np.asarray(stored["slack"])
     same = np.isclose(new, old, 1e-4, 1e-4 * typical + np.nan_to_num(slack) + 1e-30, equal_nan=True)
-    differs = ~(same | ~(slack < 1e25)).all(axis=0)  # overflow depends on the precision
+    same |= ~(slack < 1e25)  # at the edge of a support, or of overflow
+    if stored["bits"] == jnp.finfo(jnp.result_type(float)).bits:
+        differs = ~same.all(axis=0)
+    else:  # single precision loses all digits on some units, above all on the wide ones
+        differs = same[1::2].mean(axis=0) < 0.75
     if differs.any():
         parts = [f"the law of {name!r}" for name in sorted(model.noise)]
         parts += [f"the equation for {model.variables[i]!r}" for i in boxes.owners(model)]

@@ -155,7 +155,7 @@ class Network(nn.Module):
         worlds, summary = features.of_worlds(form, box, ranges), features.of_guides(guides, steer)
         context, keys = self._context(worlds[None], summary[None]), jax.random.split(key, 3)
         party = scouts.Scouts.send(keys[2], steer)
-        count, own, rest = num_samples + len(party.plain), np.s_[:num_samples], np.s_[num_samples:]
+        count, own, rest = num_samples + len(party.places), np.s_[:num_samples], np.s_[num_samples:]
         normals, choosers = jax.random.normal(keys[0], (2, size, count))
         choosers, keys = normal.cdf(choosers), jax.random.split(keys[1], count)
 
@@ -178,7 +178,7 @@ class Network(nn.Module):
             scouted += jnp.where(diverted, theirs, ours[rest])
             return (surprises, log_ratios + ours, scouted), drawn, lengths[own]
 
-        start = jnp.zeros((guide.COUNT, count)), jnp.zeros(count), jnp.zeros(len(party.plain))
+        start = jnp.zeros((guide.COUNT, count)), jnp.zeros(count), jnp.zeros(len(party.places))
         positions, (_, log_ratios, scouted), lengths = walk.walk(
             form, box, enforcers, keys, choose, start
         )

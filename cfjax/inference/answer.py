@@ -24,7 +24,7 @@ from cfjax.scm.query import as_event
 Method = Literal["auto", "exact", "rejection", "importance", "learned"]
 Given = Event | Sequence[Event | None] | None
 _COMMON, _ENOUGH = 0.05, 1000  # rejection is chosen at this hit rate, if it gives this many hits
-_UNTRAINED = "an event unlike those in its training"
+_UNTRAINED = "an event that its draws do not cover, or unlike those in its training"
 
 
 class _Options(NamedTuple):

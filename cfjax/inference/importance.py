@@ -54,6 +54,7 @@ def answer(batch: Batch, draws: int, proposal: Proposal | None = None) -> Answer
         answers = verdict.share(method, program, given.summary)
     if program.joint is not None and (rare := answers.value < _RARE).any():
         joint = run(1, program.joint)
+        method = method if program.joint in batch.boxes else "importance"
         ratios = verdict.mass(method, program, joint.summary, given.summary, joint.plain_draws)
         joint.flag(ratios).flag(
             ((answers.ess >= verdict.LEAST_ESS) | (ratios.value > _RARE))

@@ -105,6 +105,6 @@ def summarise(
     if np.isnan(total.shift).any():
         raise ValueError(f"{type(proposal).__name__} gave a log ratio that is NaN")
     votes, missed = np.mean(reports, axis=0)
-    summary = tally.summarise([total], draws)._replace(missed=missed)
+    summary = tally.summarise([total], draws)._replace(missed=np.minimum(missed, 1))
     familiar = (votes >= 0.5) & (missed <= MOST_MISSED)
     return summary, (familiar & (summary.hit_rate > 0)) | (summary.culprit >= 0)

@@ -63,6 +63,11 @@ class Answers:
             array[rows] = getattr(other, name)[: len(rows)]
 
 
+def _eps() -> float:
+    """`finfo(float)` alone is double precision's, whatever JAX computes in."""
+    return float(jnp.finfo(jnp.result_type(float)).eps)
+
+
 def _check(answers: Answers, s: Summary, rounding: np.ndarray) -> None:
     """The checks on the weights, which every sampled answer needs."""
     answers.flag(
@@ -90,7 +95,7 @@ def _no_hits(answers: Answers, where: np.ndarray, draws: np.ndarray | float) -> 
 def share(method: str, program: Program, s: Summary) -> Answers:
     """The probability of an event, among draws from the evidence."""
     # A draw in n may behave in a way that none of n has shown, and a sampler has finite bits.
-    unseen = np.hypot(s.mean / s.ess, float(jnp.finfo(float).eps))
+    unseen = np.hypot(s.mean / s.ess, _eps())
     slips = s.close / CLOSE
     bias = slips + s.error * s.deviation + s.missed
     stderr = np.sqrt(s.mean_error**2 + unseen**2 + bias**2)
@@ -104,7 +109,7 @@ def share(method: str, program: Program, s: Summary) -> Answers:
 
 def mean(method: str, program: Program, s: Summary, missed: np.ndarray) -> Answers:
     """The mean of a quantity, among draws from the evidence. Rarer units add about `missed`."""
-    rounding = np.hypot(s.rounding, float(jnp.finfo(float).eps) * s.mean)
+    rounding = np.hypot(s.rounding, _eps() * s.mean)
     bias = (s.close / CLOSE + s.error + s.missed) * s.deviation
     stderr = np.sqrt(s.mean_error**2 + rounding**2 + bias**2)
     answers = Answers.of(method, s.mean, np.hypot(stderr, missed), s.ess, s.hit_rate)
@@ -139,7 +144,7 @@ def mass(
     if given is not None:
         log_value = log_expit(log_value - given.log_mass - np.log1p(-given.mean))
         variance += (given.mean_error / (1 - given.mean)) ** 2
-    eps, roundings = float(jnp.finfo(float).eps), []
+    eps, roundings = _eps(), []
     runs = [joint] if given is None else [joint, given]
     for s in runs:
         roundings.append(s.close / CLOSE + s.error + eps * (2 + abs(s.log_mass)))
