@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -10,6 +11,14 @@ def pytest_configure():
     if jax.__version_info__ < (0, 11):
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has one core
+    gc.set_threshold(100_000, 50, 100)  # tracing makes millions of objects that stay alive
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that the workers finish together."""
+    slow = ("docs", "importance", "generator_accuracy", "simulations", "proposal", "main_job")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

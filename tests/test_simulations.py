@@ -9,9 +9,12 @@ import pytest
 
 from cfjax.datasets import published, semisynthetic
 from cfjax.fairness.estimation_error import ORACLE, PANELS
+from cfjax.generators import CVAE
 from cfjax.nn import Training
 from experiments import estimation_error
 from tests.helpers import assert_mean
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
 @functools.cache
@@ -63,11 +66,12 @@ def test_a_resampled_pair_shares_only_its_latent(dataset):
         np.testing.assert_allclose(changes(simulation)[:, -2:].mean(axis=0), 2, atol=0.4)
 
 
-@pytest.mark.usefixtures("unoptimised")
 def test_every_estimate_costs_cfr_its_fairness(tmp_path, monkeypatch):
     true = truth("law", "shared")
     small = true._replace(simulation=jax.tree.map(lambda leaf: leaf[:2000], true.simulation))
     monkeypatch.setattr(estimation_error, "make_truth", lambda *args, **kwargs: small)
+    brief = functools.partial(CVAE, training=Training(epochs=2))
+    monkeypatch.setattr("cfjax.fairness.estimation_error.CVAE", brief)
     estimation_error.main(estimation_error.Settings(("law",), seeds=1, out=str(tmp_path)))
     results = pd.read_csv(tmp_path / "results.csv")
     effects = results[results["method"] == "cfr"].set_index("generator")["te"]
