@@ -21,18 +21,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in slow)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    """Workers and subprocesses share one fresh cache."""
-    root = tmp_path_factory.getbasetemp()
-    folder = str((root.parent if root.name.startswith("popen") else root) / "compilations")
-    jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
-        yield
-
-
 @pytest.fixture
 def key():
     return jax.random.key(0)

@@ -24,7 +24,10 @@ def site(tmp_path_factory):
 
 
 def python(site, folder, *args):
-    environment = os.environ | {"PYTHONPATH": str(site)}
+    environment = os.environ | {
+        "PYTHONPATH": str(site),
+        "JAX_COMPILATION_CACHE_DIR": str(site / "compilations"),
+    }
     options = {"capture_output": True, "text": True, "timeout": 900, "check": False}
     return subprocess.run([sys.executable, *args], cwd=folder, env=environment, **options)
 
