@@ -5,14 +5,19 @@ import jax
 import pytest
 
 
-def pytest_configure():
+def pytest_configure(config):
     """Compiling is most of the suite's time, so it optimises less, unless `XLA_FLAGS` is set."""
     flags = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
     if jax.__version_info__ < (0, 11):
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
-    os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has one core
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     gc.set_threshold(100_000, 50, 100)  # tracing makes millions of objects that stay alive
+    if hasattr(config, "workerinput") and hasattr(os, "sched_setaffinity"):
+        # Workers share out the cores, so that their thread pools do not compete.
+        cores, workers = sorted(os.sched_getaffinity(0)), config.workerinput["workercount"]
+        place = int(config.workerinput["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[place::workers] or cores)
 
 
 def pytest_collection_modifyitems(items):
