@@ -153,11 +153,12 @@ def test_another_model_is_refused(key, proposal, model, message):
         cfjax.probability(key, model, x > 0, proposal=proposal)
 
 
-def test_a_saved_proposal_is_the_same(proposal, tmp_path):
+def test_a_saved_proposal_gives_the_same_answers(key, proposal, ask, tmp_path):
     cfjax.save(proposal, tmp_path / "proposal")
-    loaded = cfjax.load(tmp_path / "proposal")
+    loaded, events = cfjax.load(tmp_path / "proposal"), [y.near(1, 0.01), y.do(x=1) > 2]
     loaded.check(make())
     chex.assert_trees_all_equal(loaded, proposal)
+    np.testing.assert_array_equal(ask(events, proposal=loaded).value, ask(events).value)
 
 
 def test_bad_arguments_are_refused(key, ask):

@@ -9,7 +9,6 @@ import pytest
 
 from cfjax.datasets import published, semisynthetic
 from cfjax.fairness.estimation_error import ORACLE, PANELS
-from cfjax.generators import CVAE
 from cfjax.nn import Training
 from experiments import estimation_error
 from tests.helpers import assert_mean
@@ -70,8 +69,6 @@ def test_every_estimate_costs_cfr_its_fairness(tmp_path, monkeypatch):
     true = truth("law", "shared")
     small = true._replace(simulation=jax.tree.map(lambda leaf: leaf[:2000], true.simulation))
     monkeypatch.setattr(estimation_error, "make_truth", lambda *args, **kwargs: small)
-    brief = functools.partial(CVAE, training=Training(epochs=2))
-    monkeypatch.setattr("cfjax.fairness.estimation_error.CVAE", brief)
     estimation_error.main(estimation_error.Settings(("law",), seeds=1, out=str(tmp_path)))
     results = pd.read_csv(tmp_path / "results.csv")
     effects = results[results["method"] == "cfr"].set_index("generator")["te"]
