@@ -5,14 +5,24 @@ The public names are those listed here, and in the `__all__` of the packages lis
 
 from cfjax import datasets, effects, exom, fairness, generators, nn, scm, tables
 from cfjax.exom import fit_proposal
+from cfjax.fairness.auditing import Report, audit
+from cfjax.fairness.estimators import CDA, CFE, CFR, PCF
+from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.inference import Estimate, expectation, probability
 from cfjax.io import load, save
 from cfjax.scm import SCM, Var
 
 __all__ = [
+    "CDA",
+    "CFE",
+    "CFR",
+    "PCF",
     "SCM",
+    "CounterfactualGenerator",
     "Estimate",
+    "Report",
     "Var",
+    "audit",
     "datasets",
     "effects",
     "exom",

@@ -1,16 +1,14 @@
 """Reads absl flags into a frozen dataclass, and starts a binary."""
 
 import dataclasses
-import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, get_args, get_origin
 
-import jax
-import platformdirs
 from absl import app, flags, logging
 
 from cfjax._checks import check_choice
+from cfjax.cli import runtime
 from cfjax.nn import DivergenceError
 
 Settings = TypeVar("Settings")
@@ -82,11 +80,7 @@ def run(main: Callable[[Settings], None], settings: type[Settings]) -> None:
     def start(parsed: Settings) -> None:
         if not flags.FLAGS["verbosity"].present:
             logging.set_verbosity(logging.WARNING)
-        if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-            jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("cfjax"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-        if "JAX_DEFAULT_MATMUL_PRECISION" not in os.environ:
-            jax.config.update("jax_default_matmul_precision", "highest")  # accelerators round
+        runtime.configure()
         main(parsed)
 
     try:

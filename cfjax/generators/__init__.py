@@ -14,6 +14,8 @@ from cfjax.generators.operations import (
 )
 from cfjax.generators.registry import make
 from cfjax.generators.shift import Shift
+from cfjax.generators.transport import Transport
+from cfjax.generators.triangular import TriangularFlow
 
 __all__ = [
     "CVAE",
@@ -23,6 +25,8 @@ __all__ = [
     "Generator",
     "ILDFlow",
     "Shift",
+    "Transport",
+    "TriangularFlow",
     "abduct",
     "counterfactuals",
     "fit",

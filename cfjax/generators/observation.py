@@ -10,6 +10,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from cfjax.tables import Layout
@@ -101,6 +102,18 @@ def reconstruction_loss(
         return -x[..., span] * jax.nn.log_softmax(outputs[..., span])
 
     return _by_kind(layout, gaussian, bernoulli, categorical)
+
+
+def level_log_probability(layout: Layout, outputs: jax.Array, x: jax.Array) -> jax.Array:
+    """The log-probability of each flag and level in `x`, at its own coordinate.
+
+    Sums over columns are matrix products, which is far quicker to compile and to differentiate.
+    """
+    member = np.repeat(np.eye(len(layout.columns)), [c.size for c in layout.columns], axis=0)
+    outputs = jnp.clip(outputs, -40, 40)
+    odds, flag = jnp.exp(outputs), layout.mask("binary")
+    log_totals = jnp.log((odds + flag) @ member) @ member.T
+    return x * outputs - jnp.where(flag, 1, x) * log_totals
 
 
 def _gumbel(noise: jax.Array) -> jax.Array:

@@ -9,6 +9,8 @@ from cfjax.generators.dcevae import DCEVAE
 from cfjax.generators.ild_flow import ILDFlow
 from cfjax.generators.ild_vae import ILDVAE
 from cfjax.generators.shift import Shift
+from cfjax.generators.transport import Transport
+from cfjax.generators.triangular import TriangularFlow
 from cfjax.tables import Layout
 
 
@@ -23,14 +25,16 @@ GENERATORS: dict[str, Callable[[Layout, int], Generator]] = {
     "ild": _ild,
     "ild_flow": ILDFlow,
     "ild_vae": ILDVAE,
+    "transport": Transport,
+    "triangular": TriangularFlow,
 }
 
 
 def make(name: str, layout: Layout, num_groups: int = 2) -> Generator:
     """A generator with its default settings.
 
-    `name` is "shift", "cvae", "dcevae", "ild_flow", "ild_vae" or "ild", which is the flow if the
-    affected columns are continuous and the VAE otherwise.
+    `name` is "shift", "transport", "triangular", "cvae", "dcevae", "ild_flow", "ild_vae" or "ild",
+    which is the flow if the affected columns are continuous and the VAE otherwise.
     """
     check_choice("generator", name, GENERATORS)
     return GENERATORS[name](layout, num_groups)

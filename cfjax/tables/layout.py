@@ -22,6 +22,8 @@ class Column:
             is one-hot over its `levels`.
         levels: The labels of a categorical column.
         affected: False asserts that the sensitive attribute is no cause of this column.
+        edges: Cuts a continuous column into steps, such as counts or grades. Only the step is
+            observed, and a row lies at a uniform random place within it.
     """
 
     name: str
@@ -29,17 +31,29 @@ class Column:
     _: dataclasses.KW_ONLY
     levels: Sequence[str] = ()
     affected: bool = True
+    edges: Sequence[float] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "levels", tuple(self.levels))  # hashable, for jit
+        object.__setattr__(self, "edges", tuple(map(float, self.edges)))
         check_choice(f"the kind of column {self.name!r}", self.kind, get_args(Kind))
         if (self.kind == "categorical") != bool(self.levels):
             raise ValueError(f"column {self.name!r} must have levels if and only if categorical")
+        rising = len(self.edges) > 2 and np.all(np.diff(self.edges) > 0)
+        if self.edges and not (self.kind == "continuous" and rising):
+            raise ValueError(
+                f"column {self.name!r} must be continuous, with 3 or more rising edges"
+            )
 
     @property
     def size(self) -> int:
         """The number of coordinates that the column takes."""
         return len(self.levels) or 1
+
+    @property
+    def discrete(self) -> bool:
+        """Whether the column has levels or steps."""
+        return self.kind != "continuous" or bool(self.edges)
 
 
 @dataclasses.dataclass(frozen=True)

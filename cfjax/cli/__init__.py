@@ -1,0 +1,1 @@
+"""The `cfjax` command. Nothing here is public but the command itself."""

@@ -1,0 +1,79 @@
+"""The command's flags."""
+
+import argparse
+from pathlib import Path
+
+import cfjax
+from cfjax.generators.tabular.stages import METHODS
+
+_COMMANDS = {
+    "audit": ("measure a model's dependence on the attribute, and write a page", "audit.html"),
+    "counterfactual": ("write what each row would have been in a group", "counterfactual.csv"),
+    "predict": ("write each row with its fair prediction", "predictions.csv"),
+}
+_COLUMNS = {"metavar": "COLUMNS", "action": "append", "default": []}
+
+
+def parser() -> argparse.ArgumentParser:
+    """The parser of all three commands."""
+    top = argparse.ArgumentParser(prog="cfjax", description="Counterfactual fairness for tables.")
+    top.add_argument("--version", action="version", version=f"cfjax {cfjax.__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+    for name, (purpose, out) in _COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            description=f"{purpose.capitalize()}. COLUMNS are names with commas between them.",
+            allow_abbrev=False,
+        )
+        _add_task(command, name, out)
+        _add_generator(command.add_argument_group("the generator"))
+        _add_dialect(command.add_argument_group("reading a CSV file"))
+    return top
+
+
+def _add_task(command: argparse.ArgumentParser, name: str, out: str) -> None:
+    def add(*flags: str, **options: object) -> None:
+        command.add_argument(*flags, **options)  # type: ignore[arg-type]
+
+    add("file", type=Path, help="a CSV file, or one that ends in .parquet")
+    add("--sensitive", required=True, help="the attribute's columns", **_COLUMNS)
+    add("--target", metavar="COLUMN", help="the label, which is kept out of the inputs")
+    add("--ignore", help="other columns to keep out of the inputs", **_COLUMNS)
+    add("--out", type=Path, default=Path(out), metavar="FILE", help=f"default: {out}")
+    if name == "counterfactual":
+        add(
+            "--to", required=True, metavar="GROUP", help="a label, or one for each sensitive column"
+        )
+    else:
+        add("--model", metavar="MODULE:ATTRIBUTE", help="default: trees trained on --target")
+        add("--task", choices=["regression", "classification"], help="for the default model")
+    if name == "predict":
+        add("--strength", type=float, default=1.0, help="from 0, no repair, to 1 (the default)")
+    if name != "audit":
+        add("--fit-on", type=Path, metavar="FILE", help="learn from this table instead")
+    add("--quiet", action="store_true", help="show no progress")
+
+
+def _add_generator(group: argparse._ArgumentGroup) -> None:
+    group.add_argument("--method", default="auto", choices=["auto", *METHODS], metavar="NAME",
+                       help=f"auto (the default), {', '.join(METHODS)}")  # fmt: skip
+    group.add_argument("--order", help="the other columns, causes first", **_COLUMNS)  # type: ignore[arg-type]
+    group.add_argument("--unaffected", help="what the attribute cannot change", **_COLUMNS)  # type: ignore[arg-type]
+    group.add_argument("--seed", type=int, default=0, help="default: 0")
+
+
+def _add_dialect(group: argparse._ArgumentGroup) -> None:
+    def add(*flags: str, **options: object) -> None:
+        group.add_argument(*flags, **options)  # type: ignore[arg-type]
+
+    add("--sep", default=",", type=lambda sep: "\t" if sep in ("tab", r"\t") else sep,
+        help="between cells: a character, or 'tab'; default: a comma")  # fmt: skip
+    add("--decimal", default=".", choices=".,", metavar="MARK", help="'.' (the default) or ','")
+    add("--thousands", default="", metavar="MARK", help="between groups of digits; default: none")
+    add("--encoding", default="utf-8-sig", help="default: UTF-8")
+    add("--skip-rows", type=int, default=0, metavar="N", help="the lines above the header")
+    add("--missing", action="append", default=[], metavar="TEXT", help="a cell that is missing")
+    add("--text", help="labels, even if they look like numbers", **_COLUMNS)
+    add("--dates", help="dates, which are otherwise labels", **_COLUMNS)
+    add("--date-format", metavar="FORMAT", help="as for strptime; default: ISO 8601")

@@ -1,0 +1,58 @@
+"""The model that a command works on: the user's, or a default one."""
+
+import importlib
+import operator
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+
+from cfjax.fairness.models import UserModel
+from cfjax.tables import cells
+from cfjax.tables.fields import MOST_LEVELS
+from cfjax.tables.schema import Schema
+
+
+def load(reference: str) -> UserModel:
+    """The object that `module:attribute` names. The module may lie in the current folder."""
+    module, _, attribute = reference.partition(":")
+    if not (module and attribute):
+        raise ValueError(
+            f"--model must be module:attribute, as in scoring:model; got {reference!r}"
+        )
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        return operator.attrgetter(attribute)(importlib.import_module(module.removesuffix(".py")))
+    except Exception as error:
+        raise ValueError(f"cannot load --model={reference}: {error!r}") from error
+
+
+def train(
+    frame: pd.DataFrame, y: pd.Series, sensitive: Sequence[str], task: str | None, seed: int
+) -> Pipeline:
+    """Gradient-boosted trees on the attribute and on every column that a generator can model."""
+    if count := y.isna().sum():
+        raise ValueError(f"the target {y.name!r} has {count} missing values")
+    numeric, distinct = cells.form_of(y) == "number", y.nunique()
+    task = task or ("regression" if numeric and distinct > 2 else "classification")
+    if task == "regression" and not numeric:
+        raise ValueError(f"the target {y.name!r} must hold numbers for --task=regression")
+    if distinct < 2 or (task == "classification" and distinct > MOST_LEVELS):
+        raise ValueError(f"the target {y.name!r} has {distinct:,} classes, not 2 to {MOST_LEVELS}")
+    schema = Schema.infer(frame, sensitive, ())
+    kind = HistGradientBoostingRegressor if task == "regression" else HistGradientBoostingClassifier
+    trees = kind(
+        max_leaf_nodes=15,
+        categorical_features=[*(field.scale is None for field in schema.fields), True],
+        early_stopping=bool(
+            len(y) >= 1000 and (task == "regression" or y.value_counts().min() > 1)
+        ),
+        random_state=seed,
+    )
+    numbers = FunctionTransformer(lambda rows: np.column_stack(schema.read(rows)))
+    return make_pipeline(numbers, trees).fit(frame, np.array(y.tolist()))

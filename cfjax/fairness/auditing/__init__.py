@@ -1,0 +1,6 @@
+"""The audit of a trained model, and its report."""
+
+from cfjax.fairness.auditing.procedure import audit
+from cfjax.fairness.auditing.report import Report
+
+__all__ = ["Report", "audit"]

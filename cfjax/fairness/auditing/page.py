@@ -1,0 +1,99 @@
+"""A report as one HTML page. No text of the user's reaches a plot, and the template escapes it."""
+
+from __future__ import annotations
+
+import base64
+import io
+from typing import TYPE_CHECKING
+
+import jinja2
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+if TYPE_CHECKING:
+    from cfjax.fairness.auditing.report import Report
+
+_COLOURS, _MARKERS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7"), "osD^"
+_MOST_COLUMNS = 15
+
+
+def render(report: Report) -> str:
+    """The page."""
+    loader = jinja2.PackageLoader(__package__, ".")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"figure": report._figure, "cell": _cell}
+    trade_off = report.trade_off
+    return environment.get_template("page.html").render(
+        report=report,
+        columns=report.by_column.head(_MOST_COLUMNS),
+        histogram=_histogram(report.row_effects.to_numpy()),
+        curve=None if trade_off is None else _trade_off(trade_off, bool(report._classes)),
+    )
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(_cell, value))
+    if pd.isna(value):
+        return "–"
+    if isinstance(value, float | np.floating):
+        return f"{value:,.6g}" if -1e6 < value < 1e6 else f"{value:,.0f}"
+    return str(value)
+
+
+def _axes() -> Axes:
+    axes = Figure(figsize=(7.2, 3.1), layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.2)
+    axes.set_axisbelow(True)
+    return axes
+
+
+def _embed(axes: Axes) -> str:
+    buffer = io.BytesIO()
+    with mpl.rc_context({"svg.hashsalt": "cfjax"}):  # the same report gives the same bytes
+        axes.figure.savefig(buffer, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def _histogram(effects: np.ndarray) -> str:
+    axes, top = _axes(), 1.05 * np.quantile(effects, 0.995) or 1.0
+    weights = np.full(len(effects), 1 / len(effects))
+    axes.hist(np.minimum(effects, top), bins=50, range=(0, top), weights=weights, color=_COLOURS[0])
+    axes.axvline(min(effects.mean(), top), color=_COLOURS[1], label="mean: the total effect")
+    axes.set(xlabel="change in a row's prediction (the last bar holds all larger ones)")
+    axes.set(ylabel="share of rows")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
+    return _embed(axes)
+
+
+def _trade_off(trade_off: pd.DataFrame, classifier: bool) -> str:
+    axes, curves = _axes(), trade_off.groupby("graded_by", sort=False)
+    for (name, curve), colour, marker in zip(curves, _COLOURS, _MARKERS, strict=False):
+        axes.errorbar(
+            curve["effect"],
+            curve["error"],
+            xerr=2 * curve["effect_stderr"],
+            color=colour,
+            marker=marker,
+            markersize=4,
+            elinewidth=0.7,
+            label=f"graded by {name}",
+        )
+    for point in curve.iloc[[0, -1]].itertuples():
+        place = point.effect, point.error
+        axes.annotate(
+            f"strength {point.strength:g}", place, (0, 8), textcoords="offset points", ha="center"
+        )
+    axes.margins(x=0.12, y=0.3)
+    axes.set(xlabel="total effect that remains", xlim=(0, None))
+    axes.set(ylabel="share misclassified" if classifier else "root mean squared error")
+    axes.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
+    return _embed(axes)

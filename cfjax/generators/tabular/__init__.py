@@ -1,0 +1,1 @@
+"""Generators over DataFrames: choosing one, fitting it, checking it and running it."""

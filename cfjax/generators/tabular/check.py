@@ -1,0 +1,91 @@
+"""Can a classifier tell counterfactual rows from real rows of the same group?"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.metrics import roc_auc_score
+
+from cfjax.generators.base import Generator
+from cfjax.generators.tabular.fitted import Fitted
+from cfjax.generators.tabular.rows import held_out
+from cfjax.tables.schema import Rows
+
+_FEWEST_ROWS, _MOST_ROWS, _FOLDS = 100, 4_000, 3
+_TOLERATED = 0.55
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """How well a classifier tells a generator's rows from real ones that it was not fitted to.
+
+    Passing shows that the rows are distributed rightly, and not that each individual's is right.
+
+    Attributes:
+        auc: The area under the ROC curve: 0.5 if it cannot tell, and 1 if it always can.
+        stderr: The standard error of `auc`.
+        rows: The number of held-out rows.
+    """
+
+    auc: float
+    stderr: float
+    rows: int
+
+    @property
+    def passed(self) -> bool:
+        """Whether `auc` is less than two standard errors above 0.55."""
+        return self.auc - 2 * self.stderr < _TOLERATED
+
+    def __str__(self) -> str:
+        return f"AUC {self.auc:.3f} ± {self.stderr:.3f} on {self.rows:,} held-out rows"
+
+
+def trial(
+    start: Fitted,
+    generators: Sequence[Generator],
+    rows: Rows,
+    seed: int,
+    progress: str | None = None,
+) -> tuple[Fitted, Check | None]:
+    """Fits to most rows, and checks on the rest if they are enough."""
+    rng = np.random.default_rng(seed)
+    test = held_out(rng, rows.a, min(len(rows.a) // 5, _MOST_ROWS))
+    if test.sum() < _FEWEST_ROWS:
+        return start.fit(generators, rows, seed, progress), None
+    # Repeating rows keeps their number, so that a fit to all of them need not compile again.
+    train = np.resize(rng.permutation(np.flatnonzero(~test)), len(rows.a))
+    fitted = start.fit(generators, rows.take(train), seed, progress)
+    return fitted, _check(rng, fitted, rows.take(test))
+
+
+def choose_groups(rng: np.random.Generator, weights: np.ndarray) -> np.ndarray:
+    """One group for each row, in proportion to its weights."""
+    return np.argmax(np.log(weights + 1e-300) + rng.gumbel(size=weights.shape), axis=1)
+
+
+def _check(rng: np.random.Generator, fitted: Fitted, real: Rows) -> Check:
+    # With p = P(group | unaffected), moving a row to another group drawn by p, and weighting both
+    # copies by 1 − p(own group), gives real and moved rows the same groups and unaffected columns.
+    count, chances = len(real.a), fitted.weights(real)
+    chances[np.arange(count), real.a] = 0
+    moved = fitted.move(real, choose_groups(rng, chances), rng)
+    inputs = np.vstack([np.column_stack(rows) for rows in (real, moved)])
+    known = ~np.isnan(inputs).all(axis=0)
+    is_moved, weights = np.repeat([False, True], count), np.tile(chances.sum(axis=1) + 1e-9, 2)
+    labelled = np.array([*(field.scale is None for field in fitted.schema.fields), True])
+    folds, scores = np.tile(rng.permutation(count) % _FOLDS, 2), np.empty(2 * count)
+    for test in folds == np.arange(_FOLDS)[:, None]:
+        model = HistGradientBoostingClassifier(
+            max_iter=60,
+            max_leaf_nodes=12,
+            max_bins=127,
+            categorical_features=labelled[known],
+            early_stopping=False,
+            random_state=0,
+        )
+        model.fit(inputs[~test][:, known], is_moved[~test], weights[~test] / weights.mean())
+        scores[test] = model.decision_function(inputs[test][:, known])
+    effective = weights[:count].sum() ** 2 / np.sum(weights[:count] ** 2)
+    auc = roc_auc_score(is_moved, scores, sample_weight=weights)
+    return Check(float(auc), float(np.sqrt(1 / (6 * effective))), count)

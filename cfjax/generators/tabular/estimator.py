@@ -1,0 +1,180 @@
+"""`CounterfactualGenerator`: counterfactual rows for a DataFrame."""
+
+import logging
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted
+
+from cfjax._checks import check_choice
+from cfjax.generators.base import Generator
+from cfjax.generators.tabular import check, stages
+from cfjax.generators.tabular.choice import Plan, Planner
+from cfjax.generators.tabular.fitted import Fitted, hashes
+from cfjax.generators.tabular.rows import stratified
+from cfjax.tables import Layout
+from cfjax.tables.schema import Rows, Schema, by_name, names_of
+
+Names = Hashable | Sequence[Hashable]
+RandomState = int | np.random.RandomState | None
+
+_MOST_FITTED_CELLS, _MOST_FITTED_ROWS = 30_000_000, 200_000
+_logger = logging.getLogger("cfjax")
+
+
+class CounterfactualGenerator(BaseEstimator):
+    """Learns from a table what each row would have been in another group.
+
+    Assumes that the sensitive attribute is independent of each individual's noise, given the
+    `unaffected` columns. Every other association with it counts as its effect. No data can confirm
+    a generator: two that fit equally well can disagree about an individual.
+
+    Args:
+        sensitive: The sensitive column's name, or a list of several.
+        method: "auto", a method's name, or a function from a `Layout` and the number of groups to
+            a `Generator`.
+        order: The other columns, causes first, if you know them. It asks for a triangular flow.
+        unaffected: The columns that the attribute cannot change.
+        random_state: Fixes the fit, and the draws for discrete columns.
+        progress: Shows progress bars.
+
+    Attributes:
+        method_: The method that was used.
+        reason_: Why, in words.
+        check_: How well a classifier tells its rows from real ones, or None below 500 rows.
+        groups_: The groups' labels.
+        carried_: For each column that is passed through unchanged, why it is not modelled.
+    """
+
+    def __init__(
+        self,
+        sensitive: Names,
+        *,
+        method: str | Callable[[Layout, int], Generator] = "auto",
+        order: Sequence[Hashable] | None = None,
+        unaffected: Names = (),
+        random_state: RandomState = 0,
+        progress: bool = False,
+    ) -> None:
+        self.sensitive = sensitive
+        self.method = method
+        self.order = order
+        self.unaffected = unaffected
+        self.random_state = random_state
+        self.progress = progress
+
+    def fit(self, X: pd.DataFrame, y: object = None) -> Self:
+        """Fits to a table that includes the sensitive column and not the label. `y` is ignored."""
+        if not callable(self.method):
+            check_choice("method", self.method, ["auto", *stages.METHODS])
+        if self.order is not None and self.method not in ("auto", "triangular"):
+            raise ValueError(f"order needs method 'auto' or 'triangular'; got {self.method!r}")
+        if not (sensitive := list(dict.fromkeys(names_of(self.sensitive)))):
+            raise ValueError("sensitive must name at least one column")
+        by_name(X, order=names_of(self.order))
+        schema = Schema.infer(X, sensitive, names_of(self.unaffected))
+        seed, rows = seed_of(self.random_state), schema.read(X)
+        sample = sample_to_fit(seed, schema, rows)
+        fitted = Fitted.start(seed, schema, sample, np.bincount(rows.a))
+        plan, result = Plan("none", (), "no other column can be affected"), None
+        if any(field.affected for field in schema.fields):
+            plan = self._plan(fitted, sample)
+            labels = ("Trial fit", "Final fit") if self.progress else (None, None)
+            fitted, result = check.trial(fitted, plan.generators, sample, seed, labels[0])
+            if result is not None:
+                fitted = fitted.fit(plan.generators, sample, seed, labels[1])
+
+        self._fitted, self._rows = fitted, (len(sample.a), len(X))
+        self._repeats = bool(pd.Series(hashes(sample)).duplicated().mean() > 0.2)
+        self.method_, self.reason_, self.check_ = plan.method, plan.reason, result
+        _logger.info(self.summary())
+        for caveat in self._caveats():
+            warnings.warn(caveat, stacklevel=2)
+        return self
+
+    def counterfactual(self, X: pd.DataFrame, to: object) -> pd.DataFrame:
+        """What each row would have been in the group `to`, with X's columns, dtypes and index.
+
+        A discrete column has a counterfactual distribution, of which this is one draw, fixed by the
+        row's own cells. If the table in `fit` had many identical rows, the row's index label counts
+        too, so that they do not all draw alike. A row already in the group comes back exactly.
+
+        Args:
+            X: Rows with the columns seen in `fit`. Any others are passed through.
+            to: A group's label. With several sensitive columns, a tuple of labels; or a dict from
+                column to label, which leaves the other sensitive columns as they are.
+        """
+        check_is_fitted(self)
+        schema = self._fitted.schema
+        rows = schema.read(X)
+        draw = hashes(rows, X.index if self._repeats else None)
+        return schema.write(
+            X, rows, self._fitted.move(rows, schema.groups.targets(to, rows.a), draw)
+        )
+
+    @property
+    def groups_(self) -> list:
+        return sorted(self._fitted.schema.groups.labels, key=str)
+
+    @property
+    def carried_(self) -> dict[str, str]:
+        return dict(self._fitted.schema.carried)
+
+    def summary(self) -> str:
+        """What was chosen and why, how well it fits, and what it leaves out."""
+        check_is_fitted(self)
+        lines = [f"Method: {self.method_}, because {self.reason_}."]
+        if self.check_ is not None:
+            lines.append(f"Telling its rows from real ones: {self.check_} (0.5 is ideal).")
+        elif self._fitted.stages:
+            lines.append("The table has too few rows to check the fit.")
+        if self._rows[0] < self._rows[1]:
+            lines.append("Fitted to a random {:,} of the {:,} rows.".format(*self._rows))
+        return "\n".join([*lines, *self._caveats()])
+
+    def __str__(self) -> str:
+        return f"{self!r}\n{self.summary()}" if hasattr(self, "method_") else repr(self)
+
+    def _caveats(self) -> list[str]:
+        caveats = [
+            f"Column {name!r} is carried through unchanged, because {why}."
+            for name, why in self.carried_.items()
+            if name not in names_of(self.unaffected)
+        ]
+        if self.check_ is not None and not self.check_.passed:
+            caveats.append(
+                f"The {self.method_} generator does not fit this table well: a classifier tells "
+                f"its rows from real ones with {self.check_}."
+            )
+        return caveats
+
+    def _plan(self, start: Fitted, rows: Rows) -> Plan:
+        schema = start.schema
+        planner = Planner(start.seed, schema.layout, start.training_rows(rows, start.seed), rows.a)
+        if self.order is None:
+            return planner.auto() if self.method == "auto" else planner.named(self.method)
+        order = names_of(self.order)
+        affected = [field.name for field in schema.fields if field.affected]
+        if wrong := [name for name in affected if order.count(name) != 1]:
+            raise ValueError(
+                "order must list each affected column once; "
+                f"it has {wrong[0]!r} {order.count(wrong[0])} times"
+            )
+        return planner.ordered([name for name in order if name in affected], "an order was given")
+
+
+def seed_of(random_state: RandomState) -> int:
+    """One integer from a `random_state` as scikit-learn takes it."""
+    return int(check_random_state(random_state).randint(2**30))
+
+
+def sample_to_fit(seed: int, schema: Schema, rows: Rows) -> Rows:
+    """All the rows, or as many as more would not improve on."""
+    size = sum(field.column.size for field in schema.fields)
+    most = min(_MOST_FITTED_ROWS, _MOST_FITTED_CELLS // max(size, 1))
+    return rows.take(stratified(np.random.default_rng(seed), rows.a, most))

@@ -1,0 +1,164 @@
+"""A generator fitted to a table, over the numbers that its schema reads."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from scipy import special
+from sklearn.linear_model import LogisticRegression
+
+from cfjax.generators.base import Generator
+from cfjax.generators.tabular import stages
+from cfjax.generators.transport import context
+from cfjax.tables.imputation import Imputer
+from cfjax.tables.scales import Grid
+from cfjax.tables.schema import Rows, Schema
+
+Draw = np.ndarray | np.random.Generator
+
+_DRAWS, _ROUNDING_DRAWS = 32, 8
+_BATCH_CELLS = 2_000_000
+_MARGIN = 1e-5  # keeps noise off 0 and 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitted:
+    """Everything that is needed to move rows.
+
+    Attributes:
+        schema: The table's columns and groups.
+        imputer: What the stages see in place of missing cells.
+        propensity: The weights of a logistic regression of the group on the unaffected columns.
+        seed: Fixes the draws.
+        stages: Empty if no column is affected.
+    """
+
+    schema: Schema
+    imputer: Imputer
+    propensity: np.ndarray
+    seed: int
+    stages: "tuple[stages.Stage, ...]" = ()
+
+    @classmethod
+    def start(cls, seed: int, schema: Schema, rows: Rows, counts: np.ndarray) -> Self:
+        """All but the stages. `counts` are the groups' sizes in the table that `rows` came from."""
+        x = schema.encode(rows, np.full_like(rows.numbers, 0.5), fitting=True)
+        ordered = np.array([field.scale is not None for field in schema.fields], bool)
+        affected = np.array([field.affected for field in schema.fields], bool)
+        imputer = Imputer.fit(x, rows.a, ordered, affected)
+        inputs = cls(schema, imputer, np.empty(0), seed)._context(rows)
+        weights = np.zeros((inputs.shape[1], len(counts)))
+        weights[0] = np.log(counts)
+        if inputs.shape[1] > 1:
+            model = LogisticRegression(solver="newton-cholesky").fit(inputs[:, 1:], rows.a)
+            weights[0] -= np.log(np.bincount(rows.a))
+            weights[:, -len(model.coef_) :] += np.vstack([model.intercept_, model.coef_.T])
+        return cls(schema, imputer, weights, seed)
+
+    def training_rows(self, rows: Rows, seed: int) -> np.ndarray:
+        """Rows in the schema's layout, with ties spread and gaps filled at random."""
+        rng = np.random.default_rng(seed)
+        x = self.schema.encode(rows, rng.random(rows.numbers.shape), fitting=True)
+        return self.schema.expand(self.imputer.borrow(rng, x, rows.a))
+
+    def fit(
+        self, generators: Sequence[Generator], rows: Rows, seed: int, progress: str | None = None
+    ) -> Self:
+        """The same with these stages, fitted to `rows`."""
+        x = self.training_rows(rows, seed)
+        fits = (stages.fit(seed, g, self.schema.layout, x, rows.a, progress) for g in generators)
+        return dataclasses.replace(self, stages=tuple(fits))
+
+    @property
+    def generators(self) -> list[Generator]:
+        """The stages without their parameters."""
+        return [stage.generator for stage in self.stages]
+
+    @property
+    def num_groups(self) -> int:
+        """The number of groups."""
+        return len(self.schema.groups.members)
+
+    @property
+    def draws(self) -> int:
+        """How many draws stand for a row's counterfactual distribution."""
+        moving = [field for field in self.schema.fields if field.affected]
+        if any(field.column.discrete for field in moving):
+            return _DRAWS
+        return _ROUNDING_DRAWS if any(isinstance(field.scale, Grid) for field in moving) else 1
+
+    def weights(self, rows: Rows) -> np.ndarray:
+        """P(group | the unaffected columns), of shape (rows, groups)."""
+        return special.softmax(self._context(rows) @ self.propensity, axis=1)
+
+    def coordinates(self, rows: Rows, noise: np.ndarray | float = 0.5) -> np.ndarray:
+        """Rows in the schema's layout."""
+        x = self.schema.encode(rows, np.broadcast_to(noise, rows.numbers.shape))
+        return self.schema.expand(self.imputer.fill(x, rows.a))
+
+    def move(self, rows: Rows, to: np.ndarray, draw: Draw) -> Rows:
+        """What the rows would have been in the groups `to`.
+
+        Args:
+            rows: What the schema read.
+            to: A group for each row.
+            draw: Signed integers say which of the `draws` each row takes. Those are the same for
+                all rows, so a mean over them changes smoothly with the row. Unsigned ones are
+                `hashes`, and a random generator gives independent draws.
+        """
+        numbers, leaving = rows.numbers.copy(), np.flatnonzero(to != rows.a)
+        for batch in self._batches(leaving) if self.stages else ():
+            part = rows.take(batch)
+            x = self._run(part, to[batch], draw[batch] if isinstance(draw, np.ndarray) else draw)[0]
+            numbers[batch] = self.schema.decode(x, part)
+        return Rows(numbers, to)
+
+    def codes(self, rows: Rows) -> np.ndarray:
+        """What the generator infers of each individual, averaged over the draws."""
+        if not self.stages:
+            return self.coordinates(rows)
+
+        def mean(part: Rows) -> np.ndarray:
+            draws = (np.full_like(part.a, draw) for draw in range(self.draws))
+            return np.divide(sum(self._run(part, part.a, draw)[1] for draw in draws), self.draws)
+
+        return np.vstack(
+            [mean(rows.take(batch)) for batch in self._batches(np.arange(len(rows.a)))]
+        )
+
+    def _batches(self, positions: np.ndarray) -> list[np.ndarray]:
+        size = max(1024, _BATCH_CELLS // self.schema.layout.size)
+        return [positions[start : start + size] for start in range(0, len(positions), size)]
+
+    def _run(self, rows: Rows, to: np.ndarray, draw: Draw) -> tuple[np.ndarray, ...]:
+        fields = len(self.schema.fields)
+        size = fields + sum(generator.noise_size for generator in self.generators)
+        if isinstance(draw, np.random.Generator):
+            noise = draw.uniform(_MARGIN, 1 - _MARGIN, (len(to), size))
+        elif draw.dtype == np.uint64:
+            salts = np.random.default_rng(self.seed).integers(2**64, size=size, dtype=np.uint64)
+            bits = pd.util.hash_array((draw[:, None] ^ salts).ravel()).reshape(-1, size)
+            noise = _MARGIN + (1 - 2 * _MARGIN) * (bits / 2.0**64)
+        else:  # a Latin hypercube
+            middles = np.tile((np.arange(self.draws)[:, None] + 0.5) / self.draws, size)
+            noise = np.random.default_rng(self.seed).permuted(middles, axis=0)[draw]
+        x = self.coordinates(rows, noise[:, :fields])
+        return stages.move(self.stages, self.schema.layout, x, rows.a, to, noise[:, fields:])
+
+    def _context(self, rows: Rows) -> np.ndarray:
+        columns = [field.column for field in self.schema.fields]
+        sizes = [column.size for column in columns]
+        given = np.repeat(np.array([not column.affected for column in columns], bool), sizes)
+        if not given.any():
+            return np.ones((len(rows.a), 1))
+        numeric = np.repeat([column.kind == "continuous" for column in columns], sizes)
+        return context(self.coordinates(rows)[:, given], numeric[given])
+
+
+def hashes(rows: Rows, index: pd.Index | None = None) -> np.ndarray:
+    """A number for each row, from its own cells and, if given, its own label."""
+    cells = np.column_stack([np.nan_to_num(rows.numbers, nan=np.inf) + 0.0, rows.a])
+    frame = pd.DataFrame(cells, None if index is None else index.to_flat_index().map(str))
+    return pd.util.hash_pandas_object(frame, index=index is not None).to_numpy()

@@ -1,0 +1,29 @@
+"""Random choices of rows that keep every group."""
+
+import numpy as np
+
+
+def _places(rng: np.random.Generator, a: np.ndarray) -> np.ndarray:
+    """Each row's place in a random order of its group."""
+    counts, places = np.bincount(a), np.empty(len(a), int)
+    order = np.lexsort((rng.random(len(a)), a))
+    places[order] = np.arange(len(a)) - np.repeat(np.cumsum(counts) - counts, counts)
+    return places
+
+
+def stratified(rng: np.random.Generator, a: np.ndarray, size: int) -> np.ndarray:
+    """The positions of about `size` rows, or of all. Small groups keep more than their share."""
+    counts = np.bincount(a)
+    quotas = np.maximum(counts * size / len(a), size / (4 * len(counts)))
+    return np.flatnonzero(_places(rng, a) < quotas[a])
+
+
+def held_out(rng: np.random.Generator, a: np.ndarray, size: int) -> np.ndarray:
+    """A mask of at most `size` rows, with the same share of each group."""
+    return _places(rng, a) < (np.bincount(a) * size // len(a))[a]
+
+
+def resample(rng: np.random.Generator, a: np.ndarray) -> np.ndarray:
+    """The positions of a bootstrap sample, drawn within each group."""
+    counts = np.bincount(a)
+    return np.argsort(a, kind="stable")[(np.cumsum(counts) - counts)[a] + rng.integers(counts[a])]

@@ -1,0 +1,130 @@
+"""A table's generator is a sequence of stages, each a generator over some of its coordinates."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cfjax.generators import registry
+from cfjax.generators.base import Generator
+from cfjax.generators.ild_flow import ILDFlow
+from cfjax.generators.tabular import linear_ild
+from cfjax.generators.transport import Transport
+from cfjax.generators.triangular import TRAINING, TriangularFlow
+from cfjax.nn.training import Params, train
+from cfjax.tables import Layout
+
+# These move the smooth columns. A triangular flow then gives the discrete ones.
+SMOOTH: dict[str, Callable[[Layout, int], Generator]] = {
+    "shift": functools.partial(Transport, quantiles=False, correlations=False, shrink=False),
+    "quantile": functools.partial(Transport, correlations=False, shrink=False),
+    "gaussian": functools.partial(Transport, quantiles=False, shrink=False),
+    "transport": Transport,
+    "ild_linear": functools.partial(ILDFlow, training=None, sparsity=1, mixing="linear"),
+}
+METHODS = tuple(SMOOTH | registry.GENERATORS)
+
+_CHUNK = 1024  # every call has this many rows, so it compiles once and rounds alike
+
+
+class Stage(NamedTuple):
+    """A fitted generator. Its unaffected columns may be what an earlier stage has moved."""
+
+    generator: Generator
+    params: Params
+
+
+def smooth_layout(layout: Layout) -> Layout | None:
+    """The layout without its affected discrete columns, unless no affected column is left."""
+    columns = [column for column in layout.columns if not (column.affected and column.discrete)]
+    return Layout(columns) if any(column.affected for column in columns) else None
+
+
+def flow(layout: Layout, num_groups: int, order: Sequence[str]) -> TriangularFlow:
+    """A triangular flow that moves the columns in `order`, given all the others."""
+    columns = [dataclasses.replace(c, affected=c.name in order) for c in layout.columns]
+    # The masked matrices grow with the product of these two.
+    width = int(np.clip(24_000 // (len(order) * layout.size), 4, 32))
+    generator = TriangularFlow(Layout(columns), num_groups, order=tuple(order), width=width)
+    if all(column.discrete for column in columns if column.affected):
+        # The chance in a discrete cell outweighs what longer training would gain.
+        generator = generator.clone(training=dataclasses.replace(TRAINING, epochs=16))
+    return generator
+
+
+def coordinates(layout: Layout, part: Layout) -> np.ndarray:
+    """A mask of where the columns of `part` lie in `layout`."""
+    names = {column.name for column in part.columns}
+    return np.array([c.name in names for c in layout.columns for _ in range(c.size)])
+
+
+def fit(
+    seed: int,
+    generator: Generator,
+    layout: Layout,
+    x: np.ndarray,
+    a: np.ndarray,
+    progress: str | None = None,
+) -> Stage:
+    """Fits a generator to its own columns of rows in `layout`."""
+    x = x[:, coordinates(layout, generator.layout)]
+    if isinstance(generator, ILDFlow) and generator.training is None and generator.sparsity:
+        parts = x[:, generator.layout.affected], x[:, ~generator.layout.affected], a
+        params = linear_ild.fit(np.random.default_rng(seed), *parts, generator.sparsity).params()
+    else:
+        data, training = (jnp.asarray(x), jnp.asarray(a)), generator.training
+        # With no checkpoint to choose, a few rows are enough to notice divergence.
+        watch = None if training is None or training.keep_best else tuple(v[:256] for v in data)
+        params = train(jax.random.key(seed), generator, training, data, watch, progress=progress)
+    return Stage(generator, jax.tree.map(np.asarray, params))
+
+
+def move(
+    stages: Sequence[Stage],
+    layout: Layout,
+    x: np.ndarray,
+    a: np.ndarray,
+    to: np.ndarray,
+    noise: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows in the groups `to`, and their codes. `noise` holds that of each stage in turn."""
+    moved, codes, used = x.copy(), [], 0
+    for place, (generator, params) in enumerate(stages):
+        own, affected = coordinates(layout, generator.layout), generator.layout.affected
+        context = moved[:, own] if place else None
+        arrays = x[:, own], a, to, noise[:, used : used + generator.noise_size], context
+        rows, code = _in_chunks(functools.partial(_move, generator, jax.device_put(params)), arrays)
+        moved[:, np.flatnonzero(own)[affected]] = rows[:, affected]
+        codes.append(code[:, affected] if place else code)
+        used += generator.noise_size
+    if not np.isfinite(moved).all():
+        raise FloatingPointError("the generator gave values that are not finite")
+    return moved, np.column_stack(codes)
+
+
+def _in_chunks(function: Callable, arrays: tuple) -> list[np.ndarray]:
+    count = len(arrays[0])
+    chunks = np.arange(count + -count % _CHUNK).clip(max=count - 1).reshape(-1, _CHUNK)
+    results = [function(*(v if v is None else v[rows] for v in arrays)) for rows in chunks]
+    return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _move(generator: Generator, params: Params, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    def move_row(
+        x: jax.Array, a: jax.Array, to: jax.Array, noise: jax.Array, context: jax.Array | None
+    ) -> tuple[jax.Array, ...]:
+        call = functools.partial(generator.apply, params)
+        code = jnp.asarray(call(x, a, noise, method="abduct"))
+        if context is not None:  # a triangular flow's code holds its unaffected columns in place
+            code = jnp.where(generator.layout.affected, code, context)
+        return jnp.asarray(call(code, to, method="generate")), jnp.asarray(
+            call(code, method="features")
+        )
+
+    with jax.default_matmul_precision("highest"):
+        return jax.vmap(move_row)(*arrays)

@@ -1,0 +1,41 @@
+"""Saves and loads what cfjax has trained."""
+
+import os
+
+from cfjax.exom.trained import TrainedProposal
+from cfjax.generators.tabular.estimator import CounterfactualGenerator
+from cfjax.io import container, generators, proposals
+
+Saved = TrainedProposal | CounterfactualGenerator
+
+
+def save(trained: Saved, path: str | os.PathLike[str], /) -> None:
+    """Writes a proposal or a fitted generator to one file.
+
+    An old file stays whole until the new one is complete.
+    """
+    if isinstance(trained, TrainedProposal):
+        container.write(path, *proposals.take_apart(trained))
+    elif isinstance(trained, CounterfactualGenerator):
+        container.write(path, *generators.take_apart(trained))
+    else:
+        raise TypeError(
+            "save takes a CounterfactualGenerator or what fit_proposal gave, and then a path; "
+            f"got {type(trained).__name__}"
+        )
+
+
+def load(path: str | os.PathLike[str], /) -> Saved:
+    """Reads what `save` wrote. It runs no code from the file.
+
+    Raises:
+        ValueError: If the file is damaged, is not cfjax's, or has a newer format.
+    """
+    header, tree = container.read(path)
+    if header["kind"] == generators.KIND:
+        return generators.put_together(header, tree)
+    if header["kind"] not in proposals.KINDS:
+        raise ValueError(
+            f"{path} holds a {header['kind']}, which this cfjax cannot read: upgrade it"
+        )
+    return proposals.put_together(header, tree)

@@ -1,0 +1,57 @@
+"""Rising maps of one number, and the probability of an interval under a logistic law."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def segment(x: jax.Array, knots: jax.Array) -> jax.Array:
+    """The index of the segment that x is in, or is nearest to. The knots lie in the last axis."""
+    return jnp.sum(x[..., None] >= knots[..., 1:-1], axis=-1)
+
+
+def ends(points: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The points at the two ends of a segment."""
+    points = jnp.expand_dims(points, range(index.ndim + 1 - points.ndim))
+    pair = jnp.take_along_axis(points, index[..., None] + np.arange(2), axis=-1, mode="clip")
+    return pair[..., 0], pair[..., 1]
+
+
+def interpolate(x: jax.Array, knots: jax.Array, heights: jax.Array) -> jax.Array:
+    """The piecewise linear map through rising points, which goes on straight beyond them.
+
+    Swapping `knots` and `heights` inverts it.
+    """
+    index = segment(x, knots)
+    (left, right), (low, high) = ends(knots, index), ends(heights, index)
+    return low + (x - left) * ((high - low) / (right - left))
+
+
+def skew(x: jax.Array, power: jax.Array, tilt: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """sinh(power·arsinh(x) + tilt) (Jones and Pewsey, 2009), and the log of its slope."""
+    radius = jnp.sqrt(1 + x**2)
+    arsinh = jnp.where(x < 0, -1, 1) * jnp.log(jnp.where(x < 0, -x, x) + radius)
+    up = jnp.exp(jnp.clip(power * arsinh + tilt, -30, 30))
+    return (up - 1 / up) / 2, jnp.log((up + 1 / up) / 2 * power / radius)
+
+
+def unskew(z: jax.Array, power: jax.Array, tilt: jax.Array) -> jax.Array:
+    """The inverse of `skew`."""
+    return jnp.sinh((jnp.arcsinh(z) - tilt) / power)
+
+
+def log_mass(low: jax.Array, high: jax.Array) -> jax.Array:
+    """log(σ(high) − σ(low)), accurate in both tails."""
+    gap = jnp.maximum(high - low, 1e-6)
+    return jax.nn.log_sigmoid(high) + jax.nn.log_sigmoid(-low) + jnp.log(-jnp.expm1(-gap))
+
+
+def within(low: jax.Array, high: jax.Array, share: jax.Array) -> jax.Array:
+    """The point that has this share of the interval's logistic mass below it."""
+
+    def log_below(low: jax.Array, high: jax.Array) -> jax.Array:
+        return jnp.logaddexp(
+            jnp.log1p(-share) + jax.nn.log_sigmoid(low), jnp.log(share) + jax.nn.log_sigmoid(high)
+        )
+
+    return log_below(low, high) - log_below(-low, -high)

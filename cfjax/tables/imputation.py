@@ -1,0 +1,53 @@
+"""Stand-ins for missing cells. A generator sees them, and they never reach its output."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+
+class Imputer(NamedTuple):
+    """Predicts a coordinate linearly from the others, and a level by its group's commonest.
+
+    Attributes:
+        centres: Of shape (groups, fields).
+        slopes: Of shape (fields, fields), and 0 for levels.
+    """
+
+    centres: np.ndarray
+    slopes: np.ndarray
+
+    @classmethod
+    def fit(
+        cls, x: np.ndarray, a: np.ndarray, ordered: np.ndarray, affected: np.ndarray
+    ) -> "Imputer":
+        """Learns from coordinates with NaN in them. An unaffected stand-in is the same for all."""
+
+        def centre(rows: np.ndarray) -> pd.Series:
+            frame = pd.DataFrame(rows)
+            return frame.mean().where(ordered, frame.loc[:, ~ordered].mode().max())
+
+        overall = centre(x).fillna(0)
+        centres = np.array([centre(x[a == group]).fillna(overall) for group in range(a.max() + 1)])
+        centres = np.where(affected, centres, overall)
+        centred = np.nan_to_num(x - centres[a]) * ordered
+        precision = np.linalg.inv(centred.T @ centred / len(x) + 1e-3 * np.eye(x.shape[1]))
+        return cls(centres, (np.eye(x.shape[1]) - precision / np.diag(precision)) * affected)
+
+    def predict(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        """Every cell's prediction from the rest of its row."""
+        return self.centres[a] + np.nan_to_num(x - self.centres[a]) @ self.slopes
+
+    def fill(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        """Puts the predictions in the gaps."""
+        return np.where(np.isnan(x), self.predict(x, a), x) if np.isnan(x).any() else x
+
+    def borrow(self, rng: np.random.Generator, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+        """Fills each gap from a row of its group with a like prediction, which keeps the spread."""
+        filled, predictions = self.fill(x, a).copy(), self.predict(x, a)
+        for field in np.flatnonzero(np.isnan(x).any(axis=0)):
+            ranked = np.lexsort((rng.random(len(x)), predictions[:, field]))
+            by_group = pd.Series(x[ranked, field]).groupby(a[ranked])
+            donated = by_group.ffill().fillna(by_group.bfill()).to_numpy()
+            filled[ranked, field] = np.where(np.isnan(donated), filled[ranked, field], donated)
+        return filled

@@ -1,0 +1,147 @@
+"""PCF's true total effect with each generator, on simulated tables.
+
+python -m experiments.generators
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pandas as pd
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.ensemble import HistGradientBoostingRegressor
+from sklearn.linear_model import RidgeCV
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import OneHotEncoder, SplineTransformer
+from tqdm.auto import tqdm
+
+import cfjax
+from cfjax.generators.tabular.stages import METHODS
+from experiments import _flags, _output, _plots, _tables
+from experiments._flags import flag
+
+_BASELINES = ("shift", "quantile", "gaussian")
+_TEST_ROWS = 4_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The flags."""
+
+    table: tuple[str, ...] = flag(tuple(_tables.TABLES), "The tables.", _tables.TABLES)
+    generator: tuple[str, ...] = flag(
+        (*_BASELINES, "auto", "true_order"),
+        "The generators. true_order is the triangular flow, where the table has an order.",
+        ["auto", "true_order", *METHODS],
+    )
+    rows: int = flag(None, "Training rows. By default each table's own number.", minimum=100)
+    seeds: int = flag(3, "The number of samples of each table.", minimum=1)
+    out: str = flag("results/generators", "The folder to write to.")
+
+
+def _models() -> dict[str, Pipeline]:
+    """A smooth model and a stepped one, since trees magnify small errors in a row."""
+    labels = OneHotEncoder(sparse_output=False), make_column_selector(dtype_exclude="number")
+    splines = SplineTransformer(n_knots=4, knots="quantile", extrapolation="linear")
+    return {
+        "splines": make_pipeline(make_column_transformer(labels, remainder=splines), RidgeCV()),
+        "trees": make_pipeline(
+            make_column_transformer(labels, remainder="passthrough"),
+            HistGradientBoostingRegressor(max_leaf_nodes=8, early_stopping=False, random_state=0),
+        ),
+    }
+
+
+def _score(predictions: np.ndarray, test: _tables.Simulated) -> dict[str, float]:
+    """From the predictions on every individual's true row in every group."""
+    own = predictions[test.a, np.arange(len(test.a))]
+    effect = abs(predictions - own).sum(axis=0).mean() / (len(predictions) - 1)
+    return {"te": effect, "rmse": np.sqrt(np.mean((own - test.y) ** 2))}
+
+
+def _trial(run: Settings, name: str, seed: int) -> Iterator[dict]:
+    recipe, rng = _tables.TABLES[name], np.random.default_rng(seed)
+    train, test = (_tables.simulate(recipe, rng, n) for n in (run.rows or recipe.rows, _TEST_ROWS))
+    frame = train.observed
+    models = {kind: model.fit(frame, train.y) for kind, model in _models().items()}
+
+    def everywhere(predict: Callable[[pd.DataFrame], np.ndarray]) -> np.ndarray:
+        return np.array([predict(world) for world in test.worlds])
+
+    for kind, model in models.items():
+        unfair = everywhere(model.predict)
+        oracle = np.broadcast_to(np.array(recipe.shares) @ unfair, unfair.shape)
+        yield {"model": kind, "generator": "none", **_score(unfair, test)}
+        yield {"model": kind, "generator": "oracle", **_score(oracle, test)}
+    for method in run.generator:
+        if method == "true_order" and train.order is None:
+            continue
+        settings = {"order": train.order} if method == "true_order" else {"method": method}
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # `auc` records it
+            generator = cfjax.CounterfactualGenerator("group", random_state=seed, **settings)
+            generator.fit(frame)
+        found = {"used": generator.method_, "auc": generator.check_ and generator.check_.auc}
+        for kind, model in models.items():
+            fair = cfjax.PCF(model, generator=generator).fit(frame)
+            score = _score(everywhere(fair.predict), test)
+            yield {"model": kind, "generator": method, **score, **found}
+
+
+def _plot(results: pd.DataFrame) -> _plots.Figure:
+    figure, axes = _plots.panels("The share of the true TE that PCF leaves", 1, 2)
+    tables = results["table"].unique().tolist()
+    learned = results[~results["generator"].isin(["none", "oracle"])]
+    for ax, (kind, runs) in zip(axes, learned.groupby("model"), strict=True):
+        groups = runs.groupby("generator", sort=False)
+        for place, (generator, part) in enumerate(groups):
+            left = part.groupby("table")["left"].agg(["mean", "sem"]).fillna(0)
+            heights = left.index.map(tables.index) + 0.7 * ((place + 0.5) / len(groups) - 0.5)
+            colour = _plots.COLOURS[place % len(_plots.COLOURS)]
+            ax.errorbar(
+                left["mean"],
+                heights,
+                xerr=left["sem"],
+                fmt="o",
+                ms=3.5,
+                color=colour,
+                label=generator,
+            )
+        ax.set_yticks(range(len(tables)), tables)
+        ax.set(title=f"model: {kind}", xlim=(0, None), ylim=(len(tables) - 0.5, -0.5))
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
+    return figure
+
+
+def main(run: Settings) -> None:
+    """Writes `results.csv` and `generators.png`, and prints the means."""
+    with _output.folder(run.out) as out:
+        trials = [(name, seed) for name in run.table for seed in range(run.seeds)]
+        results = pd.DataFrame(
+            {"half": "later" if name in _tables.LATER else "earlier", "table": name, "seed": seed}
+            | record
+            for name, seed in tqdm(trials, unit="table")
+            for record in _trial(run, name, seed)
+        )
+        keys = ["table", "seed", "model"]
+        for reference, metric, ratio in (("none", "te", "left"), ("oracle", "rmse", "rmse_ratio")):
+            base = results[results["generator"] == reference].set_index(keys)[metric]
+            results[ratio] = results[metric] / results.join(base.rename("base"), on=keys)["base"]
+        results.to_csv(out / "results.csv", index=False)
+        _output.write_settings(out, run, {})
+        _plot(results).savefig(out / "generators.png")
+        shown = results[results["generator"] != "oracle"]
+        print(
+            _output.summary(
+                shown, ["half", "table", "model", "generator"], ["te", "left", "rmse_ratio"]
+            )
+        )
+        print("left: the TE over the unfair model's. rmse_ratio: the RMSE over oracle PCF's.")
+        for name, used in results[results["generator"] == "auto"].groupby("table", sort=False)[
+            "used"
+        ]:
+            print(f"On {name}, auto chose {', '.join(used.unique())}.")
+
+
+if __name__ == "__main__":
+    _flags.run(main, Settings)
