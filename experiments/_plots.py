@@ -7,7 +7,17 @@ from matplotlib.lines import Line2D
 
 MARKERS = {"dummy": "X", "erm": "*", "cda": "s", "cfe": "^", "cfr": "D", "pcf": "o", "pcf_crm": "P"}
 # Okabe and Ito's colours, which readers with any colour vision can tell apart.
-COLOURS = ("#009E73", "#E69F00", "#0072B2", "#D55E00", "#CC79A7", "#56B4E9", "#999933")
+COLOURS = (
+    "#009E73",
+    "#E69F00",
+    "#0072B2",
+    "#D55E00",
+    "#CC79A7",
+    "#56B4E9",
+    "#999933",
+    "#882255",
+    "#777777",
+)
 EFFECTS = {"te": "TE", "te0": "TE₀ (group 0)", "te1": "TE₁ (group 1)"}
 ERRORS = {"regression": "RMSE", "classification": "misclassification rate"}
 

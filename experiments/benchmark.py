@@ -5,19 +5,13 @@ python -m experiments.benchmark
 
 import dataclasses
 import itertools
-import multiprocessing
-import resource
-import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from typing import Literal
 
 import jax
-import pandas as pd
-from tqdm import tqdm
 
 import cfjax
-from experiments import _flags, _output
+from experiments import _flags, _output, _resources
 from experiments._flags import flag
 
 Method = Literal["rejection", "importance"]
@@ -47,7 +41,6 @@ def _measure(name: str, method: Method, draws: int) -> dict[str, object]:
         return time.perf_counter() - start, estimate
 
     (compiling, _), (running, estimate) = seconds(2), seconds(draws)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes on macOS, and otherwise KiB
     return {
         "scm": name,
         "method": method,
@@ -55,7 +48,7 @@ def _measure(name: str, method: Method, draws: int) -> dict[str, object]:
         "compile_seconds": compiling,
         "seconds": running,
         "million_per_second": draws / running / 1e6,
-        "peak_mib": peak / 2 ** (20 if sys.platform == "darwin" else 10),
+        "peak_mib": _resources.peak_mib(),
         "value": estimate.value,
         "stderr": estimate.stderr,
     }
@@ -64,10 +57,8 @@ def _measure(name: str, method: Method, draws: int) -> dict[str, object]:
 def main(run: Settings) -> None:
     """Writes `results.csv` and `settings.json`. Each row has its own process, and so peak."""
     jobs = list(itertools.product(run.scm, run.method, run.draws))
-    context = multiprocessing.get_context("spawn")
     with _output.folder(run.out) as folder:
-        with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-            results = pd.DataFrame(pool.submit(_measure, *job).result() for job in tqdm(jobs))
+        results = _resources.each_apart(_measure, jobs)
         print(f"\n{results.to_string(index=False, float_format='{:.4g}'.format)}")
         results.to_csv(folder / "results.csv", index=False)
         _output.write_settings(folder, run, {})

@@ -111,7 +111,7 @@ def resolve(given: Settings) -> Settings:
             valid = ["oracle", "shift", *PAPER_GENERATORS]
             check_choice("--generator with --settings=paper", name, valid)
         if run.dataset == "adult":
-            valid = ["oracle", *(other for other in GENERATORS if other != "ild_flow")]
+            valid = ["oracle", *(g for g in GENERATORS if g not in ("ild_flow", "transport"))]
             check_choice(f"--generator {where}", name, valid)
     check_share("--strengths", np.array(run.strengths))
     check_share("--shares", np.array(run.shares))

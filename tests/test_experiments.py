@@ -24,7 +24,7 @@ def parse(module, *argv):
         ("--predictor=logistic", "one of ridge, linear, mlp"),
         ("--dataset=adult --predictor=ridge", "one of logistic, mlp"),
         ("--dataset=adult --amplify=2", "law alone"),
-        ("--dataset=adult --generator=ild_flow", "ild, ild_vae; got"),
+        ("--dataset=adult --generator=ild_flow", "ild, ild_vae, triangular; got"),
         ("--dataset=toy_cubic --predictor=exact --method=cfr", "one of dummy, erm, pcf"),
         ("--strengths=0.5,2", "between 0 and 1"),
     ],

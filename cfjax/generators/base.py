@@ -64,6 +64,16 @@ class Generator(nn.Module):
         return code
 
 
+def check_continuous(generator: Generator, instead: str) -> None:
+    """Refuses an affected flag or category, and names a generator that takes them."""
+    for column in generator.layout.columns:
+        if column.affected and column.kind != "continuous":
+            raise ValueError(
+                f"{type(generator).__name__} needs continuous affected columns, but "
+                f"{column.name!r} is {column.kind}; use {instead}"
+            )
+
+
 def indicators(a: jax.Array, num_groups: int) -> jax.Array:
     """A network's view of the group: one-hot without group 0, so just `a` for two groups."""
     return jax.nn.one_hot(a - 1, num_groups - 1)

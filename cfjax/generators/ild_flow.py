@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from cfjax._checks import check_choice
-from cfjax.generators.base import Generator, merge
+from cfjax.generators.base import Generator, check_continuous, merge
 from cfjax.generators.mechanisms import Mechanisms, Variant, check_structure
 from cfjax.nn import flows, linalg
 
@@ -43,12 +43,7 @@ class ILDFlow(Generator):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for column in self.layout.columns:
-            if column.affected and column.kind != "continuous":
-                raise ValueError(
-                    f"ILDFlow needs continuous affected columns, but {column.name!r} is "
-                    f"{column.kind}; use ILDVAE"
-                )
+        check_continuous(self, instead="ILDVAE")
         check_structure(self.variant, self._sparsity, self._size)
         check_choice("mixing", self.mixing, get_args(Mixing))
 

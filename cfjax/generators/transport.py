@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import ndtr
 from scipy.stats import chi2
 
-from cfjax.generators.base import Generator, merge
+from cfjax.generators.base import Generator, check_continuous, merge
 from cfjax.nn import Training, linalg, monotone
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
@@ -28,8 +28,7 @@ class Transport(Generator):
     column by a rising map, or moves Gaussian rows optimally.
 
     Assumes that the true change is the least one, which is false where one column's change passes
-    on to another. Unaffected columns act additively. Flags and categories move like numbers, so
-    their counterfactuals are not valid levels.
+    on to another. The affected columns must be continuous; the unaffected ones act additively.
 
     Attributes:
         quantiles: Matches each column's shape. False matches means, and scales if `correlations`.
@@ -41,6 +40,10 @@ class Transport(Generator):
     quantiles: bool = True
     correlations: bool = True
     shrink: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_continuous(self, instead="TriangularFlow")
 
     @nn.compact
     def loss(self, key: jax.Array, x: jax.Array, a: jax.Array) -> jax.Array:

@@ -1,0 +1,77 @@
+"""The time and memory to fit a generator and to audit a model, each from a cold start.
+
+python -m experiments.table_speed
+"""
+
+import dataclasses
+import functools
+import time
+
+import jax
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+
+import cfjax
+from experiments import _flags, _output, _resources, _tables
+from experiments._flags import flag
+
+# Ten columns each: a graph of continuous ones, and then mixed types.
+_PARTS = {"continuous": ("chain", "small_shift"), "mixed": ("payroll", "small_shift")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The flags."""
+
+    rows: tuple[int, ...] = flag((10_000, 100_000, 1_000_000), "The sizes.", minimum=100)
+    out: str = flag("results/table_speed", "The folder to write to.")
+
+
+def _simulated(kind: str, rows: int) -> tuple[pd.DataFrame, np.ndarray]:
+    first, second = (_tables.TABLES[name].equations for name in _PARTS[kind])
+
+    def equations(g: np.ndarray, u: _tables.Noise) -> _tables.Columns:
+        (left, mean), (right, _) = first(g, u), second(g, u)
+        return left | {f"more_{name}": column for name, column in right.items()}, mean
+
+    recipe = _tables.Recipe(equations, rows, (0.6, 0.4), "graph")
+    table = _tables.simulate(recipe, np.random.default_rng(0), rows)
+    return table.observed, table.y
+
+
+def _measure(job: str, table: str, rows: int | None) -> dict:
+    jax.config.update("jax_enable_compilation_cache", False)
+    if table == "adult":
+        frame, sensitive = cfjax.datasets.adult(), "sex"
+        y, model = frame.pop("income"), HistGradientBoostingClassifier(random_state=0)
+    else:
+        (frame, y), sensitive = _simulated(table, rows or 0), "group"
+        model = HistGradientBoostingRegressor(random_state=0)
+        frame = frame.astype(
+            dict.fromkeys(frame.select_dtypes(exclude=["number", "bool"]), "category")
+        )
+    if job == "fit":
+        work = functools.partial(cfjax.CounterfactualGenerator(sensitive).fit, frame)
+    else:
+        work = functools.partial(cfjax.audit, model.fit(frame, y), frame, y, sensitive=sensitive)
+    start = time.perf_counter()
+    result = work()
+    seconds, method = time.perf_counter() - start, getattr(result, "generator", result).method_
+    record = {"job": job, "table": table, "rows": len(frame), "method": method}
+    return record | {"seconds": seconds, "peak_mib": _resources.peak_mib()}
+
+
+def main(run: Settings) -> None:
+    """Writes and prints `results.csv`. Times include compilation, and not training the model."""
+    jobs = [("fit", table, rows) for table in _PARTS for rows in run.rows]
+    jobs += [("audit", "mixed", rows) for rows in run.rows]
+    with _output.folder(run.out) as out:
+        results = _resources.each_apart(_measure, [*jobs, ("audit", "adult", None)])
+        results.to_csv(out / "results.csv", index=False)
+        _output.write_settings(out, run, {})
+        print(results.to_string(index=False, float_format="{:.1f}".format))
+
+
+if __name__ == "__main__":
+    _flags.run(main, Settings)
