@@ -109,6 +109,63 @@ def small_shift(g: np.ndarray, u: Noise) -> Columns:
     return {"x0": x0, "x1": x1, "x2": x2, "x3": x3}, x0 + 0.5 * (x1 + x2 + x3)
 
 
+def diamond(g: np.ndarray, u: Noise) -> Columns:
+    """A nonlinear graph of eight columns, with a product, changing spreads and a bounded column."""
+    x0 = g + (1 + 0.3 * g) * u()
+    x1 = -0.8 * g + u()
+    x2 = np.logaddexp(0, 1.5 * x0) + 0.4 * x1 + 0.6 * u()
+    x3 = 1.2 * np.sin(x0) + 0.7 * g + 0.5 * np.exp(0.3 * np.tanh(x1)) * u()
+    x4 = 0.5 * x2 * np.tanh(x3) + 0.7 * u()
+    x5 = 100 * special.expit(0.6 * x4 - 0.3 * x1 + 0.6 * u() - 0.5)
+    x6 = np.exp(0.3 * x2 + 0.2 * g + 0.3 * u())
+    x7 = 0.5 * x3 - 0.2 * x1**2 + (np.exp(0.5 * u()) - 1)
+    columns = {f"x{i}": x for i, x in enumerate((x0, x1, x2, x3, x4, x5, x6, x7))}
+    return columns, 0.4 * (x0 - x1 + x2 + x3 + x4 + x7) + x5 / 50 + 0.3 * x6 + 0.4 * g
+
+
+def four_groups(g: np.ndarray, u: Noise) -> Columns:
+    """Four groups of unequal size, each with its own mean and scale in one latent of eight."""
+    mean, scale, slope = (
+        np.array(v)[g] for v in ([0, 1.4, -1, 2], [1, 1.5, 0.7, 1.2], [0, 0.8, -0.5, 0.4])
+    )
+    z = [u() for _ in range(6)]
+    z.append(0.5 * z[0] + u())
+    changed = mean + slope * z[2] + scale * u()
+    return _mix([*z, changed], 2), 0.8 * changed + 0.5 * z[2] - 0.5 * z[4]
+
+
+def skewed_latent(g: np.ndarray, u: Noise) -> Columns:
+    """One changed latent of four that are not Gaussian, with a minority of a fifth."""
+    z = [3.5 * (special.ndtr(u()) - 0.5), np.sinh(0.7 * u()), np.exp(0.5 * u()) * 1.6]
+    changed = -1.6 * g + (0.6 - 1.1 * g) * z[0] + (1.3 - 0.5 * g) * (np.exp(0.3 * u()) - 1) / 0.3
+    return _mix([*z, changed], 3), changed + 0.5 * (z[0] + z[1])
+
+
+def credit(g: np.ndarray, u: Noise) -> Columns:
+    """A graph in which categories and counts cause continuous columns, with a minority of 15%."""
+    region = _category("north south east west", [0, 0.8 * g, -0.5 * g, 0.3], u)
+    income = np.round(40_000 * np.exp(0.25 * (region == "west") - 0.35 * g + 0.45 * u()))
+    level = np.log(income / 40_000)
+    owner = 1.5 * level - 0.4 * g + u() > 0
+    late = _count(np.exp(-0.3 - 0.8 * level + 0.3 * g), u)
+    usage = special.expit(-0.6 * owner + 0.3 * np.minimum(late, 4) + 0.8 * u())
+    grade = np.digitize(1.2 * level - 2 * usage + 0.6 * u(), [-2, -1.3, -0.7, 0]) + 1
+    savings = np.where(level + u() > 0.8, np.round(income * np.exp(0.7 * u() - 2), 2), 0)
+    columns = {"region": region, "income": income, "owner": owner, "late": late, "usage": usage}
+    mean = 1.5 * level + 0.4 * owner - 0.25 * late - usage + 0.2 * grade - 0.3 * g
+    return columns | {"grade": grade, "savings": savings}, mean + 0.3 * (savings > 0)
+
+
+def survey(g: np.ndarray, u: Noise) -> Columns:
+    """A small table of three groups: a nonlinear graph whose scores are rounded."""
+    x0 = 0.8 * g + u()
+    x1 = 1.3 * np.tanh(x0 - 0.8) + 0.4 * (g == 1) + 0.7 * u()
+    x2 = 0.4 * x1**2 + 0.4 * x0 + (0.8 - 0.15 * g) * u()
+    x3 = 0.7 * x1 - 0.3 * g + 0.8 * u()
+    columns = {"x0": np.round(x0, 1), "x1": np.round(10 * x1 + 50), "x2": x2, "x3": np.round(x3, 2)}
+    return columns, 0.6 * (x0 + x1) + 0.4 * (x2 + x3) + 0.2 * g
+
+
 # The defaults were tuned on these, and on random graphs and mixings like them.
 EARLIER = {
     "chain": Recipe(chain, 10_000, (0.5, 0.5), "graph"),
@@ -116,5 +173,12 @@ EARLIER = {
     "payroll": Recipe(payroll, 8_000, (0.6, 0.25, 0.15), "graph"),
     "small_shift": Recipe(small_shift, 1_500, (0.7, 0.3), "graph"),
 }
-LATER: dict[str, Recipe] = {}
+# These were written after the defaults were fixed.
+LATER = {
+    "diamond": Recipe(diamond, 20_000, (0.65, 0.35), "graph"),
+    "four_groups": Recipe(four_groups, 12_000, (0.4, 0.3, 0.2, 0.1), "latent"),
+    "skewed_latent": Recipe(skewed_latent, 6_000, (0.8, 0.2), "latent"),
+    "credit": Recipe(credit, 10_000, (0.85, 0.15), "graph"),
+    "survey": Recipe(survey, 2_000, (0.5, 0.3, 0.2), "graph"),
+}
 TABLES = EARLIER | LATER
