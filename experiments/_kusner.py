@@ -49,22 +49,19 @@ def _observed(table: pd.DataFrame) -> dict[str, jax.Array]:
     return {"ugpa": jnp.array(table["ugpa"]), "lsat": jnp.array(table["lsat"].round())}
 
 
-def _fair_k(train: pd.DataFrame, y: pd.Series) -> dict[str, Predictor]:
+def _knowledge(train: pd.DataFrame, y: pd.Series) -> Callable[[pd.DataFrame], np.ndarray]:
+    """K's posterior mean without the grade, under the likeliest weights given it."""
     with_grade = _observed(train) | {"grade": jnp.array(y)}
     guide = AutoDelta(_model, init_loc_fn=numpyro.infer.init_to_feasible)
     svi = SVI(_model, guide, numpyro.optim.Adam(lambda step: 0.05 * 0.995**step), Trace_ELBO())
     fit = svi.run(jax.random.key(0), 1000, _groups(train), with_grade, progress_bar=False)
     params = guide.median(fit.params)
 
-    def knowledge(table: pd.DataFrame, observed: dict[str, jax.Array]) -> np.ndarray:
-        posterior = jax.nn.softmax(_log_joint(params, jnp.array(_groups(table)), observed))
-        return np.asarray(posterior @ _K)[:, None]
+    def knowledge(table: pd.DataFrame) -> np.ndarray:
+        log_joint = _log_joint(params, jnp.array(_groups(table)), _observed(table))
+        return np.asarray(jax.nn.softmax(log_joint) @ _K)[:, None]
 
-    def predictor(observed: dict[str, jax.Array]) -> Predictor:
-        line = LinearRegression().fit(knowledge(train, observed), y)
-        return lambda table: line.predict(knowledge(table, _observed(table)))
-
-    return {"Fair K": predictor(_observed(train)), "leaky": predictor(with_grade)}
+    return knowledge
 
 
 def fit(train: pd.DataFrame, y: pd.Series) -> dict[str, Predictor]:
@@ -78,6 +75,6 @@ def fit(train: pd.DataFrame, y: pd.Series) -> dict[str, Predictor]:
     return {
         "Full": regression(lambda table: np.column_stack([_groups(table), table[_SCORES]])),
         "Unaware": regression(lambda table: table[_SCORES]),
-        **_fair_k(train, y),
+        "Fair K": regression(_knowledge(train, y)),
         "Fair Add": regression(lambda table: table[_SCORES] - expected.predict(_groups(table))),
     }

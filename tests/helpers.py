@@ -7,7 +7,8 @@ def perturb(params, scale=0.3):
     rng = np.random.default_rng(0)
 
     def move(path, leaf):
-        return leaf if "basis" in str(path) else leaf + scale * rng.normal(size=leaf.shape)
+        computed = any(f"'{name}'" in str(path) for name in ("basis", "knots", "map"))
+        return leaf if computed else leaf + scale * rng.normal(size=leaf.shape)
 
     return jax.tree.map_with_path(move, params)
 

@@ -2,11 +2,13 @@
 
 import importlib
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 from absl import flags
 
+from cfjax.cli import arguments
 from experiments import _flags
 
 ROOT = Path(__file__).parents[1]
@@ -31,6 +33,8 @@ def test_commands_parse():
         module = importlib.import_module(name)
         settings = _flags.parse(module.Settings, [name, *argv.split()], flags.FlagValues())
         getattr(module, "resolve", id)(settings)
+    for line in re.findall(r"^cfjax ((?:audit|counterfactual|predict) .*)", text, re.MULTILINE):
+        assert arguments.parser().parse_args(shlex.split(line)).sensitive
 
 
 @pytest.mark.parametrize("page", PAGES)

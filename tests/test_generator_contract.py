@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cfjax import generators
-from cfjax.generators import CVAE, DCEVAE, ILDVAE, ILDFlow, Shift
+from cfjax.generators import CVAE, DCEVAE, ILDVAE, ILDFlow, Shift, Transport, TriangularFlow
 from cfjax.tables import Column, Layout
 from tests.helpers import perturb
 
@@ -26,6 +26,9 @@ CASES = {
     "ild_vae_mixed": ILDVAE(MIXED, 3),
     "ild_flow": ILDFlow(CONTINUOUS, 3),
     "ild_coupling": ILDFlow(CONTINUOUS, 3, mixing="coupling", depth=2),
+    "transport": Transport(CONTINUOUS, 3),
+    "triangular": TriangularFlow(CONTINUOUS, 3, order=("q", "p")),
+    "triangular_mixed": TriangularFlow(MIXED, 3, order=("c", "q", "b", "p")),
 }
 KEY = jax.random.key(0)
 
@@ -126,6 +129,8 @@ def test_bad_rows_are_named(x, a, message):
     ("build", "message"),
     [
         (lambda: ILDFlow(MIXED), "'c' is categorical; use ILDVAE"),
+        (lambda: Transport(MIXED), "'c' is categorical; use TriangularFlow"),
+        (lambda: TriangularFlow(CONTINUOUS, order=("p",)), r"each of \['p', 'q'\] once"),
         (lambda: ILDFlow(CONTINUOUS, sparsity=3), r"sparsity must lie in 1\.\.2"),
         (lambda: ILDVAE(MIXED, variant="sparse"), "can, relax_can, dense"),
         (lambda: CVAE(MIXED, residual="keep"), "kept, resampled, dropped"),

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
 from sklearn.base import is_classifier
 
 from cfjax.tables.schema import by_name
@@ -43,12 +44,12 @@ class Outputs:
             raise ValueError("the table has no rows")
         if hasattr(model, "classes_"):
             outputs = cls(model, columns, np.asarray(model.classes_))
-        elif (found := outputs._ask(frame)).dtype.kind in "bOSU":
+        elif (found := outputs._ask(frame)).ndim == 1 and _are_labels(found):
             if pd.isna(found).any():
                 raise ValueError(f"the model gave {pd.isna(found).sum()} missing predictions")
-            labels = [False, True] if found.dtype == bool else np.unique(found)
+            labels = [False, True] if infer_dtype(found) == "boolean" else np.unique(found)
             outputs = cls(model, columns, np.asarray(labels))
-        elif hasattr(model, "predict_proba"):
+        elif outputs._has_probabilities:
             outputs = cls(model, columns, np.arange(found.shape[-1]))
         outputs(frame.iloc[:1000])
         return outputs
@@ -56,7 +57,7 @@ class Outputs:
     def __call__(self, frame: pd.DataFrame) -> np.ndarray:
         """Of shape (rows,), or (rows, outputs)."""
         found = self._ask(frame)
-        if self.classes is not None and not hasattr(self.model, "predict_proba"):
+        if self.classes is not None and not self._has_probabilities:
             votes = found[:, None] == self.classes
             if not votes.any(axis=1).all():
                 raise ValueError(
@@ -64,16 +65,23 @@ class Outputs:
                     "gave in fit; use a model that gives probabilities"
                 )
             return votes.astype(float)
-        found = found.astype(float)
+        found = np.where(pd.isna(found), np.nan, found).astype(float)
         if count := np.count_nonzero(~np.isfinite(found)):
             raise ValueError(f"the model gave {count} missing or infinite predictions")
         return found
+
+    @property
+    def _has_probabilities(self) -> bool:
+        regressor = hasattr(self.model, "__sklearn_tags__") and not hasattr(self.model, "classes_")
+        return hasattr(self.model, "predict_proba") and not regressor
 
     def _ask(self, frame: pd.DataFrame) -> np.ndarray:
         if tuple(frame.columns) != self.columns:
             by_name(frame, fit=[str(name) for name in self.columns])
             frame = frame[list(self.columns)]
-        ask = getattr(self.model, "predict_proba", getattr(self.model, "predict", self.model))
+        ask = getattr(
+            self.model, "predict_proba" if self._has_probabilities else "predict", self.model
+        )
         found = np.asarray(ask(frame.copy()))  # a function may change its argument
         if found.ndim not in (1, 2) or len(found) != len(frame):
             raise ValueError(
@@ -81,6 +89,10 @@ class Outputs:
                 f"{len(frame)} rows"
             )
         return found[:, 0] if found.shape[1:] == (1,) and self.classes is None else found
+
+
+def _are_labels(predictions: np.ndarray) -> bool:
+    return infer_dtype(predictions) in ("string", "boolean")
 
 
 def classifies(model: UserModel) -> bool:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri
 
 from cfjax.nn import monotone
 from cfjax.nn.masked import lasso
@@ -68,7 +68,8 @@ class Units(nn.Module):
         for i in np.flatnonzero(self.stepped):
             own = self.columns[i].edges
             edges[i] = np.r_[own, own[-1] + np.arange(1, len(scores) - len(own) + 1)]
-        quantiles = jnp.sort(x, axis=0)[(ndtr(scores) * len(x)).astype(int)].T + 1e-4 * scores
+        known = scores.clip(ndtri(0.5 / len(x)), -ndtri(0.5 / len(x)))  # beyond, there are no rows
+        quantiles = jnp.quantile(x, ndtr(known), axis=0).T + 0.3 * (scores - known) + 1e-4 * scores
         return jnp.where(self.stepped[:, None], edges, quantiles)
 
     def curves(self, knots: jax.Array) -> Curves:

@@ -22,7 +22,7 @@ _CHANCE = 0.01  # a difference that chance gives more often than this is dropped
 class Transport(Generator):
     """Moves rows as little as it can while giving the groups the same margins and correlations.
 
-    Each column goes through its group's quantiles to a normal score, in the column's own units.
+    Each column goes through its group's quantiles to a normal score, with the group's own spread.
     The scores then take the Gaussian optimal map to the groups' Wasserstein barycentre
     (Álvarez-Esteban et al., 2016). That is exact where the group shifts the rows, changes each
     column by a rising map, or moves Gaussian rows optimally.

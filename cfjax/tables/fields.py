@@ -92,6 +92,8 @@ def infer(column: pd.Series, *, affected: bool) -> Field | str:
         return "it is empty"
     if (form := cells.form_of(column)) is None:
         return f"it holds {type(present.iloc[0]).__name__} objects"
+    if form == "number":
+        cells.read_numbers(present, form)  # refuses infinity
     if (count := present.nunique()) == 1:
         return "it is constant"
     if count == len(present) >= 20 and _is_identifier(present, form):

@@ -103,7 +103,7 @@ def move(
         used += generator.noise_size
     if not np.isfinite(moved).all():
         raise FloatingPointError("the generator gave values that are not finite")
-    return moved, np.column_stack(codes)
+    return moved, np.column_stack(codes).astype(float)
 
 
 def _in_chunks(function: Callable, arrays: tuple) -> list[np.ndarray]:
