@@ -1,7 +1,7 @@
 """Simulated tables whose rows are known in every group.
 
-Each function gives every individual's columns in every group, of shape (groups, rows), causes first,
-and the label's mean. `g` is the group's index, and `u` draws one standard normal for each individual.
+Each function gives the columns, causes first, and the label's mean, all of shape (groups, rows).
+`g` is the group's index, and `u` draws one standard normal for each individual.
 """
 
 from collections.abc import Callable

@@ -4,7 +4,6 @@ python -m experiments.table_speed
 """
 
 import dataclasses
-import functools
 import time
 
 import jax
@@ -51,13 +50,14 @@ def _measure(job: str, table: str, rows: int | None) -> dict:
         frame = frame.astype(
             dict.fromkeys(frame.select_dtypes(exclude=["number", "bool"]), "category")
         )
-    if job == "fit":
-        work = functools.partial(cfjax.CounterfactualGenerator(sensitive).fit, frame)
-    else:
-        work = functools.partial(cfjax.audit, model.fit(frame, y), frame, y, sensitive=sensitive)
+    if job == "audit":
+        model.fit(frame, y)
     start = time.perf_counter()
-    result = work()
-    seconds, method = time.perf_counter() - start, getattr(result, "generator", result).method_
+    if job == "audit":
+        generator = cfjax.audit(model, frame, y, sensitive=sensitive).generator
+    else:
+        generator = cfjax.CounterfactualGenerator(sensitive).fit(frame)
+    seconds, method = time.perf_counter() - start, generator.method_
     record = {"job": job, "table": table, "rows": len(frame), "method": method}
     return record | {"seconds": seconds, "peak_mib": _resources.peak_mib()}
 

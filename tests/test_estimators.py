@@ -194,6 +194,21 @@ def test_pcf_is_never_graded_by_its_own_generator(report, generator):
     assert "by construction" in str(again)
 
 
+def test_the_audit_notices_drift_and_unequal_gaps(generator):
+    rows = X.assign(p=(X["p"] + 3 * A).mask((A == 1) & (U[:, 2] > 1)))
+    text = str(cfjax.audit(lambda rows: rows["p"].fillna(0), rows, generator=generator))
+    assert "generator does not fit these rows" in text
+    assert "Leaves out any effect through whether 'p' is missing" in text
+
+
+def test_a_model_sees_each_rows_own_label(generator):
+    rows = X.set_axis(X.index + 7)
+    fair = cfjax.PCF(lambda part: part.index, generator=generator).fit(rows)
+    np.testing.assert_allclose(fair.predict(rows), rows.index)
+    with pytest.raises(ValueError, match="already trained"):
+        fair.set_params(generator__method="shift")
+
+
 def test_the_page_is_whole_and_keeps_text_as_text(report, tmp_path):
     report.to_html(tmp_path / "page.html")
     text, tags = (tmp_path / "page.html").read_text(encoding="utf-8"), []
@@ -242,6 +257,20 @@ def test_the_other_commands_match_the_library(folder, generator):
     fair = cfjax.PCF(truth, generator=generator, strength=0.5).fit(X)
     np.testing.assert_allclose(written["fair_prediction"], fair.predict(X))
     assert set(written["label"]) == {"'=low", "mid", "top"}
+
+
+def test_a_second_file_is_read_as_the_first(folder):
+    rows = pd.DataFrame(
+        {"a": A, "code": np.array(["1", "2", "X"])[U.argmax(axis=1)], "y": U[:, 0], "note": "1.10"}
+    )
+    rows.to_csv("old.csv", index=False)
+    rows[rows["code"] == "1"].drop(columns="y").to_csv("new.csv", index=False)
+    command(
+        "predict", "new.csv", "--fit-on=old.csv", "--target=y", "--ignore=note", "--unaffected=code"
+    )
+    written = pd.read_csv("predictions.csv", dtype={"note": str})
+    assert written["fair_prediction"].mean() == pytest.approx(0.846, abs=4 * 0.025)  # E max of 3
+    assert set(written["note"]) == {"1.10"}
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,26 @@ def test_unaffected_columns_are_adjusted_for_and_weight_pcf():
     assert abs(weights - chance).mean() < 0.02
 
 
+@pytest.mark.parametrize("decimals", [0, 9])
+@pytest.mark.parametrize("outlier", [150, 99_999])
+def test_an_outlier_neither_spreads_nor_is_lost(decimals, outlier):
+    frame = table((40 + 3 * U + 6 * A[:, None]).round(decimals))
+    frame.loc[np.argmax(A == 0), "p"] = outlier
+    moved = (
+        cfjax.CounterfactualGenerator("a", method="transport").fit(frame).counterfactual(frame, 1)
+    )
+    change = (moved - frame)["p"][A == 0]
+    assert change.mean() == pytest.approx(6, abs=4 * 0.09)
+    assert change.between(-3, 9).all()
+
+
+def test_a_small_distant_group_is_no_outlier():
+    a = (np.arange(len(U)) % 30 == 0).astype(int)
+    frame = table(U + 500 * a[:, None], a)
+    change = cfjax.CounterfactualGenerator("a").fit(frame).counterfactual(frame, 0) - frame
+    assert change["p"][a == 1].mean() == pytest.approx(-500, abs=4 * 0.07)
+
+
 def test_missing_cells_do_not_shrink_the_effect():
     frame = table(U @ [[1, 0.8], [0, 0.6]] + 3 * A[:, None])
     frame["p"] = frame["p"].mask(RNG.random(len(U)) < 0.3)
@@ -106,7 +126,7 @@ def test_discrete_cells_follow_their_exact_counterfactual_distribution():
     )
     fair = cfjax.PCF(lambda rows: rows[["flag", "level"]], "a").fit(frame)
     rows = pd.DataFrame({"a": 0, "flag": [False, True], "level": [0, 1]})
-    # As a = 1: P(flag | none) = 0.383 / 0.691, P(level 1 | 0) = 0.341 / 0.5, and 1 always becomes 2.
+    # As a = 1: P(flag | none) = 0.383 / 0.691, P(level 1 | 0) = 0.341 / 0.5, and 1 becomes 2.
     exact = rows[["flag", "level"]] * (1 - a.mean()) + a.mean() * np.array([[0.554, 0.683], [1, 2]])
     np.testing.assert_allclose(fair.predict(rows), exact.astype(float), atol=0.025)
     moved = fair.generator_.counterfactual(frame[a == 0], to=1)

@@ -213,6 +213,11 @@ def test_bad_tables_are_named(rows, settings, message):
         cfjax.CounterfactualGenerator("sex", **settings).fit(rows)
 
 
+def test_an_unaffected_column_that_cannot_be_used_is_told():
+    with pytest.warns(UserWarning, match="'town' is not conditioned on"):
+        cfjax.CounterfactualGenerator("sex", unaffected="town").fit(X[["sex", "town"]])
+
+
 def test_too_many_rows_and_arrays_are_refused(monkeypatch):
     with pytest.raises(TypeError, match="must be a pandas DataFrame"):
         cfjax.CounterfactualGenerator("sex").fit(X.to_numpy())
@@ -228,6 +233,7 @@ def test_too_many_rows_and_arrays_are_refused(monkeypatch):
         (X.assign(sex="Z"), "M", "group 'Z' was not seen"),
         (X.assign(sex=None), "M", "'sex' has 3000 missing"),
         (X.drop(columns="gain"), "M", "no column 'gain'"),
+        (X.assign(bit=X["bit"].astype(str)), "M", "'bit' has '.', where in fit it had"),
         (X.assign(height="tall"), "M", "'height' held numbers.*'tall'"),
     ],
 )

@@ -65,7 +65,9 @@ class Dialect:
         return cells
 
     def _dates(self, cells: pd.Series) -> pd.Series:
-        dates = pd.to_datetime(cells, format=self.date_format or "ISO8601", errors="coerce")
+        zoned = bool(cells.str.contains(r":\d\d(?:\.\d+)?(?:Z|[+-]\d\d)").any())
+        layout = self.date_format or "ISO8601"
+        dates = pd.to_datetime(cells, format=layout, errors="coerce", utc=zoned)
         if dates.isna().any():
             raise ValueError(
                 f"{_where(cells[dates.isna()])}, which is not a date in the format "

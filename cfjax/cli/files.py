@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -42,7 +43,11 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     metadata = pq.read_metadata(path)
     check_size(metadata.num_rows, metadata.num_columns)
     table = pd.read_parquet(path)
-    return table if any(table.index.names) else table.set_axis(pd.RangeIndex(1, len(table) + 1))
+    return table if _has_labels(table) else table.set_axis(pd.RangeIndex(1, len(table) + 1))
+
+
+def _has_labels(table: pd.DataFrame) -> bool:
+    return any(table.index.names) or not isinstance(table.index, pd.RangeIndex)
 
 
 def _read_csv(path: Path, dialect: Dialect, expected: Sequence[str]) -> pd.DataFrame:
@@ -124,9 +129,9 @@ def _check_header(lines: list[str], dialect: Dialect, expected: Sequence[str]) -
 def write(frame: pd.DataFrame, file: BinaryIO, path: Path, dialect: Dialect) -> None:
     """Writes a table. In a CSV, text that a spreadsheet would run gets an apostrophe before it."""
     if is_parquet(path):
-        frame.to_parquet(file, index=any(frame.index.names))
+        frame.to_parquet(file, index=_has_labels(frame))
         return
-    if any(frame.index.names):
+    if _has_labels(frame):
         frame = frame.reset_index()
     frame.apply(_for_csv).rename(columns=_defuse).to_csv(
         file,
@@ -153,4 +158,4 @@ def _defuse(cell: object) -> object:
     risky = isinstance(cell, str) and (
         cell[:1] in ("\t", "\r") or cell.lstrip()[:1] in tuple("=+-@")
     )
-    return f"'{cell}" if risky else cell
+    return f"'{cell}" if risky and not re.fullmatch(r"[+-][\d.,]+", str(cell)) else cell

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import pandas as pd
+from pandas.api.types import infer_dtype
 from tqdm.auto import tqdm
 
 import cfjax
@@ -30,8 +31,12 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
     try:
         run(flags)
-    except (ValueError, TypeError, LookupError, OSError, FloatingPointError) as error:
-        sys.exit(f"error: {error}")
+    except Exception as error:
+        if notes := getattr(error, "__notes__", ()):  # the user's model raised it
+            sys.exit(f"error: {error!r}. {' '.join(notes)}")
+        if isinstance(error, ValueError | TypeError | LookupError | OSError | FloatingPointError):
+            sys.exit(f"error: {error}")
+        raise
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -66,8 +71,13 @@ class _Job:
         self.dialect = Dialect(
             **{f.name: getattr(flags, f.name) for f in dataclasses.fields(Dialect)}
         )
-        self.table = self._read(flags.file)
-        self.training = self._read(flags.fit_on) if getattr(flags, "fit_on", None) else self.table
+        self.dialect = dataclasses.replace(self.dialect, text=[*flags.text, *flags.ignore])
+        source = getattr(flags, "fit_on", None)
+        self.table = self.training = self._read(source or flags.file)
+        if source:  # a column of labels stays one, even if this file's all look like numbers
+            text = [name for name, cells in self.training.items() if infer_dtype(cells) == "string"]
+            self.dialect = dataclasses.replace(self.dialect, text=text)
+            self.table = self._read(flags.file)
         target = [flags.target] if flags.target else []
         named = {f"--{name}": getattr(flags, name) for name in _LISTS} | {"--target": target}
         by_name(self.training, **named)
@@ -106,9 +116,10 @@ class _Job:
     def counterfactual(self, file: BinaryIO) -> None:
         groups = Groups.infer([self.training[name] for name in self.flags.sensitive])
         spelt = {",".join(map(str, member)): member for member in groups.members}
-        check_choice("--to", self.flags.to, sorted(spelt))
+        to = next((text for text in spelt if text.lower() == self.flags.to.lower()), self.flags.to)
+        check_choice("--to", to, sorted(spelt))
         self._fit()
-        self._write(self.generator.counterfactual(self.table, spelt[self.flags.to]), file)
+        self._write(self.generator.counterfactual(self.table, spelt[to]), file)
 
     def predict(self, file: BinaryIO) -> None:
         fair = cfjax.PCF(self._model(), generator=self.generator, strength=self.flags.strength)

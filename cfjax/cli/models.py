@@ -44,6 +44,8 @@ def train(
         raise ValueError(f"the target {y.name!r} must hold numbers for --task=regression")
     if distinct < 2 or (task == "classification" and distinct > MOST_LEVELS):
         raise ValueError(f"the target {y.name!r} has {distinct:,} classes, not 2 to {MOST_LEVELS}")
+    if task == "classification" and numeric and (y % 1 != 0).any():
+        raise ValueError(f"the target {y.name!r} has fractions for classes; pass --task=regression")
     schema = Schema.infer(frame, sensitive, ())
     kind = HistGradientBoostingRegressor if task == "regression" else HistGradientBoostingClassifier
     trees = kind(

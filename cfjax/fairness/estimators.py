@@ -66,10 +66,24 @@ class _Method(BaseEstimator):
             raise ValueError("the table has no rows")
         return table
 
+    @property
+    def _kept(self) -> list[str]:
+        return ["model", *["generator"] * hasattr(self.generator, "method_")]
+
+    def set_params(self, **params: object) -> Self:
+        """As in scikit-learn, but what is already trained cannot be changed from here."""
+        for name in params:
+            if (
+                "__" in name
+                and (part := name.partition("__")[0]) in self._kept
+                and part not in params
+            ):
+                raise ValueError(f"{name} would have no effect: the {part} is already trained")
+        return super().set_params(**params)
+
     def __sklearn_clone__(self) -> Self:
         """A copy that keeps a trained model, and a generator that is already fitted."""
-        params = self.get_params(deep=False)
-        kept = {"model", "generator" if hasattr(self.generator, "method_") else None}
+        params, kept = self.get_params(deep=False), self._kept
         return type(self)(
             **{k: v if k in kept else clone(v, safe=False) for k, v in params.items()}
         )
@@ -229,7 +243,7 @@ class CDA(_Retrained):
         copies = table.take(row)
         to = (copies.rows.a + step) % fitted.num_groups
         moved = fitted.move(copies.rows, to, np.random.default_rng(fitted.seed))
-        return copies.become(fitted, moved).frame, labels[row]
+        return copies.become(fitted, moved).frame.reset_index(drop=True), labels[row]
 
     def _inputs(self, table: Table) -> pd.DataFrame:
         by_name(table.frame, fit=names_of(self._columns))

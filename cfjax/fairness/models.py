@@ -61,7 +61,7 @@ class Outputs:
             votes = found[:, None] == self.classes
             if not votes.any(axis=1).all():
                 raise ValueError(
-                    f"the model gave the label {found[~votes.any(axis=1)][0]!r}, which it never "
+                    f"the model gave the label {found[~votes.any(axis=1)].tolist()[0]!r}, which it never "
                     "gave in fit; use a model that gives probabilities"
                 )
             return votes.astype(float)
@@ -79,10 +79,13 @@ class Outputs:
         if tuple(frame.columns) != self.columns:
             by_name(frame, fit=[str(name) for name in self.columns])
             frame = frame[list(self.columns)]
-        ask = getattr(
-            self.model, "predict_proba" if self._has_probabilities else "predict", self.model
-        )
-        found = np.asarray(ask(frame.copy()))  # a function may change its argument
+        name = "predict_proba" if self._has_probabilities else "predict"
+        ask: UserModel = getattr(self.model, name, self.model)
+        try:
+            found = np.asarray(ask(frame.copy()))  # a function may change its argument
+        except Exception as error:
+            error.add_note(f"The model raised this on rows with the columns {list(frame.columns)}.")
+            raise
         if found.ndim not in (1, 2) or len(found) != len(frame):
             raise ValueError(
                 f"the model must give one prediction for each row; got shape {found.shape} for "

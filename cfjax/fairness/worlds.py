@@ -24,8 +24,8 @@ class Table(NamedTuple):
         return cls(frame, fitted.schema.read(frame))
 
     def take(self, positions: np.ndarray) -> "Table":
-        """Some of the rows, numbered from 0."""
-        return Table(self.frame.iloc[positions].reset_index(drop=True), self.rows.take(positions))
+        """Some of the rows, under their own index labels."""
+        return Table(self.frame.iloc[positions], self.rows.take(positions))
 
     def become(self, fitted: Fitted, rows: Rows) -> "Table":
         """The same individuals with other cells."""

@@ -39,6 +39,13 @@ def read_labels(column: pd.Series, labels: Sequence[Label]) -> np.ndarray:
     """Each cell's place among `labels`, or NaN."""
     places = {label: place for place, label in enumerate(labels)}
     codes, found = pd.factorize(column)
+    spellings = {str(label): label for label in labels}
+    for label in map(plain, found):
+        if label not in places and str(label) in spellings:
+            raise ValueError(
+                f"column {column.name!r} has {label!r}, where in fit it had "
+                f"{spellings[str(label)]!r}; give it the same dtype"
+            )
     return np.array([*(places.get(plain(label), np.nan) for label in found), np.nan])[codes]
 
 

@@ -64,11 +64,11 @@ class Field:
             numbers = x.argmax(axis=1) if x.shape[1] > 1 else x[:, 0]
         else:
             numbers = self.scale.decode(x[:, 0])
+            stays = np.zeros(len(numbers), bool)
             if isinstance(self.scale, scales.Grid):
                 stays = self.scale.nearest(numbers) == self.scale.nearest(before)
-                numbers = np.where(stays, before, numbers)
-            else:  # a value beyond the range keeps its distance from it
-                numbers = numbers + (before - before.clip(self.scale.low, self.scale.high))
+            excess = before - before.clip(self.scale.low, self.scale.high)
+            numbers = np.where(stays, before, numbers + excess)
         return np.where(np.isnan(before), np.nan, numbers)
 
     def write(self, column: pd.Series, before: np.ndarray, numbers: np.ndarray) -> pd.Series:
@@ -85,8 +85,8 @@ class Field:
         return cells.splice(column, new, positions)
 
 
-def infer(column: pd.Series, *, affected: bool) -> Field | str:
-    """The field that models a column, or the reason why none can."""
+def infer(column: pd.Series, a: np.ndarray, *, affected: bool) -> Field | str:
+    """The field that models a column of rows in the groups `a`, or the reason why none can."""
     name, present = str(column.name), column.dropna()
     if present.empty:
         return "it is empty"
@@ -109,8 +109,8 @@ def infer(column: pd.Series, *, affected: bool) -> Field | str:
         labels = tuple(sorted(map(cells.plain, present.unique()), key=str))
         return Field(name, "label", labels, None, affected)
     choose = scales.choose if affected else scales.smooth
-    scale = choose(cells.read_numbers(present, form), times=form != "number")
-    return Field(name, form, (), scale, affected)
+    values = scales.usual(cells.read_numbers(present, form), a[column.notna().to_numpy()])
+    return Field(name, form, (), choose(values, times=form != "number"), affected)
 
 
 def _is_identifier(distinct: pd.Series, form: cells.Form) -> bool:

@@ -97,15 +97,32 @@ class Grid:
         return np.array(self.values)[np.searchsorted(self.bounds[1:-1], x)]
 
 
+def usual(values: np.ndarray, a: np.ndarray) -> np.ndarray:
+    """The values, with gross outliers moved to the ends of the rest. `a` holds their groups."""
+    inside = np.ones(len(values), bool)
+    for group in np.unique(a):  # a small group may lie far from the others
+        own = values[a == group]
+        if len(distinct := np.unique(own)) > 20:
+            bottom, middle, top = np.quantile(distinct, [0.05, 0.5, 0.95], method="nearest")
+            inside[a == group] = abs(own - middle) <= 30 * np.where(
+                own < middle, middle - bottom, top - middle
+            )
+    ranked = np.sort(values[inside])
+    if len(ranked) < 50 or len(distinct := np.unique(ranked)) < 6:
+        return values.clip(ranked[0], ranked[-1])
+
+    def end(last: np.ndarray) -> float:
+        """Up to three rows beyond a wide gap are outliers too."""
+        wide = abs(np.diff(last)) > abs(last[:-1] - np.median(distinct))
+        return last[wide.argmax() if wide.any() else -1]
+
+    return values.clip(end(ranked[3::-1]), end(ranked[-4:]))
+
+
 def smooth(values: np.ndarray, *, times: bool = False) -> Smooth:
-    """The scale of at least two distinct values. Gross outliers lie outside its range."""
+    """The scale of at least two distinct values."""
     distinct = np.unique(values)
-    if len(distinct) > 20:
-        bottom, middle, top = np.quantile(distinct, [0.05, 0.5, 0.95], method="nearest")
-        fences = middle + 30 * (bottom - middle), middle + 30 * (top - middle)
-        distinct = distinct[(fences[0] <= distinct) & (distinct <= fences[1])]
     low, high, depth = distinct[0], distinct[-1], min(2, len(distinct) // 50)
-    values = values.clip(low, high)
 
     def divides(unit: float) -> bool:
         error = abs(distinct - np.round(distinct / unit) * unit)

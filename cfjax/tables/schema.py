@@ -46,8 +46,9 @@ class Schema:
         if both := set(sensitive) & set(unaffected):
             raise ValueError(f"{both.pop()!r} cannot be both sensitive and unaffected")
         groups = Groups.infer([columns[name] for name in sensitive])
+        a = groups.read([columns[name] for name in sensitive])
         found = {
-            name: fields.infer(columns[name], affected=name not in unaffected)
+            name: fields.infer(columns[name], a, affected=name not in unaffected)
             for name in sorted(columns.keys() - set(sensitive))
         }
         modelled = tuple(field for field in found.values() if isinstance(field, Field))

@@ -20,7 +20,7 @@ from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.rows import resample, stratified
 from cfjax.tables.schema import Rows, by_name
 
-_REFITS, _TRAINED_REFITS = 30, 5
+_REFITS, _PERMUTATIONS = (30, 5), (10, 3)  # for a fit in closed form, and for a trained one
 _FEW_ROWS, _SHOWN_ROWS, _SHOWN_COLUMNS = 30, 10, 3
 
 
@@ -28,6 +28,14 @@ class _Candidate(NamedTuple):
     method: str
     fitted: Fitted
     check: check.Check | None
+
+    @classmethod
+    def of(cls, generator: CounterfactualGenerator) -> "_Candidate":
+        return cls(generator.method_, generator._fitted, generator.check_)
+
+    @property
+    def family(self) -> str:
+        return rivals.family(self.method, self.fitted)
 
     @property
     def fits(self) -> bool:
@@ -74,6 +82,7 @@ def audit(
             bar.update()
             bar.set_description(step)
 
+        came_fitted = hasattr(generator, "method_")
         generator = fitted_generator(generator, sensitive, X, random_state=random_state)
         table = Table.read(generator._fitted, X)
         counts = _group_sizes(generator._fitted, table.rows)
@@ -81,9 +90,13 @@ def audit(
 
         begin("Fitting other generators")
         candidates = _candidates(generator, rows, seed + 1)
-        spent = {rivals.family(inner.method_) for inner in rivals.inside(model)}
+        if came_fitted and generator._fitted.stages:
+            candidates[0] = candidates[0]._replace(
+                check=check.recheck(generator._fitted, rows, seed)
+            )
+        spent = {_Candidate.of(inner).family for inner in rivals.inside(model)}
         usable = _graders(candidates, spent)
-        chosen = candidates[0] if rivals.family(generator.method_) not in spent else usable[0]
+        chosen = candidates[0] if candidates[0].family not in spent else usable[0]
         fitted = chosen.fitted
 
         begin("Measuring the effect")
@@ -107,7 +120,10 @@ def audit(
         intervals = _intervals(
             effects, table.rows.a, scale * _refits(rng, sample, outputs, fitted, rows)
         )
-        permuted = _permuted(rng, sample, outputs, fitted, rows)
+        permuted = [
+            _permuted(rng, sample, outputs, fitted, rows)
+            for _ in range(_PERMUTATIONS[_is_trained(fitted)])
+        ]
 
         begin("Trading error for fairness")
         trade_off = None
@@ -119,7 +135,7 @@ def audit(
             )
             graders = {
                 c.method: c.fitted
-                for c in _graders(candidates, spent | {rivals.family(repair.method_)})
+                for c in _graders(candidates, spent | {_Candidate.of(repair).family})
             }
             trade_off = sample.trade_off(base, repair._fitted, graders, truth[positions])
         begin("Done")
@@ -149,8 +165,8 @@ def audit(
     return Report(
         total_effect=float(effects.mean()),
         total_effect_interval=(float(intervals["low"][0]), float(intervals["high"][0])),
-        permuted_effect=permuted[0],
-        permuted_stderr=permuted[1],
+        permuted_effect=float(np.mean(permuted)),
+        permuted_spread=float(np.std(permuted, ddof=1)),
         effect_range=(float(fitting.min()), float(fitting.max())),
         by_group=by_group.sort_index(key=lambda index: index.map(str)),
         by_generator=comparison,
@@ -161,6 +177,7 @@ def audit(
         generator=generator,
         notes=_notes(generator, chosen, by_group, len(positions)),
         _cells=pd.DataFrame({name: cells[name].to_numpy() for name in carriers[:_SHOWN_COLUMNS]}),
+        _left_out=_left_out(fitted, table),
         _classes=_classes(outputs, own),
         _spread=float(measures.distance(own - own.mean(axis=0)).mean()),
     )
@@ -213,7 +230,7 @@ def _group_sizes(fitted: Fitted, rows: Rows) -> np.ndarray:
 
 
 def _candidates(generator: CounterfactualGenerator, rows: Rows, seed: int) -> list[_Candidate]:
-    found = [_Candidate(generator.method_, generator._fitted, generator.check_)]
+    found = [_Candidate.of(generator)]
     for plan in rivals.plans(generator._fitted, rows, seed):
         if plan.method != generator.method_:
             trial = check.trial(generator._fitted, plan.generators, rows, seed)
@@ -223,7 +240,7 @@ def _candidates(generator: CounterfactualGenerator, rows: Rows, seed: int) -> li
 
 def _graders(candidates: list[_Candidate], spent: set[str]) -> list[_Candidate]:
     """Those that fit and that no repair has used; or failing that, the nearest to fitting."""
-    fresh = [c for c in candidates if rivals.family(c.method) not in spent] or candidates[-1:]
+    fresh = [c for c in candidates if c.family not in spent] or candidates[-1:]
     return [c for c in fresh if c.fits] or [min(fresh, key=lambda c: c.check.auc if c.check else 0)]
 
 
@@ -239,7 +256,7 @@ def _compare(
     for candidate in candidates:
         if candidate is chosen:
             effect = effects.mean(), stats.sem(effects)
-        elif rivals.family(candidate.method) not in spent:
+        elif candidate.family not in spent:
             effect = sample.mean(sample.effects(model, candidate.fitted))
         else:
             continue
@@ -250,13 +267,16 @@ def _compare(
     return frame.astype({"auc": "Float64"})
 
 
+def _is_trained(fitted: Fitted) -> bool:
+    return any(generator.training for generator in fitted.generators)
+
+
 def _refits(
     rng: np.random.Generator, sample: Sample, model: Outputs, fitted: Fitted, rows: Rows
 ) -> np.ndarray:
     """The effect overall and in each group, by generators fitted to bootstrap samples."""
-    trained = any(generator.training for generator in fitted.generators)
     results, a = [], sample.table.rows.a
-    for seed in rng.integers(2**30, size=_TRAINED_REFITS if trained else _REFITS):
+    for seed in rng.integers(2**30, size=_REFITS[_is_trained(fitted)]):
         refit = fitted.fit(fitted.generators, rows.take(resample(rng, rows.a)), int(seed))
         effects = sample.effects(model, refit)
         results.append([sample.mean(effects)[0], *np.bincount(a, effects) / np.bincount(a)])
@@ -277,7 +297,7 @@ def _intervals(effects: np.ndarray, a: np.ndarray, refits: np.ndarray) -> pd.Dat
 
 def _permuted(
     rng: np.random.Generator, sample: Sample, model: Outputs, fitted: Fitted, rows: Rows
-) -> tuple[float, float]:
+) -> float:
     """The effect by the same fit to groups dealt at random. The model still sees the real ones."""
     dealt = check.choose_groups(rng, fitted.weights(rows))
     dealt[rng.permutation(len(dealt))[: 2 * fitted.num_groups]] = (
@@ -286,7 +306,22 @@ def _permuted(
     null = fitted.fit(fitted.generators, Rows(rows.numbers, dealt), sample.seed)
     table = sample.table
     moved = table.become(null, Rows(sample.moved(null).rows.numbers, table.rows.a))
-    return sample.mean(measures.distance(model(moved.frame) - model(table.frame)))
+    return sample.mean(measures.distance(model(moved.frame) - model(table.frame)))[0]
+
+
+def _left_out(fitted: Fitted, table: Table) -> tuple[str, ...]:
+    """What differs between the groups, or may, and is not moved by the generator."""
+    found = [
+        f"the column {name!r}, as {why}"
+        for name, why in fitted.schema.carried.items()
+        if not why.startswith("it is ")
+    ]
+    for field, gaps in zip(fitted.schema.fields, np.isnan(table.rows.numbers).T, strict=True):
+        if field.affected and 0 < gaps.mean() < 1:
+            counts = stats.contingency.crosstab(table.rows.a, gaps).count
+            if stats.chi2_contingency(counts).pvalue < 1e-3:
+                found.append(f"whether {field.name!r} is missing, which differs between the groups")
+    return tuple(found)
 
 
 def _notes(
@@ -302,8 +337,8 @@ def _notes(
             f"The model was made fair with a generator like {generator.method_}, which would find "
             f"no effect by construction. The figures come from another: {chosen.method}.",
         )
-        if not chosen.fits:
-            notes.insert(1, f"That one does not fit this table well: {chosen.check}.")
+    if not chosen.fits and chosen.check is not generator.check_:
+        notes.insert(0, f"The {chosen.method} generator does not fit these rows: {chosen.check}.")
     for label, count in by_group["rows"][by_group["rows"] < _FEW_ROWS].items():
         notes.append(f"The group {label!r} has only {count} rows, so its figures are rough.")
     if sampled < (total := by_group["rows"].sum()):

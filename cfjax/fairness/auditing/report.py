@@ -19,9 +19,9 @@ class Report:
             It takes the generator's assumptions as true.
         permuted_effect: What the same fit finds when the groups are dealt at random, with the model
             still shown the real ones: the part that noise alone gives.
-        permuted_stderr: Its standard error over the rows.
-        effect_range: The least and the greatest effect among the generators that fit, or among all
-            if none does. It is no bound.
+        permuted_spread: Its standard deviation from one deal to the next.
+        effect_range: The least and the greatest effect by the generator used and those that
+            fit, or by all if none does. It is no bound.
         by_group: The effect on each group's rows, its interval, and the mean signed change.
         by_generator: Each generator's effect, and whether it passed its check.
         by_column: Each column's Shapley share of the effect. The sensitive column's is the model's
@@ -37,7 +37,7 @@ class Report:
     total_effect: float
     total_effect_interval: tuple[float, float]
     permuted_effect: float
-    permuted_stderr: float
+    permuted_spread: float
     effect_range: tuple[float, float]
     by_group: pd.DataFrame
     by_generator: pd.DataFrame
@@ -48,6 +48,7 @@ class Report:
     generator: CounterfactualGenerator
     notes: tuple[str, ...]
     _cells: pd.DataFrame
+    _left_out: tuple[str, ...]
     _classes: list
     _spread: float
 
@@ -75,6 +76,8 @@ class Report:
 
     @property
     def _range_title(self) -> str:
+        if self.by_generator["auc"].isna().all():
+            return "Over generators (unchecked)"
         fit = self.by_generator["fits"].any()
         return "Over the generators that fit" if fit else "Over generators (none fits)"
 
@@ -93,9 +96,10 @@ class Report:
                 *map(show, self.total_effect_interval)
             ),
             f"  with the attribute permuted:  {show(self.permuted_effect)}"
-            f" ± {show(self.permuted_stderr)}",
+            f" ± {show(self.permuted_spread)}",
             f"  {self._range_title.lower() + ':':30}" + " to ".join(map(show, self.effect_range)),
             f"Assumes that every association with {self._attribute} is its effect{given}.",
+            *(f"Leaves out any effect through {what}." for what in self._left_out),
         ]
         tables = {
             "By group": self.by_group,

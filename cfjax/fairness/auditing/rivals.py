@@ -29,8 +29,10 @@ def plans(fitted: Fitted, rows: Rows, seed: int) -> Iterator[Plan]:
         yield planner.named("triangular" if planner.names else "cvae")
 
 
-def family(method: str) -> str:
-    """Methods of one family can give the very same rows, so none can grade another."""
+def family(method: str, fitted: Fitted) -> str:
+    """Generators of one family can give the very same cells, so none can grade another."""
+    if len(fitted.stages) > 1:
+        return "staged"  # they share the flow that gives the discrete columns
     return "transport" if method in _TRANSPORTS else method
 
 

@@ -59,6 +59,13 @@ def trial(
     return fitted, _check(rng, fitted, rows.take(test))
 
 
+def recheck(fitted: Fitted, rows: Rows, seed: int) -> Check | None:
+    """Checks a finished fit on other rows, which may have drifted from those that it saw."""
+    rng = np.random.default_rng(seed)
+    test = held_out(rng, rows.a, min(len(rows.a), _MOST_ROWS))
+    return _check(rng, fitted, rows.take(test)) if test.sum() >= _FEWEST_ROWS else None
+
+
 def choose_groups(rng: np.random.Generator, weights: np.ndarray) -> np.ndarray:
     """One group for each row, in proportion to its weights."""
     return np.argmax(np.log(weights + 1e-300) + rng.gumbel(size=weights.shape), axis=1)

@@ -146,10 +146,18 @@ class CounterfactualGenerator(BaseEstimator):
             for name, why in self.carried_.items()
             if name not in names_of(self.unaffected)
         ]
+        caveats += [
+            f"The unaffected column {name!r} is not conditioned on, because {why}. What it would "
+            "explain counts as the attribute's effect."
+            for name, why in self.carried_.items()
+            if name in names_of(self.unaffected) and not why.startswith("it is ")  # empty, constant
+        ]
         if self.check_ is not None and not self.check_.passed:
             caveats.append(
                 f"The {self.method_} generator does not fit this table well: a classifier tells "
                 f"its rows from real ones with {self.check_}."
+                + " Try method='triangular'."
+                * (self.method_ != "triangular")
             )
         return caveats
 
