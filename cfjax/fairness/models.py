@@ -60,8 +60,9 @@ class Outputs:
         if self.classes is not None and not self._has_probabilities:
             votes = found[:, None] == self.classes
             if not votes.any(axis=1).all():
+                label = found[~votes.any(axis=1)].tolist()[0]
                 raise ValueError(
-                    f"the model gave the label {found[~votes.any(axis=1)].tolist()[0]!r}, which it never "
+                    f"the model gave the label {label!r}, which it never "
                     "gave in fit; use a model that gives probabilities"
                 )
             return votes.astype(float)

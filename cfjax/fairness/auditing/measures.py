@@ -1,5 +1,6 @@
 """How much a model's predictions change when rows move to other groups."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from cfjax.fairness import worlds
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.fitted import Fitted
+from cfjax.generators.tabular.rows import stratified
 from cfjax.tables.schema import Rows
 
 STRENGTHS = np.linspace(0, 1, 6)
@@ -19,27 +21,32 @@ def distance(change: np.ndarray) -> np.ndarray:
     return abs(change) if change.ndim == 1 else abs(change).sum(axis=1) / 2
 
 
-def other_groups(rng: np.random.Generator, a: np.ndarray, groups: int, rounds: int) -> np.ndarray:
+def _other_groups(rng: np.random.Generator, a: np.ndarray, groups: int, rounds: int) -> np.ndarray:
     """For each round, another group for each row. A row visits the other groups in turn."""
     steps = (rng.integers(groups - 1, size=len(a)) + np.arange(rounds)[:, None]) % (groups - 1)
     return (a + 1 + steps) % groups
 
 
 def row_effects(
-    rng: np.random.Generator, model: Outputs, fitted: Fitted, table: Table, rounds: int
+    rng: np.random.Generator, model: Outputs, fitted: Fitted, table: Table
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each row's prediction, its mean one in other groups, and its mean distance to those."""
-    parts = []
+    # Every other group once, up to a point; on a table that is not huge, 4 draws or more.
+    others, wanted = (
+        fitted.num_groups - 1,
+        4 if fitted.draws > 1 and len(table.frame) <= 50_000 else 1,
+    )
+    rounds, parts = min(8, others * math.ceil(wanted / others)), []
     for batch in table.batches():
         part = table.take(batch)
-        targets = other_groups(rng, part.rows.a, fitted.num_groups, rounds)
+        targets = _other_groups(rng, part.rows.a, fitted.num_groups, rounds)
         own = model(part.frame)
         moved = [
             model(part.become(fitted, fitted.move(part.rows, to, rng)).frame) for to in targets
         ]
         parts.append((own, np.mean(moved, axis=0), np.mean([distance(v - own) for v in moved], 0)))
-    own, others, effects = (np.concatenate(values) for values in zip(*parts, strict=True))
-    return own, others, effects
+    own, elsewhere, effects = (np.concatenate(values) for values in zip(*parts, strict=True))
+    return own, elsewhere, effects
 
 
 class Sample(NamedTuple):
@@ -47,15 +54,27 @@ class Sample(NamedTuple):
 
     Attributes:
         table: The rows.
+        positions: Where they lie in the whole table.
         weights: The share of the table that each stands for.
         to: One other group for each.
         seed: Fixes the draws.
     """
 
     table: Table
+    positions: np.ndarray
     weights: np.ndarray
     to: np.ndarray
     seed: int
+
+    @classmethod
+    def draw(cls, rng: np.random.Generator, fitted: Fitted, table: Table, seed: int) -> "Sample":
+        """Fewer rows where PCF needs more calls of the model for each."""
+        size = np.clip(150_000 // (fitted.draws * (fitted.num_groups - 1)), 1000, 10_000)
+        positions = stratified(rng, table.rows.a, size)
+        a = table.rows.a[positions]
+        weights = (np.bincount(table.rows.a) / np.bincount(a))[a] / len(table.frame)
+        to = _other_groups(rng, a, fitted.num_groups, 1)[0]
+        return cls(table.take(positions), positions, weights, to, seed)
 
     def mean(self, values: np.ndarray) -> tuple[float, float]:
         """The table's mean of a value, and its standard error."""
@@ -109,7 +128,7 @@ class Sample(NamedTuple):
             return [strength * fair + (1 - strength) * plain for strength in STRENGTHS]
 
         own, records = mixtures(self.table.frame), []
-        errors = [self._error(predictions, truth) for predictions in own]
+        errors = [self._error(predictions, truth[self.positions]) for predictions in own]
         for name, grader in graders.items():
             others = mixtures(self.moved(grader).frame)
             for strength, error, here, there in zip(STRENGTHS, errors, own, others, strict=True):

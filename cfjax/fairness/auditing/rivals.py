@@ -1,10 +1,12 @@
 """Other generators of the same table, which show how much a result owes to the choice of one."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from sklearn.pipeline import Pipeline
 
 from cfjax.fairness.models import UserModel
+from cfjax.generators.tabular import check
 from cfjax.generators.tabular.choice import Plan, Planner
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.generators.tabular.fitted import Fitted
@@ -13,7 +15,46 @@ from cfjax.tables.schema import Rows
 _TRANSPORTS = ("shift", "quantile", "gaussian", "transport")
 
 
-def plans(fitted: Fitted, rows: Rows, seed: int) -> Iterator[Plan]:
+class Candidate(NamedTuple):
+    """A fitted generator, and how well it fits."""
+
+    method: str
+    fitted: Fitted
+    check: check.Check | None
+
+    @classmethod
+    def of(cls, generator: CounterfactualGenerator) -> "Candidate":
+        return cls(generator.method_, generator._fitted, generator.check_)
+
+    @property
+    def family(self) -> str:
+        """Generators of one family can give the very same cells, so none can grade another."""
+        if len(self.fitted.stages) > 1:
+            return "staged"  # they share the flow that gives the discrete columns
+        return "transport" if self.method in _TRANSPORTS else self.method
+
+    @property
+    def fits(self) -> bool:
+        return self.check is None or self.check.passed
+
+
+def candidates(generator: CounterfactualGenerator, rows: Rows, seed: int) -> list[Candidate]:
+    """The generator, and then its rivals, fitted to `rows`."""
+    found = [Candidate.of(generator)]
+    for plan in _plans(generator._fitted, rows, seed):
+        if plan.method != generator.method_:
+            trial = check.trial(generator._fitted, plan.generators, rows, seed)
+            found.append(Candidate(plan.method, *trial))
+    return found
+
+
+def graders(candidates: list[Candidate], spent: set[str]) -> list[Candidate]:
+    """Those that fit and that no repair has used; or failing that, the nearest to fitting."""
+    fresh = [c for c in candidates if c.family not in spent] or candidates[-1:]
+    return [c for c in fresh if c.fits] or [min(fresh, key=lambda c: c.check.auc if c.check else 0)]
+
+
+def _plans(fitted: Fitted, rows: Rows, seed: int) -> Iterator[Plan]:
     """Plans that rest on different assumptions, the most usual first."""
     if not fitted.stages:
         return
@@ -27,13 +68,6 @@ def plans(fitted: Fitted, rows: Rows, seed: int) -> Iterator[Plan]:
         yield planner.ordered(order[::-1], "")._replace(method="triangular, order reversed")
     else:
         yield planner.named("triangular" if planner.names else "cvae")
-
-
-def family(method: str, fitted: Fitted) -> str:
-    """Generators of one family can give the very same cells, so none can grade another."""
-    if len(fitted.stages) > 1:
-        return "staged"  # they share the flow that gives the discrete columns
-    return "transport" if method in _TRANSPORTS else method
 
 
 def inside(model: UserModel) -> list[CounterfactualGenerator]:
