@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import linalg
+from sklearn.ensemble import HistGradientBoostingRegressor
 
 import cfjax
 from cfjax.generators.tabular.choice import Planner
@@ -129,5 +130,8 @@ def test_discrete_cells_follow_their_exact_counterfactual_distribution():
     # As a = 1: P(flag | none) = 0.383 / 0.691, P(level 1 | 0) = 0.341 / 0.5, and 1 becomes 2.
     exact = rows[["flag", "level"]] * (1 - a.mean()) + a.mean() * np.array([[0.554, 0.683], [1, 2]])
     np.testing.assert_allclose(fair.predict(rows), exact.astype(float), atol=0.025)
+    for method in (cfjax.CFE, cfjax.CFR):  # the mean of a cell's noise would give the group away
+        guess = method(HistGradientBoostingRegressor(max_iter=30), generator=fair.generator_)
+        assert guess.fit(frame, a).predict(frame[:200]).std() < 0.05
     moved = fair.generator_.counterfactual(frame[a == 0], to=1)
     assert_mean(moved[["flag", "level"]], frame[a == 1][["flag", "level"]].mean())

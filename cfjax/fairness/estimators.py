@@ -15,7 +15,7 @@ from cfjax.fairness import models, worlds
 from cfjax.fairness.models import Outputs, UserModel
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState
-from cfjax.tables.schema import by_name, names_of
+from cfjax.tables.schema import Rows, names_of
 
 
 def fitted_generator(
@@ -42,9 +42,24 @@ class _Method(BaseEstimator):
     sensitive: Names
     generator: CounterfactualGenerator | None
     random_state: RandomState
+    _outputs: Outputs
 
     @property
     def _inner(self) -> UserModel:
+        raise NotImplementedError
+
+    @property
+    def classes_(self) -> np.ndarray:
+        if self._outputs.classes is None:
+            raise AttributeError("the model is not a classifier")
+        return self._outputs.classes
+
+    def predict(self, X: pd.DataFrame) -> np.ndarray:
+        """A classifier's likeliest labels, and otherwise the averaged predictions."""
+        mixed = self._mix(X)
+        return self.classes_[mixed.argmax(axis=1)] if hasattr(self, "classes_") else mixed
+
+    def _mix(self, frame: pd.DataFrame) -> np.ndarray:
         raise NotImplementedError
 
     def score(self, X: pd.DataFrame, y: object) -> float:
@@ -147,17 +162,6 @@ class PCF(_Method):
         self._fit_generator(X)
         return self
 
-    @property
-    def classes_(self) -> np.ndarray:
-        if self._outputs.classes is None:
-            raise AttributeError("the model is not a classifier")
-        return self._outputs.classes
-
-    def predict(self, X: pd.DataFrame) -> np.ndarray:
-        """A classifier's likeliest labels, and otherwise the averaged predictions."""
-        mixed = self._mix(X)
-        return self.classes_[mixed.argmax(axis=1)] if hasattr(self, "classes_") else mixed
-
     @available_if(_may_give_probabilities)
     def predict_proba(self, X: pd.DataFrame) -> np.ndarray:
         """Of shape (rows, classes). A function that gives one probability has two classes."""
@@ -172,10 +176,6 @@ class PCF(_Method):
         weights = self.strength * fitted.weights(table.rows)
         weights[np.arange(len(frame)), table.rows.a] += 1 - self.strength
         return worlds.average(fitted, table, lambda part: self._outputs(part.frame), weights)
-
-
-def _estimator_has(name: str) -> Any:  # noqa: ANN401
-    return available_if(lambda self: hasattr(self.estimator, name))
 
 
 class _Retrained(_Method):
@@ -198,35 +198,24 @@ class _Retrained(_Method):
     def _inner(self) -> UserModel:
         return self.estimator
 
-    @property
-    def classes_(self) -> np.ndarray:
-        return self.estimator_.classes_
-
     def fit(self, X: pd.DataFrame, y: object) -> Self:
         """Fits the generator if it needs it, and then a clone of the estimator."""
         labels, estimator = models.align(X, y), clone(self.estimator)
-        self._columns = list(X.columns)
-        self.estimator_ = estimator.fit(*self._examples(self._fit_generator(X), labels))
+        table = self._fit_generator(X)
+        rng = np.random.default_rng(self.generator_._fitted.seed)
+        inputs, labels = self._examples(rng, table, labels)
+        self.estimator_ = estimator.fit(inputs, labels)
+        self._outputs = Outputs.of(self.estimator_, inputs.iloc[:1000])
         return self
 
-    def predict(self, X: pd.DataFrame) -> np.ndarray:
-        inputs = self._inputs(self._read(X))
-        return self.estimator_.predict(inputs)
-
-    @_estimator_has("predict_proba")
+    @available_if(lambda self: models.classifies(self.estimator))
     def predict_proba(self, X: pd.DataFrame) -> np.ndarray:
-        inputs = self._inputs(self._read(X))
-        return self.estimator_.predict_proba(inputs)
+        """Of shape (rows, classes). An estimator with no probabilities gives its votes."""
+        return self._mix(X)
 
-    @_estimator_has("decision_function")
-    def decision_function(self, X: pd.DataFrame) -> np.ndarray:
-        inputs = self._inputs(self._read(X))
-        return self.estimator_.decision_function(inputs)
-
-    def _examples(self, table: Table, labels: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
-        return self._inputs(table), labels
-
-    def _inputs(self, table: Table) -> pd.DataFrame:
+    def _examples(
+        self, rng: np.random.Generator, table: Table, labels: np.ndarray
+    ) -> tuple[pd.DataFrame, np.ndarray]:
         raise NotImplementedError
 
 
@@ -237,28 +226,45 @@ class CDA(_Retrained):
     sees X's own columns. The arguments are as for `PCF`, with `estimator` not yet trained.
     """
 
-    def _examples(self, table: Table, labels: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
+    def _examples(
+        self, rng: np.random.Generator, table: Table, labels: np.ndarray
+    ) -> tuple[pd.DataFrame, np.ndarray]:
         fitted = self.generator_._fitted
         step, row = np.indices((fitted.num_groups, len(labels))).reshape(2, -1)
         copies = table.take(row)
-        to = (copies.rows.a + step) % fitted.num_groups
-        moved = fitted.move(copies.rows, to, np.random.default_rng(fitted.seed))
+        moved = fitted.move(copies.rows, (copies.rows.a + step) % fitted.num_groups, rng)
         return copies.become(fitted, moved).frame.reset_index(drop=True), labels[row]
 
-    def _inputs(self, table: Table) -> pd.DataFrame:
-        by_name(table.frame, fit=names_of(self._columns))
-        return table.frame[self._columns]
+    def _mix(self, frame: pd.DataFrame) -> np.ndarray:
+        table = self._read(frame)
+        return self._outputs(table.frame)
 
 
 class CFE(_Retrained):
     """Trains on each individual's noise, and the unaffected columns (Kusner et al., 2017).
 
-    Fair if the generator infers the same noise in every group. The estimator sees numbers with no
-    gaps, and not X's columns. The arguments are as for `PCF`, with `estimator` not yet trained.
+    Fair if the generator infers the same noise in every group. Where cells are discrete, it trains
+    on one draw of the noise and averages its predictions over many, because the noise's own mean
+    would reveal the group. The estimator sees numbers with no gaps, and not X's columns. The
+    arguments are as for `PCF`, with `estimator` not yet trained.
     """
 
-    def _inputs(self, table: Table) -> pd.DataFrame:
-        return pd.DataFrame(self.generator_._fitted.codes(table.rows)).add_prefix("code_")
+    def _examples(
+        self, rng: np.random.Generator, table: Table, labels: np.ndarray
+    ) -> tuple[pd.DataFrame, np.ndarray]:
+        draw = rng.integers(2**64, size=len(labels), dtype=np.uint64)
+        return self._inputs(table.rows, draw), labels
+
+    def _mix(self, frame: pd.DataFrame) -> np.ndarray:
+        table, draws, parts = self._read(frame), self.generator_._fitted.draws, []
+        for batch in table.batches(4 * draws):
+            row, draw = np.indices((len(batch), draws)).reshape(2, -1)
+            values = self._outputs(self._inputs(table.rows.take(batch[row]), draw))
+            parts.append(values.reshape(len(batch), draws, *values.shape[1:]).mean(axis=1))
+        return np.concatenate(parts)
+
+    def _inputs(self, rows: Rows, draw: np.ndarray) -> pd.DataFrame:
+        return pd.DataFrame(self.generator_._fitted.codes(rows, draw)).add_prefix("code_")
 
 
 class CFR(CFE):
@@ -268,8 +274,9 @@ class CFR(CFE):
     numbers with no gaps. The arguments are as for `PCF`, with `estimator` not yet trained.
     """
 
-    def _inputs(self, table: Table) -> pd.DataFrame:
+    def _inputs(self, rows: Rows, draw: np.ndarray) -> pd.DataFrame:
         fitted = self.generator_._fitted
-        weights = np.full((len(table.frame), fitted.num_groups), 1 / fitted.num_groups)
-        means = worlds.average(fitted, table, lambda part: fitted.coordinates(part.rows), weights)
-        return super()._inputs(table).join(pd.DataFrame(means).add_prefix("mean_"))
+        targets = (np.full_like(rows.a, group) for group in range(fitted.num_groups))
+        total = sum(fitted.coordinates(fitted.move(rows, to, draw)) for to in targets)
+        means = pd.DataFrame(total / fitted.num_groups).add_prefix("mean_")
+        return super()._inputs(rows, draw).join(means)

@@ -115,18 +115,12 @@ class Fitted:
             numbers[batch] = self.schema.decode(x, part)
         return Rows(numbers, to)
 
-    def codes(self, rows: Rows) -> np.ndarray:
-        """What the generator infers of each individual, averaged over the draws."""
+    def codes(self, rows: Rows, draw: np.ndarray) -> np.ndarray:
+        """What the generator infers of each individual, with `draw` as in `move`."""
         if not self.stages:
             return self.coordinates(rows)
-
-        def mean(part: Rows) -> np.ndarray:
-            draws = (np.full_like(part.a, draw) for draw in range(self.draws))
-            return np.divide(sum(self._run(part, part.a, draw)[1] for draw in draws), self.draws)
-
-        return np.vstack(
-            [mean(rows.take(batch)) for batch in self._batches(np.arange(len(rows.a)))]
-        )
+        batches = self._batches(np.arange(len(rows.a)))
+        return np.vstack([self._run(rows.take(b), rows.a[b], draw[b])[1] for b in batches])
 
     def _batches(self, positions: np.ndarray) -> list[np.ndarray]:
         size = max(1024, _BATCH_CELLS // self.schema.layout.size)
