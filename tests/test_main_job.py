@@ -40,6 +40,7 @@ def test_the_wheel_imports_without_changing_a_setting(site, tmp_path):
     run = python(site, tmp_path, "-c", code)
     assert run.returncode == 0, run.stderr
     assert run.stdout.startswith(str(site))
+    assert (site / "cfjax/fairness/auditing/page.html").exists()
     assert not (site / "experiments" / "__init__.py").exists()
 
 
