@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import cfjax
 from cfjax.generators.tabular.stages import METHODS
@@ -11,7 +12,7 @@ _COMMANDS = {
     "counterfactual": ("write what each row would have been in a group", "counterfactual.csv"),
     "predict": ("write each row with its fair prediction", "predictions.csv"),
 }
-_COLUMNS = {"metavar": "COLUMNS", "action": "append", "default": []}
+_COLUMNS: dict[str, Any] = {"metavar": "COLUMNS", "action": "append", "default": []}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -33,9 +34,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _add_task(command: argparse.ArgumentParser, name: str, out: str) -> None:
-    def add(*flags: str, **options: object) -> None:
-        command.add_argument(*flags, **options)  # type: ignore[arg-type]
-
+    add = command.add_argument
     add("file", type=Path, help="a CSV file, or one that ends in .parquet")
     add("--sensitive", required=True, help="the attribute's columns", **_COLUMNS)
     add("--target", metavar="COLUMN", help="the label, which is kept out of the inputs")
@@ -58,15 +57,13 @@ def _add_task(command: argparse.ArgumentParser, name: str, out: str) -> None:
 def _add_generator(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--method", default="auto", choices=["auto", *METHODS], metavar="NAME",
                        help=f"auto (the default), {', '.join(METHODS)}")  # fmt: skip
-    group.add_argument("--order", help="the other columns, causes first", **_COLUMNS)  # type: ignore[arg-type]
-    group.add_argument("--unaffected", help="what the attribute cannot change", **_COLUMNS)  # type: ignore[arg-type]
+    group.add_argument("--order", help="the other columns, causes first", **_COLUMNS)
+    group.add_argument("--unaffected", help="what the attribute cannot change", **_COLUMNS)
     group.add_argument("--seed", type=int, default=0, help="default: 0")
 
 
 def _add_dialect(group: argparse._ArgumentGroup) -> None:
-    def add(*flags: str, **options: object) -> None:
-        group.add_argument(*flags, **options)  # type: ignore[arg-type]
-
+    add = group.add_argument
     add("--sep", default=",", type=lambda sep: "\t" if sep in ("tab", r"\t") else sep,
         help="between cells: a character, or 'tab'; default: a comma")  # fmt: skip
     add("--decimal", default=".", choices=".,", metavar="MARK", help="'.' (the default) or ','")

@@ -14,7 +14,7 @@ from cfjax.nn.training import Params, train
 from cfjax.tables import Layout
 
 # Keeps uniform noise off 0 and 1, where its quantiles are infinite.
-_MARGIN = 1e-5
+MARGIN = 1e-5
 
 
 class Counterfactuals(NamedTuple):
@@ -155,7 +155,7 @@ def assemble(x: jax.Array, a: jax.Array, features: jax.Array, worlds: jax.Array)
 
 def uniform_noise(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Uniform numbers strictly between 0 and 1."""
-    return jax.random.uniform(key, shape, minval=_MARGIN, maxval=1 - _MARGIN)
+    return jax.random.uniform(key, shape, minval=MARGIN, maxval=1 - MARGIN)
 
 
 def _stratified_noise(key: jax.Array, draws: int, size: int) -> jax.Array:

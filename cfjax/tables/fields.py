@@ -10,6 +10,7 @@ from cfjax.tables import cells, scales
 from cfjax.tables.layout import Column
 
 MOST_LEVELS = 100
+EMPTY, CONSTANT = "it is empty", "it is constant"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,13 +90,13 @@ def infer(column: pd.Series, a: np.ndarray, *, affected: bool) -> Field | str:
     """The field that models a column of rows in the groups `a`, or the reason why none can."""
     name, present = str(column.name), column.dropna()
     if present.empty:
-        return "it is empty"
+        return EMPTY
     if (form := cells.form_of(column)) is None:
         return f"it holds {type(present.iloc[0]).__name__} objects"
     if form == "number":
         cells.read_numbers(present, form)  # refuses infinity
     if (count := present.nunique()) == 1:
-        return "it is constant"
+        return CONSTANT
     if count == len(present) >= 20 and _is_identifier(present, form):
         return "it looks like an identifier"
 

@@ -60,6 +60,12 @@ class Schema:
         return cls(groups, modelled, {n: why for n, why in found.items() if isinstance(why, str)})
 
     @property
+    def unmodelled(self) -> dict[str, str]:
+        """The carried columns that vary, and so may hold something about the group."""
+        blank = fields.EMPTY, fields.CONSTANT
+        return {name: why for name, why in self.carried.items() if why not in blank}
+
+    @property
     def layout(self) -> Layout:
         """The coordinates of a row. There must be an affected field."""
         return Layout([field.column for field in self.fields])

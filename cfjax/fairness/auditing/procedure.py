@@ -222,11 +222,7 @@ def _compare(
 
 def _left_out(fitted: Fitted, table: Table) -> tuple[str, ...]:
     """What differs between the groups, or may, and is not moved by the generator."""
-    found = [
-        f"the column {name!r}, as {why}"
-        for name, why in fitted.schema.carried.items()
-        if not why.startswith("it is ")
-    ]
+    found = [f"the column {name!r}, as {why}" for name, why in fitted.schema.unmodelled.items()]
     for field, gaps in zip(fitted.schema.fields, np.isnan(table.rows.numbers).T, strict=True):
         if field.affected and 0 < gaps.mean() < 1:
             counts = stats.contingency.crosstab(table.rows.a, gaps).count

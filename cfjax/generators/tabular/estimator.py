@@ -149,8 +149,8 @@ class CounterfactualGenerator(BaseEstimator):
         caveats += [
             f"The unaffected column {name!r} is not conditioned on, because {why}. What it would "
             "explain counts as the attribute's effect."
-            for name, why in self.carried_.items()
-            if name in names_of(self.unaffected) and not why.startswith("it is ")  # empty, constant
+            for name, why in self._fitted.schema.unmodelled.items()
+            if name in names_of(self.unaffected)
         ]
         if self.check_ is not None and not self.check_.passed:
             caveats.append(

@@ -10,6 +10,7 @@ from scipy import special
 from sklearn.linear_model import LogisticRegression
 
 from cfjax.generators.base import Generator
+from cfjax.generators.operations import MARGIN
 from cfjax.generators.tabular import stages
 from cfjax.generators.transport import context
 from cfjax.tables.imputation import Imputer
@@ -20,7 +21,6 @@ Draw = np.ndarray | np.random.Generator
 
 _DRAWS, _ROUNDING_DRAWS = 32, 8
 _BATCH_CELLS = 2_000_000
-_MARGIN = 1e-5  # keeps noise off 0 and 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,11 +130,11 @@ class Fitted:
         fields = len(self.schema.fields)
         size = fields + sum(generator.noise_size for generator in self.generators)
         if isinstance(draw, np.random.Generator):
-            noise = draw.uniform(_MARGIN, 1 - _MARGIN, (len(to), size))
+            noise = draw.uniform(MARGIN, 1 - MARGIN, (len(to), size))
         elif draw.dtype == np.uint64:
             salts = np.random.default_rng(self.seed).integers(2**64, size=size, dtype=np.uint64)
             bits = pd.util.hash_array((draw[:, None] ^ salts).ravel()).reshape(-1, size)
-            noise = _MARGIN + (1 - 2 * _MARGIN) * (bits / 2.0**64)
+            noise = MARGIN + (1 - 2 * MARGIN) * (bits / 2.0**64)
         else:  # a Latin hypercube
             middles = np.tile((np.arange(self.draws)[:, None] + 0.5) / self.draws, size)
             noise = np.random.default_rng(self.seed).permuted(middles, axis=0)[draw]
