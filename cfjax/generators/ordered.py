@@ -27,7 +27,7 @@ class Curves(NamedTuple):
 
     Attributes:
         knots: Of shape (columns, points).
-        last: The index of each column's top step, or −1 if it is smooth.
+        last: The index of each column's top step, or a negative number if it is smooth.
         heights: h at the knots, of shape (columns, groups, points).
         shapes: The power and the tilt of g, of shape (columns, groups, 2).
     """

@@ -45,6 +45,11 @@ class Groups:
         return groups
 
     @property
+    def title(self) -> str:
+        """The attribute's name, however many columns it has."""
+        return " and ".join(self.names)
+
+    @property
     def labels(self) -> list:
         """Each group's label, which is a tuple if there are several columns."""
         return [member if len(member) > 1 else member[0] for member in self.members]

@@ -44,7 +44,8 @@ class Imputer(NamedTuple):
 
     def borrow(self, rng: np.random.Generator, x: np.ndarray, a: np.ndarray) -> np.ndarray:
         """Fills each gap from a row of its group with a like prediction, which keeps the spread."""
-        filled, predictions = self.fill(x, a).copy(), self.predict(x, a)
+        predictions = self.predict(x, a)
+        filled = np.where(np.isnan(x), predictions, x)
         for field in np.flatnonzero(np.isnan(x).any(axis=0)):
             ranked = np.lexsort((rng.random(len(x)), predictions[:, field]))
             by_group = pd.Series(x[ranked, field]).groupby(a[ranked])

@@ -109,10 +109,7 @@ class Sample(NamedTuple):
                 (now - last).reshape(direction.shape) * direction, axis=1
             )
             last = now
-        names = [
-            *(schema.fields[place].name for place in places),
-            " and ".join(schema.groups.names),
-        ]
+        names = [*(schema.fields[place].name for place in places), schema.groups.title]
         shares = pd.DataFrame(map(self.mean, credit.T), names, ["effect", "stderr"])
         return shares.rename_axis("column").sort_values("effect", ascending=False)
 

@@ -139,7 +139,7 @@ def audit(
         row_effects=pd.Series(effects, X.index, name="effect"),
         generator=generator,
         notes=_notes(generator, chosen, by_group, len(sample.positions)),
-        _cells=_cells(X.iloc[top], columns.index.drop(" and ".join(fitted.schema.groups.names))),
+        _cells=_cells(X.iloc[top], columns.index.drop(fitted.schema.groups.title)),
         _left_out=_left_out(fitted, table),
         _classes=_classes(outputs, own),
         _spread=float(measures.distance(own - own.mean(axis=0)).mean()),

@@ -62,7 +62,7 @@ class Report:
 
     @property
     def _attribute(self) -> str:
-        return " and ".join(self.generator._fitted.schema.groups.names)
+        return self.generator._fitted.schema.groups.title
 
     @property
     def _unaffected(self) -> list[str]:
