@@ -10,7 +10,7 @@ from cfjax.fairness.estimators import CDA, CFE, CFR, PCF
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.inference import Estimate, expectation, probability
 from cfjax.io import load, save
-from cfjax.scm import SCM, Var
+from cfjax.scm import SCM, Var, from_numpyro
 
 __all__ = [
     "CDA",
@@ -29,6 +29,7 @@ __all__ = [
     "expectation",
     "fairness",
     "fit_proposal",
+    "from_numpyro",
     "generators",
     "load",
     "nn",

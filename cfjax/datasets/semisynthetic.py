@@ -11,8 +11,8 @@ from cfjax.datasets import real
 from cfjax.datasets.published import Dataset, Protocol, paper_generator
 from cfjax.datasets.simulation import Simulation, Task, observe
 from cfjax.datasets.simulator import Simulator
-from cfjax.generators import observation
 from cfjax.generators.operations import uniform_noise
+from cfjax.nn import observation
 from cfjax.nn.training import Params, train
 from cfjax.tables import Column, Layout
 from cfjax.tables.encoding import encode

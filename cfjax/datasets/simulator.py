@@ -4,9 +4,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from cfjax.generators import observation
 from cfjax.generators.base import indicators
 from cfjax.generators.vae import VAE
+from cfjax.nn import observation
 from cfjax.nn.mlp import MLP
 from cfjax.tables import Column, Layout
 

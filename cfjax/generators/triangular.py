@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cfjax.generators import observation, ordered
 from cfjax.generators.base import Generator
-from cfjax.nn import Training
+from cfjax.nn import Training, causal, observation, ordered
 from cfjax.nn.masked import MaskedNetworks
 
 TRAINING = Training(epochs=30, steps_per_epoch=100, keep_best=False, clip=5.0)
@@ -46,11 +45,9 @@ class TriangularFlow(Generator):
         return 0 if self.layout.moves_continuously else self.layout.size
 
     def setup(self) -> None:
-        columns, numbers = self.layout.columns, self._numbers
+        columns, numbers = self.layout.columns, causal.numbers(self.layout)
         self.units = ordered.Units(tuple(columns[i] for i in numbers), self.num_groups)
-        # A coordinate has one input and one output, and an ordered column one more of each.
-        places = np.arange(len(columns))
-        sources = np.r_[np.repeat(places, [column.size for column in columns]), numbers]
+        sources = causal.owners(self.layout)
         ranks = np.full(len(columns) + 1, -1)  # the group comes last
         ranks[self._sequence] = np.arange(len(self._sequence))
         self.networks = MaskedNetworks(
@@ -66,11 +63,6 @@ class TriangularFlow(Generator):
         places = {c.name: i for i, c in enumerate(self.layout.columns) if c.affected}
         return [places[name] for name in self.order or places]
 
-    @property
-    def _numbers(self) -> np.ndarray:
-        """The places of the ordered columns."""
-        return np.flatnonzero([column.kind == "continuous" for column in self.layout.columns])
-
     @nn.compact
     def loss(self, key: jax.Array, x: jax.Array, a: jax.Array) -> jax.Array:
         self.param("knots", lambda _: self.units.place_knots(x[:, self.layout.mask("continuous")]))
@@ -79,7 +71,7 @@ class TriangularFlow(Generator):
         )
         spreads = np.arange(len(self.networks.owners)) >= self.layout.size
         cost = self.networks.penalty(stderr, shy=spreads) + self.units.penalty(stderr)
-        return self.penalty * cost - self._invert(x, a)[2].mean()
+        return self.penalty * cost - self._invert(x, a).log_likelihoods.sum(axis=-1).mean()
 
     def abduct(self, x: jax.Array, a: jax.Array, noise: jax.Array) -> jax.Array:
         outputs, code, _ = self._invert(x, a)
@@ -120,25 +112,10 @@ class TriangularFlow(Generator):
         return self.units.curves(jax.lax.stop_gradient(self.get_variable("params", "knots")))
 
     def _inputs(self, curves: ordered.Curves, x: jax.Array, a: jax.Array) -> jax.Array:
-        numeric = self.layout.mask("continuous")
-        values, scores = ordered.inputs(curves, x[..., numeric])
-        x = values if numeric.all() else x.at[..., numeric].set(values)
-        return jnp.concatenate([x, scores, jax.nn.one_hot(a, self.num_groups)], axis=-1)
+        seen = causal.inputs(self.layout, curves, x), jax.nn.one_hot(a, self.num_groups)
+        return jnp.concatenate(seen, axis=-1)
 
-    def _invert(self, x: jax.Array, a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The networks' outputs, the ordered columns' noise, and the log-likelihood."""
-        numeric, curves = self.layout.mask("continuous"), self._curves()
+    def _invert(self, x: jax.Array, a: jax.Array) -> causal.Inverse:
+        curves = self._curves()
         heads = self.networks.together(self._inputs(curves, x, a))
-        outputs, spreads = jnp.split(heads, [self.layout.size], axis=-1)
-        code, log_density = x, jnp.zeros(x.shape[:-1])
-        if (labelled := self.layout.affected & ~numeric).any():
-            log_density += observation.level_log_probability(self.layout, outputs, x) @ labelled
-        for stepped in (False, True):
-            chosen = np.flatnonzero((self.units.stepped == stepped) & self.layout.affected[numeric])
-            if (at := np.flatnonzero(numeric)[chosen]).size:
-                pick, among = np.eye(len(numeric))[:, at], np.eye(numeric.sum())[:, chosen]
-                z, terms = ordered.noise(
-                    curves.take(chosen), stepped, x[..., at], a, outputs @ pick, spreads @ among
-                )
-                code, log_density = code.at[..., at].set(z), log_density + terms.sum(axis=-1)
-        return outputs, code, log_density
+        return causal.invert(self.layout, curves, heads, x, a)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax._checks import check_choice
-from cfjax.generators import observation
 from cfjax.generators.base import Generator
+from cfjax.nn import observation
 
 Residual = Literal["kept", "resampled", "dropped"]
 

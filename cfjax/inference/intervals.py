@@ -64,7 +64,7 @@ def _rule(step: Step) -> Callable[..., Sequence[tuple]] | None:
         return None
     if name == "sort":
         return _rising if len(step.inputs) == 1 else None
-    if step.moves or name in RISING or name in _ALSO_RISING:
+    if step.moves or step.invertible or name in RISING or name in _ALSO_RISING:
         return _rising
     return _RULES.get(name)
 
@@ -163,6 +163,14 @@ def _dot(step: Step, a: Interval, b: Interval) -> Sequence[tuple]:
     return [(middle - radius, middle + radius)]
 
 
+def _argmax(step: Step, x: Interval) -> Sequence[tuple]:
+    """From the first to the last place that may win."""
+    (axis,), dtype = step.params["axes"], step.outputs[0].dtype
+    may_win = x.high >= x.low.max(axis, keepdims=True)
+    last = may_win.shape[axis] - 1 - jnp.flip(may_win, axis).argmax(axis)
+    return [(may_win.argmax(axis).astype(dtype), last.astype(dtype))]
+
+
 _ALSO_RISING = {"and", "or", "reduce_and", "reduce_or", "reduce_max", "reduce_min", "clamp"}
 _ALSO_RISING |= {"cumlogsumexp", "cummax", "cummin"}
 _RULES: dict[str, Callable[..., Sequence[tuple]]] = {
@@ -179,4 +187,5 @@ _RULES: dict[str, Callable[..., Sequence[tuple]]] = {
     "integer_pow": _power,
     "select_n": _select,
     "dot_general": _dot,
+    "argmax": _argmax,
 }

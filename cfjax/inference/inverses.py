@@ -1,7 +1,7 @@
 """Solves an inequality in one unknown, where its operations show that it is monotone.
 
-That is so for any chain of affine maps and of the rising functions listed here. Whatever else is
-left to a search, which assumes nothing.
+That is so for any chain of affine maps and of rising functions, listed here or marked as such.
+Whatever else is left to a search, which assumes nothing.
 """
 
 from collections.abc import Callable
@@ -66,10 +66,12 @@ def _step(step: Step, *inputs: Any) -> list[_Form | None]:  # noqa: ANN401
     if inverse is None or first.shape or len(forms) > 1:
         return [None] * len(step.outputs)
     zero = jnp.zeros((), first.dtype)
-    return [_Form(zero, zero + 1, (inverse, forms[0]))]
+    return [_Form(zero, zero + 1, (inverse, forms[0])), None][: len(step.outputs)]
 
 
 def _inverse(step: Step, inputs: tuple[Any, ...]) -> Inverse | None:
+    if step.invertible:
+        return lambda y: step.apply(y, y, *inputs[2:])[1]
     if step.name == "integer_pow" and (power := step.params["y"]) > 0 and power % 2:
         return lambda y: jnp.sign(y) * abs(y) ** (1 / power)
     if step.name == "logaddexp":

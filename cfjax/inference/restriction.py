@@ -107,8 +107,10 @@ def solve(
 ) -> Restricted:
     """Finds coordinates at which as many margins are 0, weighed by density over the Jacobian."""
     tape = Tape(margins, start)
-    affine = all(tape.affine())
-    if len(laws) == 1 and not affine and intervals.is_tight(tape):
+    affine = single = all(tape.affine())
+    if len(laws) == 1 and (known := _known_root(tape, start, margins)) is not None:
+        start, single = known, True
+    elif len(laws) == 1 and not affine and intervals.is_tight(tape):
         found = _roots(laws[0], z, lambda u: margins(u[None])[0])
         return found._replace(value=found.value[None])
 
@@ -122,7 +124,7 @@ def solve(
         return jnp.where(jnp.isfinite(step).all(), u - step, u)
 
     scales = jnp.stack([marginals.spread(law) for law in laws])
-    root = jax.lax.fori_loop(0, 2 if affine else 40, newton, start)
+    root = jax.lax.fori_loop(0, 2 if single else 40, newton, start)
     slopes = jax.jacfwd(residual)(root)
     log_slope = jnp.log(abs(slopes[0, 0])) if len(laws) == 1 else linalg.slogdet(slopes)[1]
     log_mass, solved = len(laws) * LOG_WIDTH - log_slope, log_slope > -jnp.inf
@@ -137,8 +139,19 @@ def solve(
     flat = log_slope == -jnp.inf
     log_mass = jnp.where(solved, log_mass, jnp.where(flat, 0, -jnp.inf))
     # Newton's method finds one solution of a curved system, and none of a singular one.
-    doubt = (flat & met.any()).astype(float) if affine else 1.0
+    doubt = (flat & met.any()).astype(float) if single else 1.0
     return Restricted(jnp.where(solved, root, start), log_mass, solved, error, doubt)
+
+
+def _known_root(tape: Tape, start: jax.Array, margins: Function) -> jax.Array | None:
+    """The root of one margin, if a mechanism gives its own inverse."""
+    if not any(step.invertible for step in tape.steps):
+        return None
+    (solution,) = inverses.solve(Tape(lambda u: margins(u[None]), start[0]))
+    if solution is None:
+        return None
+    low, high = solution
+    return jnp.where(jnp.isfinite(low), low, jnp.where(jnp.isfinite(high), high, start))
 
 
 def _roots(

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from cfjax.scm.rising import MARK
+
 # Primitives that only move their arguments' elements, and those that also take indices.
 MOVES = {"broadcast_in_dim", "concatenate", "copy", "pad", "reshape", "rev", "slice", "split"}
 MOVES |= {"squeeze", "stack", "tile", "transpose", "unstack"}
@@ -44,6 +46,11 @@ class Step(NamedTuple):
     def varying(self) -> list[bool]:
         """Which inputs depend on the arguments."""
         return [isinstance(x, Slot) for x in self.inputs]
+
+    @property
+    def invertible(self) -> bool:
+        """Whether it was marked as rising, and only the input that it rises in varies."""
+        return self.name == MARK and not any(self.varying[1:])
 
     @property
     def moves(self) -> bool:
@@ -92,6 +99,8 @@ class Tape:
                 and equation.params["call_jaxpr"].jaxpr.debug_info.func_name == "logaddexp"
             ):
                 name, apply = "logaddexp", lambda a, b: [jnp.logaddexp(a, b)]  # softplus rises
+            if name == "jit" and equation.params["name"] == MARK:
+                name = MARK
             if name in _CALLS:
                 outputs = self._record(equation.params[_CALLS[name]], inputs)
             elif any(isinstance(x, Slot) for x in inputs):

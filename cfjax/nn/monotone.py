@@ -55,3 +55,29 @@ def within(low: jax.Array, high: jax.Array, share: jax.Array) -> jax.Array:
         )
 
     return log_below(low, high) - log_below(-low, -high)
+
+
+def bend(x: jax.Array, slopes: jax.Array, reach: float) -> tuple[jax.Array, jax.Array]:
+    """A rising map through 0, and the log of its slope.
+
+    The slope is linear between knots spread evenly over ±`reach`, and constant beyond. The last
+    axis of `slopes` holds it at an odd number of knots.
+    """
+    step = 2 * reach / (slopes.shape[-1] - 1)
+    starts, rises = -reach + step * np.arange(slopes.shape[-1] - 1), jnp.diff(slopes)
+    shares, before = jnp.clip((x[..., None] - starts) / step, 0, 1), starts < -step / 2
+    areas = slopes[..., :-1] * (shares - before) + rises * (shares**2 - before) / 2
+    slope = slopes[..., 0] + jnp.sum(rises * shares, axis=-1)
+    return step * areas.sum(axis=-1) + slope * (x - jnp.clip(x, -reach, reach)), jnp.log(slope)
+
+
+def unbend(y: jax.Array, slopes: jax.Array, reach: float) -> jax.Array:
+    """The inverse of `bend`, for one number."""
+    knots = np.linspace(-reach, reach, len(slopes))
+    heights = bend(jnp.asarray(knots), slopes, reach)[0]
+    inside, index = jnp.clip(y, heights[0], heights[-1]), segment(y, heights)
+    (left, right), rise = ends(slopes, index), inside - heights[index]
+    slope = jnp.sqrt(
+        jnp.maximum(left**2 + 2 * rise * (right - left) / (knots[1] - knots[0]), 1e-12)
+    )
+    return jnp.asarray(knots)[index] + 2 * rise / (left + slope) + (y - inside) / slope

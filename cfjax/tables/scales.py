@@ -134,14 +134,19 @@ def smooth(values: np.ndarray, *, times: bool = False) -> Smooth:
     return Smooth(float(values.mean()), float(spread), float(low), float(high), inner, unit)
 
 
-def choose(values: np.ndarray, *, times: bool = False, ranks: bool = False) -> Smooth | Grid:
-    """A grid if the values are `ranks` or often tied, and otherwise a smooth scale."""
+def choose(
+    values: np.ndarray, *, times: bool = False, ranks: bool = False, steps: int = 8
+) -> Smooth | Grid:
+    """A grid if the values are `ranks` or often tied, and otherwise a smooth scale.
+
+    A grid is in steps if it has at most `steps` values, or a very common one.
+    """
     scale, (distinct, counts) = smooth(values, times=times), np.unique(values, return_counts=True)
     top = counts.max() / len(values)
     few = len(distinct) <= min(_MOST_VALUES, len(values) / 4)
     if not (ranks or few or (top > 0.02 and counts.max() >= 5)):
         return scale
-    stepped = top > _HEAVY or len(distinct) <= 8
+    stepped = top > _HEAVY or len(distinct) <= steps
     if len(distinct) > _MOST_VALUES:
         distinct = _thin(distinct, counts)
         counts = np.bincount(Grid(tuple(distinct), (), ()).nearest(values))

@@ -1,7 +1,8 @@
 """How an ordered column follows from its location, its scale and the individual's noise.
 
 The noise is z = g((h(x) − location) / scale), and is logistic. h is a learned change of units, such
-as a logarithm, and g a learned skew. A column in steps reveals only an interval of z.
+as a logarithm. g is a learned skew, and then a bend, if `slopes` are given for one. A column in
+steps reveals only an interval of z.
 """
 
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from cfjax.nn.masked import lasso
 from cfjax.tables import Column
 
 _SEGMENTS, _REACH, _WAVES = 32, 3.2, 10
+_BENT = 6.0  # the noise is bent within this distance of 0
 _FAR = 50.0  # stands for infinity
 _INSIDE = 1e-3  # keeps a value off the edges of its step
 
@@ -72,14 +74,15 @@ class Units(nn.Module):
         quantiles = jnp.quantile(x, ndtr(known), axis=0).T + 0.3 * (scores - known) + 1e-4 * scores
         return jnp.where(self.stepped[:, None], edges, quantiles)
 
-    def curves(self, knots: jax.Array) -> Curves:
-        """The curves over these knots."""
+    def curves(self, knots: jax.Array, free: ArrayLike = True) -> Curves:
+        """The curves over these knots. A smooth column that is not `free` keeps its own units."""
         # The log-slopes of h are free for steps, and otherwise a trend plus ever fainter waves.
         place, count = np.linspace(-1, 1, self._segments), np.arange(1, self._segments)[:, None]
         waves = np.cos((count + 1) * np.pi * (place + 1) / 2) / count * (count < _WAVES)
         weights = self.weights[:, :1] + self.weights[:, 1:]
         stepped, slopes = self.stepped[:, None, None], weights[..., 2:]
-        log_slopes = jnp.where(stepped, 3 * slopes, slopes @ np.vstack([2 * place, waves]))
+        smooth = slopes @ np.vstack([2 * place, waves]) * jnp.reshape(free, (-1, 1, 1))
+        log_slopes = jnp.where(stepped, 3 * slopes, smooth)
         below = np.tri(self._segments + 1, self._segments, -1).T
         heights = (jnp.diff(knots)[:, None] * jnp.exp(log_slopes)) @ below
 
@@ -122,6 +125,7 @@ def noise(
     a: jax.Array,
     location: jax.Array,
     spread: jax.Array,
+    slopes: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The noise behind x, and its log-likelihood, for columns all smooth or all in steps."""
     index, scale = monotone.segment(x, curves.knots), _scale(spread)
@@ -137,24 +141,30 @@ def noise(
         (high - location) / scale,
     )
     if stepped:
-        low, high = _interval(low, high, shape, index, curves.last)
+        low, high = _interval(low, high, shape, slopes, index, curves.last)
         z = monotone.within(low, high, jnp.clip(share, _INSIDE, 1 - _INSIDE))
         return z, monotone.log_mass(low, high)
-    z, log_slope = monotone.skew(low + share * (high - low), *shape)
+    z, log_slope = _shaped(low + share * (high - low), shape, slopes)
     log_density = -abs(z) - 2 * jnp.log(1 + jnp.exp(-abs(z)))
     return z, log_density + log_slope + jnp.log((high - low) / (right - left) + 1e-9)
 
 
 def value(
-    curve: Curves, stepped: bool, z: jax.Array, a: jax.Array, location: jax.Array, spread: jax.Array
+    curve: Curves,
+    stepped: bool,
+    z: jax.Array,
+    a: jax.Array,
+    location: jax.Array,
+    spread: jax.Array,
+    slopes: jax.Array | None = None,
 ) -> jax.Array:
     """The inverse of `noise`, for one column of one row."""
     heights, shape = (curve.heights[a] - location) / _scale(spread), curve.shapes[a]
-    height = monotone.unskew(z, *shape)
+    height = monotone.unskew(z if slopes is None else monotone.unbend(z, slopes, _BENT), *shape)
     if not stepped:
         return monotone.interpolate(height, heights, curve.knots)
     index = jnp.minimum(monotone.segment(height, heights), curve.last)
-    low, high = _interval(*monotone.ends(heights, index), shape, index, curve.last)
+    low, high = _interval(*monotone.ends(heights, index), shape, slopes, index, curve.last)
     share = jnp.exp(monotone.log_mass(low, z) - monotone.log_mass(low, high))
     left, right = monotone.ends(curve.knots, index)
     return left + jnp.clip(share, _INSIDE, 1 - _INSIDE) * (right - left)
@@ -168,10 +178,26 @@ def _scale(spread: jax.Array) -> jax.Array:
     return 0.6 * jnp.exp(6 * jnp.tanh(spread / 6))
 
 
+def _shaped(
+    x: jax.Array, shape: jax.Array, slopes: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """g(x), and the log of its slope."""
+    z, log_slope = monotone.skew(x, *shape)
+    if slopes is None:
+        return z, log_slope
+    z, more = monotone.bend(z, slopes, _BENT)
+    return z, log_slope + more
+
+
 def _interval(
-    low: jax.Array, high: jax.Array, shape: jax.Array, index: jax.Array, last: jax.Array
+    low: jax.Array,
+    high: jax.Array,
+    shape: jax.Array,
+    slopes: jax.Array | None,
+    index: jax.Array,
+    last: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """The noise that gives a step. The lowest and the highest step have no outer end."""
-    low, high = monotone.skew(jnp.stack([low, high]), *shape)[0]
+    low, high = _shaped(jnp.stack([low, high]), shape, slopes)[0]
     bottom, top = jnp.minimum(high, 0) - _FAR, jnp.maximum(low, 0) + _FAR
     return jnp.where(index == 0, bottom, low), jnp.where(index >= last, top, high)

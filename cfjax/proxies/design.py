@@ -1,0 +1,49 @@
+"""All of a proxy but its weights."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cfjax.proxies import graphs
+from cfjax.proxies.variables import Variable
+from cfjax.scm import Graph
+
+States = Mapping[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    """A graph, its variables in the same order, and how their mechanisms are trained."""
+
+    graph: Graph
+    variables: tuple[Variable, ...]
+    method: str
+
+    def __getitem__(self, name: str) -> Variable:
+        return self.variables[self.graph.variables.index(name)]
+
+    @functools.cached_property
+    def latents(self) -> list[list[str]]:
+        """The variables that each hidden cause acts on."""
+        return graphs.latents(self.graph)
+
+    @functools.cached_property
+    def districts(self) -> list[list[str]]:
+        """The sets of variables whose noise is independent of all the others'."""
+        return graphs.districts(self.graph, self.graph.variables)
+
+    def parents(self, name: str) -> list[str]:
+        return graphs.parents(self.graph, name)
+
+    def hidden(self, names: Sequence[str]) -> np.ndarray:
+        """The places of the hidden causes of some variables."""
+        return np.flatnonzero([not set(names).isdisjoint(acts) for acts in self.latents])
+
+    def inputs(self, name: str, states: States, latents: jax.Array) -> jax.Array:
+        """What one unit's mechanism sees, given that mechanism's own `latents`."""
+        seen = [self[parent].features(states[parent]) for parent in self.parents(name)]
+        return jnp.concatenate([*seen, latents])

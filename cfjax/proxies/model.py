@@ -1,0 +1,45 @@
+"""An SCM that was fitted to data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from cfjax.proxies import equations
+from cfjax.proxies.design import Design
+from cfjax.proxies.mechanisms import Mechanisms
+from cfjax.proxies.training import Findings
+from cfjax.scm import SCM
+from cfjax.scm.binding import Bound
+
+
+class Proxy(SCM):
+    """What `fit_scm` gives: an `SCM` that knows what it rests on.
+
+    Attributes:
+        method: "flow", "ncm" or "adversarial".
+        doubts: Where the data contradict the graph, or a mechanism fits poorly.
+    """
+
+    def __init__(self, design: Design, mechanisms: Mechanisms, findings: Findings) -> None:
+        """Proxies come from `fit_scm` and `load`, and are not built directly."""
+        self._design, self._mechanisms, self._findings = design, mechanisms, findings
+        self.method, self.doubts = design.method, findings.doubts
+        domains = {v.name: v.domain for v in design.variables if v.domain}
+        super().__init__(*equations.build(design, mechanisms), domains)
+
+    def __reduce__(self) -> tuple:
+        return type(self), (self._design, self._mechanisms, self._findings)
+
+    @property
+    def held_out(self) -> pd.DataFrame:
+        """For each variable, how a trial fit predicts the rows that it did not see.
+
+        `log_likelihood` is the mean over rows, in nats and the data's units, and `stderr` is its
+        standard error. `calibration` is the largest gap between a predicted and an observed share
+        of the rows: below a quantile, or with a label. `mechanism` is "plain" or "flexible".
+        """
+        findings, columns = self._findings, ["log_likelihood", "stderr", "calibration"]
+        table = pd.DataFrame.from_dict(findings.held_out, "index", columns=columns)
+        table["mechanism"] = np.where(table.index.isin(findings.flexible), "flexible", "plain")
+        return table.rename_axis("variable")

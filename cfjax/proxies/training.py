@@ -1,0 +1,148 @@
+"""Fits a design's mechanisms to rows: trials on most of them, and then a final fit to all."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import stats
+
+from cfjax.nn import Training
+from cfjax.nn.training import Params, train
+from cfjax.proxies import diagnostics
+from cfjax.proxies.design import Design, States
+from cfjax.proxies.diagnostics import Score
+from cfjax.proxies.flow import Examples, Flow, Wiring
+from cfjax.proxies.mechanisms import Mechanisms
+
+TRAINING = Training(epochs=25, learning_rate=0.02, keep_best=False, clip=5.0)
+_LATENT_TRAINING = dataclasses.replace(TRAINING, epochs=20, batch_size=128)
+_MOST_SCORED = 20_000  # rows
+Numbers = Mapping[str, np.ndarray]
+
+
+class Findings(NamedTuple):
+    """What a fit found.
+
+    Attributes:
+        rows: How many it had.
+        flexible: The variables whose mechanisms are networks.
+        held_out: For each variable, what `diagnostics.summarise` gives.
+        doubts: Where the data contradict the graph or the fit.
+    """
+
+    rows: int
+    flexible: tuple[str, ...]
+    held_out: dict[str, tuple[float, ...]]
+    doubts: tuple[str, ...]
+
+
+class _Table(NamedTuple):
+    states: dict[str, np.ndarray]
+    x: dict[str, np.ndarray]
+    seen: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, key: jax.Array, design: Design, numbers: Numbers) -> "_Table":
+        states = {v.name: v.standardise(numbers[v.name]) for v in design.variables}
+        for v in design.variables:
+            if v.knots:  # gross outliers are moved to the ends of the rest
+                states[v.name] = states[v.name].clip(v.knots[0], v.knots[-1])
+        return cls(states, *jax.device_get(_encode(design, key, states)))
+
+    def take(self, rows: np.ndarray) -> "_Table":
+        return jax.tree.map(lambda column: column[rows], self)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _encode(design: Design, key: jax.Array, states: States) -> tuple[States, States]:
+    uniforms = jax.random.uniform(key, (len(states), *states[design.variables[0].name].shape))
+    x = {
+        v.name: v.encode(states[v.name], u) for v, u in zip(design.variables, uniforms, strict=True)
+    }
+    return x, {v.name: v.features(states[v.name]) for v in design.variables}
+
+
+def fit(
+    key: jax.Array,
+    design: Design,
+    numbers: Numbers,
+    training: Training | None = None,
+    progress: bool = False,
+) -> tuple[Mechanisms, Findings]:
+    """A mechanism is flexible only if held-out rows favour that by a standard error."""
+    table, names = _Table.of(key, design, numbers), design.graph.variables
+    count = len(numbers[names[0]])
+    order = np.random.default_rng(np.asarray(jax.random.key_data(key))).permutation(count)
+    scored, tested = table.take(order[:_MOST_SCORED]), min(count // 5, _MOST_SCORED)
+    # Repeating rows keeps their number, so that the final fit need not compile again.
+    most = table.take(np.resize(order[tested:], count))
+
+    def run(rows: _Table, flexible: tuple[str, ...], label: str) -> tuple[Mechanisms, dict]:
+        fitted = _train(key, design, rows, flexible, training, label if progress else None)
+        return fitted, diagnostics.score(design, fitted, scored.states, scored.x)
+
+    def trial(flexible: tuple[str, ...], label: str) -> dict[str, Score]:
+        return jax.tree.map(lambda v: v[:tested], run(most, flexible, label)[1])
+
+    rich = trial(names, "Flexible trial")
+    plain = rich if design.method == "adversarial" else trial((), "Plain trial")
+    flexible: tuple[str, ...] = ()
+    for district in design.districts:
+        gain = sum(rich[name].log_likelihood - plain[name].log_likelihood for name in district)
+        flexible += tuple(district) * bool(np.mean(gain) >= stats.sem(gain))
+    fitted, scores = run(table, flexible, "Final fit")
+    held_out = {
+        name: diagnostics.summarise(
+            design[name], numbers[name][order[:tested]], (rich if name in flexible else plain)[name]
+        )
+        for name in names
+    }
+    doubts = diagnostics.doubts(design, scored.seen, scores)
+    return fitted, Findings(count, flexible, held_out, tuple(doubts))
+
+
+def refit(key: jax.Array, design: Design, numbers: Numbers, findings: Findings) -> Mechanisms:
+    """The final fit alone, to other rows."""
+    return _train(key, design, _Table.of(key, design, numbers), findings.flexible, None, None)
+
+
+def _train(
+    key: jax.Array,
+    design: Design,
+    table: _Table,
+    flexible: tuple[str, ...],
+    training: Training | None,
+    progress: str | None,
+) -> Mechanisms:
+    seen, fitted = np.hstack([table.seen[name] for name in design.graph.variables]), {}
+    for flow, default in _flows(design):
+        targets = flow.wiring.targets
+        flags = np.tile(np.isin(targets, flexible).astype(seen.dtype), (len(seen), 1))
+        data = Examples(np.hstack([table.x[name] for name in targets]), seen, flags)  # type: ignore[arg-type]
+        # With no checkpoint to choose, a few rows are enough to notice divergence.
+        watch = None if (training or default).keep_best else tuple(v[:256] for v in data)
+        params = train(key, flow, training or default, tuple(data), watch, progress=progress)
+        fitted |= jax.device_get(_apart(flow, params))
+    return fitted
+
+
+def _flows(design: Design) -> Iterator[tuple[Flow, Training]]:
+    """Confounded variables train apart, since their likelihood costs far more."""
+    names = design.graph.variables
+    if design.method == "adversarial":
+        from cfjax.proxies import adversarial
+
+        yield adversarial.Adversarial(Wiring(design, names)), adversarial.TRAINING
+        return
+    for confounded, training in ((False, TRAINING), (True, _LATENT_TRAINING)):
+        if targets := tuple(v for v in names if bool(design.hidden([v]).size) == confounded):
+            yield Flow(Wiring(design, targets)), training
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apart(flow: Flow, params: Params) -> Mechanisms:
+    return flow.apply(params, method="apart")  # type: ignore[return-value]

@@ -1,0 +1,187 @@
+"""A column as a proxy's variable.
+
+One cell has four forms. Its *number* is what its field reads. Its *state* is that, standardised, so
+that single precision is enough. Its *coordinate* is what its mechanism gives, and its *value* is
+what the SCM shows.
+"""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from scipy import special, stats
+
+from cfjax.scm.domains import Domain
+from cfjax.tables import fields, scales
+from cfjax.tables.fields import Field
+from cfjax.tables.scales import Grid, Smooth
+
+PLAIN, FLEXIBLE, POWER = range(3)  # which mechanisms see a feature
+_STEPS, _LISTED = 32, 16  # the most values that each get a step, and that each get a feature
+_SCORES = np.linspace(-3.2, 3.2, 33)
+
+
+@dataclasses.dataclass(frozen=True)
+class Variable:
+    """A column, and what its children see of it.
+
+    Attributes:
+        field: The column's labels or scale.
+        centre, spread: They standardise its numbers.
+        knots: Rising states, from the least to the greatest in the data.
+        scores: The knots' normal scores.
+        powers: The coefficients of a quadratic and a cubic, orthonormal in the data.
+        positive: Whether a smooth column stops short at 0, as a price does.
+    """
+
+    field: Field
+    centre: float = 0.0
+    spread: float = 1.0
+    knots: tuple[float, ...] = ()
+    scores: tuple[float, ...] = ()
+    powers: tuple[tuple[float, ...], ...] = ()
+    positive: bool = False
+
+    @classmethod
+    def infer(cls, column: pd.Series) -> Self | str:
+        """The variable for a column with no gaps, or the reason why there is none."""
+        field = fields.infer(column, np.zeros(len(column), int), affected=True)
+        if isinstance(field, str):
+            return field
+        if field.scale is None:
+            return cls(field)
+        numbers = field.read(column).clip(field.scale.low, field.scale.high)
+        if isinstance(scale := field.scale, Grid):
+            field = dataclasses.replace(
+                field, scale=scales.choose(numbers, ranks=True, steps=_STEPS)
+            )
+            scale = scales.smooth(numbers)
+        states = np.sort(numbers - scale.centre) / scale.spread
+        shares = np.r_[0, special.ndtr(_SCORES), 1]
+        knots, places = np.unique(np.quantile(states, shares, method="lower"), return_index=True)
+        ranks = (stats.rankdata(states) - 0.5) / len(states)
+        scores = special.ndtri(ranks[np.searchsorted(states, knots)])
+        root = np.linalg.qr(np.vander(states, 4, increasing=True) / len(states) ** 0.5, mode="r")
+        powers = np.linalg.inv(root).T[2:] if len(places) > 4 else np.empty((0, 4))
+        least, low, middle = np.quantile(numbers, [0, 0.01, 0.5])
+        return cls(
+            field,
+            scale.centre,
+            scale.spread,
+            tuple(knots.tolist()),
+            tuple(scores.tolist()),
+            tuple(map(tuple, powers.tolist())),
+            bool(least > 0 and low - least < 0.3 * (middle - low)),
+        )
+
+    @property
+    def name(self) -> str:
+        return self.field.name
+
+    @property
+    def numbers(self) -> np.ndarray | None:
+        """Every number that the variable can take, unless it is smooth."""
+        if isinstance(self.field.scale, Smooth):
+            return None
+        grid = self.field.scale
+        return np.arange(len(self.field.labels)) if grid is None else np.array(grid.values)
+
+    @property
+    def whole(self) -> bool:
+        """Whether it holds whole numbers, of a size that single precision counts exactly."""
+        scale = self.field.scale
+        if scale is None or max(-scale.low, scale.high) > 2**23:
+            return False
+        return scale.unit >= 1 if self.numbers is None else bool(np.all(self.numbers % 1 == 0))  # type: ignore[union-attr]
+
+    @property
+    def values(self) -> np.ndarray | None:
+        """The SCM's value for each of `numbers`. Text is coded by its place among the labels."""
+        labels = self.field.labels
+        if labels and not any(isinstance(label, str) for label in labels):
+            own = np.array(labels)
+            if np.array_equal(own.astype(np.float32), own):
+                return own
+        return self.numbers.astype(int) if self.whole and self.numbers is not None else self.numbers
+
+    @property
+    def domain(self) -> Domain | None:
+        """What the SCM is told of the variable's levels."""
+        if self.values is None or not self.field.labels:
+            return None if self.values is None else "discrete"
+        return dict(zip(self.field.labels, self.values.tolist(), strict=True))  # type: ignore[arg-type]
+
+    def standardise(self, numbers: np.ndarray) -> np.ndarray:
+        """The states of some numbers."""
+        return (numbers - self.centre) / self.spread
+
+    def restore(self, states: np.ndarray) -> np.ndarray:
+        """The inverse of `standardise`, to the nearest number that the variable can take."""
+        numbers, scale = states.astype(float) * self.spread + self.centre, self.field.scale
+        if isinstance(scale, Grid):
+            return np.array(scale.values)[scale.nearest(numbers)]
+        return numbers.round() if self.whole else numbers
+
+    def read(self, value: jax.Array) -> jax.Array:
+        """The state for a value of the SCM's."""
+        if self.field.labels:
+            value = abs(value.astype(float) - np.asarray(self.values, float)).argmin()
+        return (value.astype(float) - self.centre) / self.spread
+
+    def level(self, state: jax.Array) -> jax.Array:
+        """The place of the nearest of `numbers`."""
+        states = self.standardise(np.asarray(self.numbers))
+        return jnp.sum(state[..., None] > (states[1:] + states[:-1]) / 2, axis=-1)
+
+    def encode(self, state: jax.Array, uniform: jax.Array) -> jax.Array:
+        """The coordinates of a state. `uniform` places it among its ties."""
+        scale, size = self.field.scale, self.field.column.size
+        if scale is None:
+            return state[..., None] if size == 1 else jax.nn.one_hot(self.level(state), size)
+        if isinstance(scale, Smooth):
+            return self.unfloor(state)[..., None]
+        low, high = (jnp.array(scale.bounds)[self.level(state) + end] for end in (0, 1))
+        return (low + (0.002 + 0.996 * uniform) * (high - low))[..., None]
+
+    def floor(self, x: jax.Array) -> jax.Array:
+        """A smooth column's state. Below the data, a positive one nears 0 and never passes it."""
+        if not self.positive:
+            return x
+        least, room = self.knots[0], self.knots[0] + self.centre / self.spread
+        return jnp.where(x < least, least + room * jnp.expm1(jnp.minimum(x - least, 0) / room), x)
+
+    def unfloor(self, state: jax.Array) -> jax.Array:
+        """The inverse of `floor`."""
+        if not self.positive:
+            return state
+        least, room = self.knots[0], self.knots[0] + self.centre / self.spread
+        below = room * jnp.log1p(jnp.clip((state - least) / room, -1 + 1e-6, 0))
+        return jnp.where(state < least, least + below, state)
+
+    @property
+    def roles(self) -> list[int]:
+        """One for each feature."""
+        if self.field.scale is None:
+            return [PLAIN] * self.field.column.size
+        return [PLAIN] + [FLEXIBLE] * (1 + self._listed) + [POWER] * len(self.powers)
+
+    @property
+    def _listed(self) -> int:
+        return 0 if self.numbers is None or len(self.numbers) > _LISTED else len(self.numbers)
+
+    def features(self, state: jax.Array) -> jax.Array:
+        """What the children's networks see. Beyond the data, the powers go on straight."""
+        if self.field.scale is None:
+            return self.encode(state, state)
+        inside = jnp.clip(state, self.knots[0], self.knots[-1])
+        knots, rises = np.array(self.knots), np.diff(self.scores)
+        shares = jnp.clip((state[..., None] - knots[:-1]) / np.diff(knots).clip(1e-6), 0, 1)
+        found = [state, self.scores[0] + jnp.sum(shares * rises, axis=-1)]
+        found += [self.level(state) == place for place in range(self._listed)]
+        for a, b, c, d in self.powers:
+            slope = b + inside * (2 * c + inside * 3 * d)
+            found.append(a + inside * (b + inside * (c + inside * d)) + slope * (state - inside))
+        return jnp.stack(found, axis=-1)
