@@ -10,6 +10,7 @@ from cfjax.fairness.estimators import CDA, CFE, CFR, PCF
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.inference import Estimate, expectation, probability
 from cfjax.io import load, save
+from cfjax.proxies import fit_scm
 from cfjax.scm import SCM, Var, from_numpyro
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "expectation",
     "fairness",
     "fit_proposal",
+    "fit_scm",
     "from_numpyro",
     "generators",
     "load",

@@ -30,8 +30,7 @@ def _log_mills_ratio(z: jax.Array) -> jax.Array:
     return jnp.log((1 - r * (1 - 3 * r * (1 - 5 * r))) / abs(z))
 
 
-def quantile(log_p: jax.Array) -> jax.Array:
-    """The inverse of `log_cdf`."""
+def _quantile(log_p: jax.Array) -> jax.Array:
     far = -jnp.sqrt(-2 * log_p)
     for _ in range(3):
         far = -jnp.sqrt(2 * (_log_mills_ratio(far) - log_p) - _LOG_2PI)
@@ -58,5 +57,5 @@ def advance(start: jax.Array, log_mass: jax.Array) -> jax.Array:
     tail = log_cdf(-abs(start))
     below = jnp.logaddexp(tail, log_mass)
     above = tail + jnp.log1p(-jnp.minimum(jnp.exp(log_mass - tail), 1 - 1e-7))
-    z = quantile(jnp.where(start > 0, above, jnp.minimum(below, -1e-7)))
+    z = _quantile(jnp.where(start > 0, above, jnp.minimum(below, -1e-7)))
     return jnp.where(start > 0, -z, z)

@@ -73,11 +73,13 @@ def bend(x: jax.Array, slopes: jax.Array, reach: float) -> tuple[jax.Array, jax.
 
 def unbend(y: jax.Array, slopes: jax.Array, reach: float) -> jax.Array:
     """The inverse of `bend`, for one number."""
-    knots = np.linspace(-reach, reach, len(slopes))
-    heights = bend(jnp.asarray(knots), slopes, reach)[0]
-    inside, index = jnp.clip(y, heights[0], heights[-1]), segment(y, heights)
-    (left, right), rise = ends(slopes, index), inside - heights[index]
-    slope = jnp.sqrt(
-        jnp.maximum(left**2 + 2 * rise * (right - left) / (knots[1] - knots[0]), 1e-12)
-    )
-    return jnp.asarray(knots)[index] + 2 * rise / (left + slope) + (y - inside) / slope
+    count = len(slopes) - 1
+    step, left, right = 2 * reach / count, slopes[:-1], slopes[1:]
+    areas, before = step * (left + right) / 2, np.arange(count) < count // 2
+    below = jnp.sum((np.tri(count, k=-1) - before) * areas, axis=-1)
+    # Each segment's share of the rise. The outer ones go on beyond their ends.
+    first, last = np.eye(count, dtype=bool)[[0, -1]]
+    rises = jnp.clip(y - below, 0, areas)
+    slope = jnp.sqrt(jnp.maximum(left**2 + 2 * rises * (right - left) / step, 1e-12))
+    beyond = jnp.where(jnp.where(y < below, first, last), y - below - rises, 0)
+    return jnp.sum(2 * rises / (left + slope) + beyond / slope - step * before)

@@ -173,7 +173,10 @@ class Flow(nn.Module):
                 whole.skip[inputs] @ mix,
                 whole.offset @ mix + bend,
             )
-            found[name] = Mechanism(Network(weights, deep[place][None]), own)
+            network = Network(weights, deep[place][None])
+            if not inputs.any():  # the heads are constant
+                weights = weights._replace(second=0 * weights.second, offset=network(jnp.zeros(0)))
+            found[name] = Mechanism(network._replace(weights=weights), own)
         return found
 
 

@@ -18,7 +18,7 @@ from cfjax.proxies.diagnostics import Score
 from cfjax.proxies.flow import Examples, Flow, Wiring
 from cfjax.proxies.mechanisms import Mechanisms
 
-TRAINING = Training(epochs=25, learning_rate=0.02, keep_best=False, clip=5.0)
+TRAINING = Training(epochs=25, learning_rate=0.01, keep_best=False, clip=20.0)
 _LATENT_TRAINING = dataclasses.replace(TRAINING, epochs=20, batch_size=128)
 _MOST_SCORED = 20_000  # rows
 Numbers = Mapping[str, np.ndarray]
