@@ -3,14 +3,14 @@
 The public names are those listed here, and in the `__all__` of the packages listed here.
 """
 
-from cfjax import datasets, effects, exom, fairness, generators, nn, scm, tables
+from cfjax import datasets, effects, exom, fairness, generators, nn, proxies, scm, tables
 from cfjax.exom import fit_proposal
 from cfjax.fairness.auditing import Report, audit
 from cfjax.fairness.estimators import CDA, CFE, CFR, PCF
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.inference import Estimate, expectation, probability
 from cfjax.io import load, save
-from cfjax.proxies import fit_scm
+from cfjax.proxies import bounds, fit_scm
 from cfjax.scm import SCM, Var, from_numpyro
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Report",
     "Var",
     "audit",
+    "bounds",
     "datasets",
     "effects",
     "exom",
@@ -36,6 +37,7 @@ __all__ = [
     "load",
     "nn",
     "probability",
+    "proxies",
     "save",
     "scm",
     "tables",

@@ -118,7 +118,8 @@ def estimate_boxes(
         raise ValueError(f"the boxes' bounds must have shape {expected}; got {boxes.low.shape}")
     batch = form.batch(jax.random.split(key, len(boxes.low)), jax.tree.map(np.asarray, boxes))
     with np.errstate(all="ignore"):
-        return _publish(_answer(batch, options), is_probability=True)
+        answers = _answer(batch, options)
+    return _publish(answers, True, model._caveats([], answers.value))
 
 
 def _estimate(
@@ -163,14 +164,15 @@ def _estimate(
     caveats = (
         f"answered without the proposal: {which.format(n)} with {x}" for x, n in obstacles.items()
     )
-    estimate = _publish(answers, is_probability, tuple(caveats))
+    chances = answers.value if is_probability else np.empty(0)
+    estimate = _publish(answers, is_probability, (*model._caveats(bound, chances), *caveats))
     estimate = estimate[np.arange(count * size).reshape((*lengths, *shape))]
     if not np.ndim(estimate.value) and np.isnan(estimate.value):
         raise ValueError(estimate.reason)
     return estimate
 
 
-def _publish(answers: Answers, is_probability: bool, caveats: tuple[str, ...] = ()) -> Estimate:
+def _publish(answers: Answers, is_probability: bool, caveats: tuple[str, ...]) -> Estimate:
     return Estimate(
         answers.value,
         answers.log_value if is_probability else None,

@@ -74,6 +74,7 @@ class Training:
 
 class _State(NamedTuple):
     epoch: jax.Array
+    epochs: jax.Array
     params: Params
     optimizer: optax.OptState
     best_params: Params
@@ -124,8 +125,9 @@ def train(
     else:
         if validation is None:
             data, validation = _hold_out(keys, data)
-        state = _start(model, training, keys, data)
-        advance = functools.partial(_advance, model, training, keys, data, validation)
+        static = dataclasses.replace(training, epochs=1)  # runs of any length share a compilation
+        state = _start(model, static, keys, data, training.epochs)
+        advance = functools.partial(_advance, model, static, keys, data, validation)
         if is_traced(state) or (progress, callback, training.seconds) == (None, None, None):
             state = advance(state, training.epochs)
         else:
@@ -190,10 +192,12 @@ def _steps_per_epoch(training: Training, num_rows: int) -> int:
     return training.steps_per_epoch or -(-num_rows // training.batch_size)
 
 
-def _adam(training: Training, num_rows: int) -> optax.GradientTransformationExtraArgs:
-    steps = training.epochs * _steps_per_epoch(training, num_rows)
-    rate = training.learning_rate
-    schedule = optax.cosine_decay_schedule(rate, steps) if training.decay else rate
+def _adam(
+    training: Training, num_rows: int, epochs: jax.Array
+) -> optax.GradientTransformationExtraArgs:
+    steps, rate = epochs * _steps_per_epoch(training, num_rows), training.learning_rate
+    cosine = optax.cosine_decay_schedule(rate, 1)
+    schedule = (lambda step: cosine(step / steps)) if training.decay else rate
     parts = [optax.clip_by_global_norm(training.clip)] if training.clip else []
     parts.append(optax.adamw(schedule, b1=training.momentum, weight_decay=training.weight_decay))
     if training.plateau:
@@ -205,13 +209,15 @@ def _adam(training: Training, num_rows: int) -> optax.GradientTransformationExtr
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _start(model: nn.Module, training: Training, keys: jax.Array, data: Data) -> _State:
-    adam = _adam(training, data[0].shape[1])
+def _start(
+    model: nn.Module, training: Training, keys: jax.Array, data: Data, epochs: jax.Array
+) -> _State:
+    adam = _adam(training, data[0].shape[1], epochs)
 
     def start(params: Params) -> _State:
         zero, no = jnp.zeros((), int), jnp.zeros((), bool)
         worst = jnp.full((), jnp.inf, float)
-        return _State(zero, params, adam.init(params), params, worst, zero, no, no)
+        return _State(zero, zero + epochs, params, adam.init(params), params, worst, zero, no, no)
 
     return jax.vmap(start)(_initialise(model, keys, data))
 
@@ -248,7 +254,7 @@ def _epoch(
     state: _State,
 ) -> _State:
     num_rows, epoch = len(data[0]), state.epoch + 1
-    adam, steps = _adam(training, num_rows), _steps_per_epoch(training, num_rows)
+    adam, steps = _adam(training, num_rows, state.epochs), _steps_per_epoch(training, num_rows)
     loss = functools.partial(model.apply, method="loss")
 
     def step(carry: Params, inputs: tuple[jax.Array, jax.Array]) -> tuple[Params, None]:
@@ -268,10 +274,11 @@ def _epoch(
     diverged = ~jnp.isfinite(held_out)
     better = held_out < state.best_loss
     best_epoch = jnp.where(better, epoch, state.best_epoch)
-    patience = training.epochs if training.patience is None else training.patience
+    patience = state.epochs if training.patience is None else training.patience
     keep = better | (not training.keep_best)
     return _State(
         epoch=epoch,
+        epochs=state.epochs,
         params=params,
         optimizer=optimizer,
         best_params=jax.tree.map(
@@ -282,5 +289,5 @@ def _epoch(
         best_loss=jnp.where(better, held_out, state.best_loss),
         best_epoch=best_epoch,
         diverged=diverged,
-        stopped=diverged | (epoch >= training.epochs) | (epoch - best_epoch > patience),
+        stopped=diverged | (epoch >= state.epochs) | (epoch - best_epoch > patience),
     )

@@ -2,5 +2,6 @@
 
 from cfjax.proxies.fit import fit_scm
 from cfjax.proxies.model import Proxy
+from cfjax.proxies.ranges import Range, bounds
 
-__all__ = ["Proxy", "fit_scm"]
+__all__ = ["Proxy", "Range", "bounds", "fit_scm"]

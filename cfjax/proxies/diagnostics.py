@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
+from cfjax._chunks import in_chunks
 from cfjax.nn import observation
 from cfjax.proxies import mechanisms
 from cfjax.proxies.design import Design, States
@@ -62,16 +63,13 @@ def _score(design: Design, fitted: Mechanisms, states: States, x: States) -> dic
                 log_weights += terms - total
         return scores
 
-    return (
-        jax.lax.map(row, (states, x), batch_size=256 if design.latents else None)
-        if design.latents
-        else jax.vmap(row)((states, x))
-    )
+    return jax.vmap(row)((states, x))
 
 
 def score(design: Design, fitted: Mechanisms, states: States, x: States) -> dict[str, Score]:
     """The scores of the variables that have mechanisms, on rows with the coordinates `x`."""
-    return jax.tree.map(lambda v: np.asarray(v, float), _score(design, fitted, states, x))
+    run = functools.partial(_score, design, jax.device_put(fitted))
+    return jax.tree.map(lambda v: v.astype(float), in_chunks(run, states, x))
 
 
 def summarise(variable: Variable, numbers: np.ndarray, held_out: Score) -> tuple[float, ...]:

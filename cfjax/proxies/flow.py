@@ -70,8 +70,8 @@ class Wiring:
 
     @property
     def width(self) -> int:
-        """The masked matrices grow with the product of the targets and the inputs."""
-        return int(np.clip(48_000 // (len(self.targets) * len(self.inputs[0])), 8, 32))
+        """Each target's hidden units. Their total sets the cost of a step."""
+        return int(np.clip(160 // len(self.targets), 12, 32))
 
 
 class Flow(nn.Module):

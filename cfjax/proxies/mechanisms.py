@@ -44,6 +44,11 @@ def slopes(heads: jax.Array) -> jax.Array:
     return jnp.exp(4 * jnp.tanh(heads / 4))
 
 
+def residual(uniform: jax.Array) -> jax.Array:
+    """A residual from its prior."""
+    return jax.scipy.special.logit(uniform) if len(uniform) == 1 else -jnp.log(-jnp.log(uniform))
+
+
 def coordinate(
     variable: Variable, curves: ordered.Curves, heads: jax.Array, residual: jax.Array
 ) -> jax.Array:

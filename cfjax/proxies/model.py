@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from cfjax.proxies import equations
+from cfjax.proxies import caveats, equations
 from cfjax.proxies.design import Design
 from cfjax.proxies.mechanisms import Mechanisms
 from cfjax.proxies.training import Findings
@@ -28,12 +28,18 @@ class Proxy(SCM):
         domains = {v.name: v.domain for v in design.variables if v.domain}
         super().__init__(*equations.build(design, mechanisms), domains)
 
+    def _check(self) -> None:
+        """These equations are right by construction, and slow to compile."""
+
+    def _caveats(self, queries: Sequence[Bound], chances: np.ndarray) -> tuple[str, ...]:
+        return caveats.of(self._design, self._findings, queries, chances)
+
     def __reduce__(self) -> tuple:
         return type(self), (self._design, self._mechanisms, self._findings)
 
     @property
     def held_out(self) -> pd.DataFrame:
-        """For each variable, how a trial fit predicts the rows that it did not see.
+        """For each variable, how a short trial fit predicts the rows that it did not see.
 
         `log_likelihood` is the mean over rows, in nats and the data's units, and `stderr` is its
         standard error. `calibration` is the largest gap between a predicted and an observed share

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -12,16 +13,18 @@ from scipy import stats
 
 from cfjax.nn import Training
 from cfjax.nn.training import Params, train
-from cfjax.proxies import diagnostics
+from cfjax.proxies import adversarial, diagnostics
 from cfjax.proxies.design import Design, States
 from cfjax.proxies.diagnostics import Score
 from cfjax.proxies.flow import Examples, Flow, Wiring
 from cfjax.proxies.mechanisms import Mechanisms
+from cfjax.proxies.units import Numbers
 
 TRAINING = Training(epochs=25, learning_rate=0.01, keep_best=False, clip=20.0)
+_NARROW_TRAINING = dataclasses.replace(TRAINING, learning_rate=0.02, batch_size=512)
 _LATENT_TRAINING = dataclasses.replace(TRAINING, epochs=20, batch_size=128)
+_TRIAL_SHARE = 0.4  # of the epochs
 _MOST_SCORED = 20_000  # rows
-Numbers = Mapping[str, np.ndarray]
 
 
 class Findings(NamedTuple):
@@ -82,7 +85,8 @@ def fit(
     most = table.take(np.resize(order[tested:], count))
 
     def run(rows: _Table, flexible: tuple[str, ...], label: str) -> tuple[Mechanisms, dict]:
-        fitted = _train(key, design, rows, flexible, training, label if progress else None)
+        share = 1.0 if rows is table else _TRIAL_SHARE
+        fitted = _train(key, design, rows, flexible, training, share, label if progress else None)
         return fitted, diagnostics.score(design, fitted, scored.states, scored.x)
 
     def trial(flexible: tuple[str, ...], label: str) -> dict[str, Score]:
@@ -107,7 +111,7 @@ def fit(
 
 def refit(key: jax.Array, design: Design, numbers: Numbers, findings: Findings) -> Mechanisms:
     """The final fit alone, to other rows."""
-    return _train(key, design, _Table.of(key, design, numbers), findings.flexible, None, None)
+    return _train(key, design, _Table.of(key, design, numbers), findings.flexible)
 
 
 def _train(
@@ -115,30 +119,32 @@ def _train(
     design: Design,
     table: _Table,
     flexible: tuple[str, ...],
-    training: Training | None,
-    progress: str | None,
+    training: Training | None = None,
+    share: float = 1.0,
+    progress: str | None = None,
 ) -> Mechanisms:
     seen, fitted = np.hstack([table.seen[name] for name in design.graph.variables]), {}
-    for flow, default in _flows(design):
-        targets = flow.wiring.targets
+    for flow, default in _flows(design, len(seen)):
+        targets, settings = flow.wiring.targets, training or default
+        settings = dataclasses.replace(settings, epochs=math.ceil(share * settings.epochs))
         flags = np.tile(np.isin(targets, flexible).astype(seen.dtype), (len(seen), 1))
         data = Examples(np.hstack([table.x[name] for name in targets]), seen, flags)  # type: ignore[arg-type]
         # With no checkpoint to choose, a few rows are enough to notice divergence.
-        watch = None if (training or default).keep_best else tuple(v[:256] for v in data)
-        params = train(key, flow, training or default, tuple(data), watch, progress=progress)
+        watch = None if settings.keep_best else tuple(v[:256] for v in data)
+        params = train(key, flow, settings, tuple(data), watch, progress=progress)
         fitted |= jax.device_get(_apart(flow, params))
     return fitted
 
 
-def _flows(design: Design) -> Iterator[tuple[Flow, Training]]:
+def _flows(design: Design, rows: int) -> Iterator[tuple[Flow, Training]]:
     """Confounded variables train apart, since their likelihood costs far more."""
     names = design.graph.variables
     if design.method == "adversarial":
-        from cfjax.proxies import adversarial
-
         yield adversarial.Adversarial(Wiring(design, names)), adversarial.TRAINING
         return
-    for confounded, training in ((False, TRAINING), (True, _LATENT_TRAINING)):
+    # With few variables, a step is mostly overhead, so more rows cost little.
+    usual = _NARROW_TRAINING if len(names) <= 5 and rows >= 5_000 else TRAINING
+    for confounded, training in ((False, usual), (True, _LATENT_TRAINING)):
         if targets := tuple(v for v in names if bool(design.hidden([v]).size) == confounded):
             yield Flow(Wiring(design, targets)), training
 

@@ -21,6 +21,7 @@ from cfjax.tables.scales import Grid, Smooth
 
 PLAIN, FLEXIBLE, POWER = range(3)  # which mechanisms see a feature
 _STEPS, _LISTED = 32, 16  # the most values that each get a step, and that each get a feature
+_MARGIN = 1.0  # in standard deviations: new rows often pass the old extremes by a little
 _SCORES = np.linspace(-3.2, 3.2, 33)
 
 
@@ -173,10 +174,10 @@ class Variable:
         return 0 if self.numbers is None or len(self.numbers) > _LISTED else len(self.numbers)
 
     def features(self, state: jax.Array) -> jax.Array:
-        """What the children's networks see. Beyond the data, the powers go on straight."""
+        """What the children's networks see. Well beyond the data, the powers go on straight."""
         if self.field.scale is None:
             return self.encode(state, state)
-        inside = jnp.clip(state, self.knots[0], self.knots[-1])
+        inside = jnp.clip(state, self.knots[0] - _MARGIN, self.knots[-1] + _MARGIN)
         knots, rises = np.array(self.knots), np.diff(self.scores)
         shares = jnp.clip((state[..., None] - knots[:-1]) / np.diff(knots).clip(1e-6), 0, 1)
         found = [state, self.scores[0] + jnp.sum(shares * rises, axis=-1)]

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,9 @@ from cfjax.scm import domains as domain_levels
 from cfjax.scm.domains import Domain
 from cfjax.scm.equations import Definition, read
 from cfjax.scm.graph import Graph
+
+if TYPE_CHECKING:
+    from cfjax.scm.binding import Bound
 
 Values = dict[str, jax.Array]
 
@@ -65,6 +69,9 @@ class SCM:
             self._equations[name] = dataclasses.replace(self._equations[name], discrete=True)
         self.graph = self._read_graph()
         self.variables = self.graph.variables
+        self._check()
+
+    def _check(self) -> None:
         self._types(jnp.result_type(float))
         for name, levels in self._levels.items():
             if levels:  # labels that miss a value would describe another variable
@@ -74,6 +81,10 @@ class SCM:
                     raise ValueError(
                         f"{name!r} takes the value {other[0]:g}, which its domain {levels} lacks"
                     )
+
+    def _caveats(self, queries: "Sequence[Bound]", chances: np.ndarray) -> tuple[str, ...]:
+        """What answers rest on besides the model. `chances` are the probabilities among them."""
+        return ()
 
     def __deepcopy__(self, memo: dict) -> "SCM":
         return self  # a model never changes, and it holds its compiled code

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax._chunks import in_chunks
 from cfjax.generators import registry
 from cfjax.generators.base import Generator
 from cfjax.generators.ild_flow import ILDFlow
@@ -27,8 +28,6 @@ SMOOTH: dict[str, Callable[[Layout, int], Generator]] = {
     "ild_linear": functools.partial(ILDFlow, training=None, sparsity=1, mixing="linear"),
 }
 METHODS = tuple(SMOOTH | registry.GENERATORS)
-
-_CHUNK = 1024  # every call has this many rows, so it compiles once and rounds alike
 
 
 class Stage(NamedTuple):
@@ -97,20 +96,13 @@ def move(
         own, affected = coordinates(layout, generator.layout), generator.layout.affected
         context = moved[:, own] if place else None
         arrays = x[:, own], a, to, noise[:, used : used + generator.noise_size], context
-        rows, code = _in_chunks(functools.partial(_move, generator, jax.device_put(params)), arrays)
+        rows, code = in_chunks(functools.partial(_move, generator, jax.device_put(params)), *arrays)
         moved[:, np.flatnonzero(own)[affected]] = rows[:, affected]
         codes.append(code[:, affected] if place else code)
         used += generator.noise_size
     if not np.isfinite(moved).all():
         raise FloatingPointError("the generator gave values that are not finite")
     return moved, np.column_stack(codes).astype(float)
-
-
-def _in_chunks(function: Callable, arrays: tuple) -> list[np.ndarray]:
-    count = len(arrays[0])
-    chunks = np.arange(count + -count % _CHUNK).clip(max=count - 1).reshape(-1, _CHUNK)
-    results = [function(*(v if v is None else v[rows] for v in arrays)) for rows in chunks]
-    return [np.concatenate(parts)[:count] for parts in zip(*results, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,0 +1,15 @@
+"""Runs a compiled function of rows on any number of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def in_chunks(function: Callable, *arrays: Any, size: int = 1024) -> Any:  # noqa: ANN401
+    """Every call has `size` rows, so that it compiles once and rounds alike. All may be pytrees."""
+    count = len(jax.tree.leaves(arrays)[0])
+    chunks = np.arange(count + -count % size).clip(max=count - 1).reshape(-1, size)
+    results = [function(*jax.tree.map(lambda x, r=rows: x[r], arrays)) for rows in chunks]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
