@@ -10,7 +10,7 @@ from cfjax.fairness.estimators import CDA, CFE, CFR, PCF
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.inference import Estimate, expectation, probability
 from cfjax.io import load, save
-from cfjax.proxies import bounds, fit_scm
+from cfjax.proxies import bounds, counterfactual, fit_scm
 from cfjax.scm import SCM, Var, from_numpyro
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Var",
     "audit",
     "bounds",
+    "counterfactual",
     "datasets",
     "effects",
     "exom",

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from cfjax.nn import observation
 from cfjax.generators.operations import uniform_noise
+from cfjax.nn import observation
 from cfjax.tables import Column, Layout
 from tests.helpers import assert_mean
 

@@ -15,20 +15,21 @@ from cfjax.fairness import models, worlds
 from cfjax.fairness.models import Outputs, UserModel
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState
+from cfjax.scm import SCM
 from cfjax.tables.schema import Rows, names_of
 
 
 def fitted_generator(
-    generator: CounterfactualGenerator | None,
+    generator: CounterfactualGenerator | SCM | None,
     sensitive: Names,
     frame: pd.DataFrame,
     **settings: Any,  # noqa: ANN401
 ) -> CounterfactualGenerator:
     """A fitted generator as it is; or a clone, or a default with these settings, fitted now."""
-    if generator is None:
-        return CounterfactualGenerator(sensitive, **settings).fit(frame)
+    if generator is None or isinstance(generator, SCM):
+        return CounterfactualGenerator(sensitive, scm=generator, **settings).fit(frame)
     if not isinstance(generator, CounterfactualGenerator):
-        raise TypeError(f"generator must be a CounterfactualGenerator; got {generator!r}")
+        raise TypeError(f"generator must be a CounterfactualGenerator or an SCM; got {generator!r}")
     if sensitive is not None and set(names_of(sensitive)) != set(names_of(generator.sensitive)):
         raise ValueError(
             f"sensitive is {sensitive!r}, but the generator's is {generator.sensitive!r}"
@@ -40,7 +41,7 @@ class _Method(BaseEstimator):
     """What the four methods share."""
 
     sensitive: Names
-    generator: CounterfactualGenerator | None
+    generator: CounterfactualGenerator | SCM | None
     random_state: RandomState
     _outputs: Outputs
 
@@ -127,7 +128,7 @@ class PCF(_Method):
         model: A trained estimator, or a function from a DataFrame to predictions. It is never
             refitted. A classifier's probabilities are averaged, or its votes if it has none.
         sensitive: The sensitive column's name, or several. A `generator` brings its own.
-        generator: Used as it is if fitted, and otherwise cloned and fitted.
+        generator: Used as it is if fitted, and otherwise cloned and fitted. An SCM will also serve.
         strength: From 0, the model as it is, to 1, fully fair.
         random_state: For the default generator.
 
@@ -141,7 +142,7 @@ class PCF(_Method):
         model: UserModel,
         sensitive: Names = None,
         *,
-        generator: CounterfactualGenerator | None = None,
+        generator: CounterfactualGenerator | SCM | None = None,
         strength: float = 1.0,
         random_state: RandomState = 0,
     ) -> None:
@@ -186,7 +187,7 @@ class _Retrained(_Method):
         estimator: BaseEstimator,
         sensitive: Names = None,
         *,
-        generator: CounterfactualGenerator | None = None,
+        generator: CounterfactualGenerator | SCM | None = None,
         random_state: RandomState = 0,
     ) -> None:
         self.estimator = estimator

@@ -31,6 +31,7 @@ class Draw(NamedTuple):
     violations: jax.Array  # how far each condition is from holding
     error: jax.Array  # the relative error of the weight
     doubt: jax.Array  # the share of the exact evidence's solutions that may have been missed
+    noise: Values
 
 
 def draw(stratum: Stratum, key: jax.Array, normals: jax.Array, constants: Constants) -> Draw:
@@ -67,7 +68,8 @@ def draw(stratum: Stratum, key: jax.Array, normals: jax.Array, constants: Consta
     log_weight += _log_share(stratum, point, constants) - jnp.log(jnp.maximum(sum(holds), 1))
     violations = jnp.array([_violation(program, values, node) for node in stratum.term], float)
     doubt = jnp.maximum(doubt, not stratum.pivots.complete)
-    return Draw(outcome, hit & (outcome.culprit < 0), log_weight, violations, error, doubt)
+    hit &= outcome.culprit < 0
+    return Draw(outcome, hit, log_weight, violations, error, doubt, space.noise(point))
 
 
 def settled(space: Space, step: Step, pending: Iterable[int]) -> set[int]:

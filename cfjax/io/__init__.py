@@ -4,13 +4,14 @@ import os
 
 from cfjax.exom.trained import TrainedProposal
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
-from cfjax.io import container, generators, proposals
+from cfjax.io import container, generators, proposals, proxies
+from cfjax.proxies import Proxy
 
-Saved = TrainedProposal | CounterfactualGenerator
+Saved = TrainedProposal | CounterfactualGenerator | Proxy
 
 
 def save(trained: Saved, path: str | os.PathLike[str], /) -> None:
-    """Writes a proposal or a fitted generator to one file.
+    """Writes a proposal, a proxy or a fitted generator to one file.
 
     An old file stays whole until the new one is complete.
     """
@@ -18,10 +19,12 @@ def save(trained: Saved, path: str | os.PathLike[str], /) -> None:
         container.write(path, *proposals.take_apart(trained))
     elif isinstance(trained, CounterfactualGenerator):
         container.write(path, *generators.take_apart(trained))
+    elif isinstance(trained, Proxy):
+        container.write(path, *proxies.take_apart(trained))
     else:
         raise TypeError(
-            "save takes a CounterfactualGenerator or what fit_proposal gave, and then a path; "
-            f"got {type(trained).__name__}"
+            "save takes a CounterfactualGenerator or what fit_proposal or fit_scm gave, and then "
+            f"a path; got {type(trained).__name__}"
         )
 
 
@@ -34,6 +37,8 @@ def load(path: str | os.PathLike[str], /) -> Saved:
     header, tree = container.read(path)
     if header["kind"] == generators.KIND:
         return generators.put_together(header, tree)
+    if header["kind"] == proxies.KIND:
+        return proxies.put_together(header, tree)
     if header["kind"] not in proposals.KINDS:
         raise ValueError(
             f"{path} holds a {header['kind']}, which this cfjax cannot read: upgrade it"

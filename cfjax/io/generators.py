@@ -1,35 +1,25 @@
 """A generator's header has its settings, its schema, its stages' designs and what its fit found.
 
-A record is {"type": its class, "fields": {...}}, and only the classes listed here are ever built.
+One that runs on a proxy has that proxy's header and arrays too, under "proxy".
 """
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 from flax import serialization
 from sklearn.utils.validation import check_is_fitted
 
-from cfjax import generators
-from cfjax.generators.tabular.check import Check
+from cfjax.generators.tabular.causal import Causal
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.stages import Stage
-from cfjax.nn import Training
-from cfjax.tables import Column, Layout
-from cfjax.tables.fields import Field
-from cfjax.tables.groups import Groups
+from cfjax.io import proxies
+from cfjax.io.records import from_json, to_json
+from cfjax.proxies import Proxy
 from cfjax.tables.imputation import Imputer
-from cfjax.tables.scales import Grid, Smooth
-from cfjax.tables.schema import Schema
 
 KIND = "generator"
 
-_DESIGNS = ("CVAE", "DCEVAE", "ILDFlow", "ILDVAE", "Shift", "Transport", "TriangularFlow")
-_TYPES = {name: getattr(generators, name) for name in _DESIGNS} | {
-    kind.__name__: kind
-    for kind in (Check, Column, Field, Grid, Groups, Layout, Schema, Smooth, Training)
-}
 _FINDINGS = ("method_", "reason_", "check_", "_rows", "_repeats")
 
 
@@ -39,7 +29,7 @@ def take_apart(generator: CounterfactualGenerator) -> tuple[dict, dict]:
     fitted, settings = generator._fitted, generator.get_params()
     if isinstance(settings["random_state"], np.random.RandomState):
         settings["random_state"] = None
-    header = {
+    header: dict = {
         "kind": KIND,
         "settings": settings,
         "findings": {name: getattr(generator, name) for name in _FINDINGS},
@@ -47,52 +37,38 @@ def take_apart(generator: CounterfactualGenerator) -> tuple[dict, dict]:
         "seed": fitted.seed,
         "stages": fitted.generators,
     }
-    tree = {
+    tree: dict = {
         "imputer": fitted.imputer._asdict(),
         "propensity": fitted.propensity,
         "stages": serialization.to_state_dict([stage.params for stage in fitted.stages]),
     }
-    return {name: _to_json(value) for name, value in header.items()}, tree
+    if fitted.causal:
+        if not isinstance(model := fitted.causal.model, Proxy):
+            raise TypeError("cannot save a generator whose SCM is your own code: fit it again")
+        graph = None if fitted.causal.is_given else model.graph
+        settings |= {"graph": graph, "confounded": (), "scm": None}
+    header = {name: to_json(value) for name, value in header.items()}
+    if fitted.causal:
+        header["proxy"], tree["proxy"] = proxies.take_apart(model)
+    return header, tree
 
 
 def put_together(header: dict, tree: dict) -> CounterfactualGenerator:
     """The inverse of `take_apart`."""
-    header = {name: _from_json(value) for name, value in header.items()}
+    proxy = proxies.put_together(header["proxy"], tree["proxy"]) if "proxy" in header else None
+    header = {name: from_json(value) for name, value in header.items() if name != "proxy"}
     stages = tuple(map(Stage, header["stages"], _restore_tuples(tree.get("stages", ()))))
     imputer = Imputer(**tree["imputer"])
     generator = CounterfactualGenerator(**header["settings"])
+    if proxy and generator.graph is None:
+        generator.scm = proxy
+    causal = proxy and Causal(header["schema"], proxy, is_given=generator.scm is not None)
     generator._fitted = Fitted(
-        header["schema"], imputer, tree["propensity"], header["seed"], stages
+        header["schema"], imputer, tree["propensity"], header["seed"], stages, causal
     )
     for name in _FINDINGS:
         setattr(generator, name, header["findings"][name])
     return generator
-
-
-def _to_json(value: Any) -> Any:  # noqa: ANN401
-    if _TYPES.get(type(value).__name__) is type(value):
-        skipped = ("parent", "name") if isinstance(value, generators.Generator) else ()
-        names = (field.name for field in dataclasses.fields(value) if field.name not in skipped)
-        return {
-            "type": type(value).__name__,
-            "fields": {n: _to_json(getattr(value, n)) for n in names},
-        }
-    if isinstance(value, dict):
-        return {"type": "dict", "fields": {name: _to_json(item) for name, item in value.items()}}
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if np.iterable(value):
-        return [_to_json(item) for item in value]
-    raise TypeError(f"cannot save {value!r}; use pickle for a generator with a method of your own")
-
-
-def _from_json(value: Any) -> Any:  # noqa: ANN401
-    if isinstance(value, dict):
-        fields = {name: _from_json(item) for name, item in value["fields"].items()}
-        return fields if value["type"] == "dict" else _TYPES[value["type"]](**fields)
-    return tuple(map(_from_json, value)) if isinstance(value, list) else value
 
 
 def _restore_tuples(tree: Any) -> Any:  # noqa: ANN401

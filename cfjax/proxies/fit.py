@@ -61,7 +61,7 @@ def fit_scm(
         raise TypeError(f"frame must be a pandas DataFrame; got {type(frame).__name__}")
     columns = by_name(frame)
     check_size(*frame.shape)
-    design, left_out = plan(columns, graphs.read(graph, confounded, list(columns)), method)
+    design, left_out = _plan(columns, graphs.read(graph, confounded, list(columns)), method)
     for variable in design.variables:
         if abs(variable.centre) * jnp.finfo(jnp.result_type(float)).eps > 1e-3 * variable.spread:
             raise ValueError(
@@ -77,13 +77,20 @@ def fit_scm(
     return proxy
 
 
-def plan(columns: dict[str, pd.Series], graph: Graph, method: str) -> tuple[Design, dict[str, str]]:
+def check_rows(count: int) -> None:
+    """Refuses too few."""
+    if count < FEWEST_ROWS:
+        raise ValueError(f"too few rows: a fit needs at least {FEWEST_ROWS}; got {count}")
+
+
+def _plan(
+    columns: dict[str, pd.Series], graph: Graph, method: str
+) -> tuple[Design, dict[str, str]]:
     """The design for all the columns; and why any that the graph does not name is left out."""
     check_choice("method", method, get_args(Method))
     if method == "flow" and graph.confounded:
         raise ValueError("the method 'flow' cannot model hidden causes: use 'ncm'")
-    if (count := min(map(len, columns.values()), default=0)) < FEWEST_ROWS:
-        raise ValueError(f"too few rows: a fit needs at least {FEWEST_ROWS}; got {count}")
+    check_rows(min(map(len, columns.values()), default=0))
     variables, left_out = [], {}
     for name in dict.fromkeys([*graph.variables, *columns]):
         if gaps := np.count_nonzero(columns[name].isna()):

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
@@ -23,7 +22,7 @@ from cfjax.proxies.units import Numbers
 TRAINING = Training(epochs=25, learning_rate=0.01, keep_best=False, clip=20.0)
 _NARROW_TRAINING = dataclasses.replace(TRAINING, learning_rate=0.02, batch_size=512)
 _LATENT_TRAINING = dataclasses.replace(TRAINING, epochs=20, batch_size=128)
-_TRIAL_SHARE = 0.4  # of the epochs
+_TRIAL_SHARES = 0.3, 0.6  # of the epochs, for plain and for flexible mechanisms
 _MOST_SCORED = 20_000  # rows
 
 
@@ -85,7 +84,7 @@ def fit(
     most = table.take(np.resize(order[tested:], count))
 
     def run(rows: _Table, flexible: tuple[str, ...], label: str) -> tuple[Mechanisms, dict]:
-        share = 1.0 if rows is table else _TRIAL_SHARE
+        share = 1.0 if rows is table else _TRIAL_SHARES[bool(flexible)]
         fitted = _train(key, design, rows, flexible, training, share, label if progress else None)
         return fitted, diagnostics.score(design, fitted, scored.states, scored.x)
 
@@ -97,6 +96,7 @@ def fit(
     flexible: tuple[str, ...] = ()
     for district in design.districts:
         gain = sum(rich[name].log_likelihood - plain[name].log_likelihood for name in district)
+        gain = np.clip(gain, -2, 2)  # a short trial leaves a few rows far out in a thin tail
         flexible += tuple(district) * bool(np.mean(gain) >= stats.sem(gain))
     fitted, scores = run(table, flexible, "Final fit")
     held_out = {

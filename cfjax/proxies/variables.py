@@ -50,16 +50,20 @@ class Variable:
     def infer(cls, column: pd.Series) -> Self | str:
         """The variable for a column with no gaps, or the reason why there is none."""
         field = fields.infer(column, np.zeros(len(column), int), affected=True)
-        if isinstance(field, str):
-            return field
+        return field if isinstance(field, str) else cls.of(field, field.read(column))
+
+    @classmethod
+    def of(cls, field: Field, numbers: np.ndarray) -> Self:
+        """The variable for a field, whose `numbers` have no gaps."""
+        field = dataclasses.replace(field, affected=True)
         if field.scale is None:
             return cls(field)
-        numbers = field.read(column).clip(field.scale.low, field.scale.high)
-        if isinstance(scale := field.scale, Grid):
-            field = dataclasses.replace(
-                field, scale=scales.choose(numbers, ranks=True, steps=_STEPS)
-            )
-            scale = scales.smooth(numbers)
+        numbers = numbers.clip(field.scale.low, field.scale.high)
+        options = {"times": field.form in ("date", "duration"), "ranks": bool(field.labels)}
+        if isinstance(scales.choose(numbers, **options), Grid):
+            grid = scales.choose(numbers, ranks=True, steps=_STEPS)
+            field = dataclasses.replace(field, scale=grid)
+        scale = scales.smooth(numbers)
         states = np.sort(numbers - scale.centre) / scale.spread
         shares = np.r_[0, special.ndtr(_SCORES), 1]
         knots, places = np.unique(np.quantile(states, shares, method="lower"), return_index=True)

@@ -45,11 +45,13 @@ class Smooth:
         values = x * self.spread + self.centre
         inside, room = self._zone(values)
         values = inside + (values - inside) * room / (room + abs(values - inside))
+        return self.round(values).clip(self.low, self.high)
+
+    def round(self, values: np.ndarray) -> np.ndarray:
+        """The nearest multiples of the unit."""
         if self.unit >= 1:
-            values = np.round(values / self.unit) * self.unit
-        elif self.unit:
-            values = np.round(values, round(-np.log10(self.unit)))
-        return values.clip(self.low, self.high)
+            return np.round(values / self.unit) * self.unit
+        return np.round(values, round(-np.log10(self.unit))) if self.unit else values
 
     def _zone(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         low, high = self.inner

@@ -16,6 +16,7 @@ from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular import check, estimator
 from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState
 from cfjax.generators.tabular.fitted import Fitted
+from cfjax.scm import SCM
 from cfjax.tables.schema import Rows, by_name
 
 _FEW_ROWS, _SHOWN_ROWS, _SHOWN_COLUMNS = 30, 10, 3
@@ -27,7 +28,7 @@ def audit(
     y: object = None,
     *,
     sensitive: Names = None,
-    generator: CounterfactualGenerator | None = None,
+    generator: CounterfactualGenerator | SCM | None = None,
     random_state: RandomState = 0,
     progress: bool = False,
 ) -> Report:
@@ -43,7 +44,7 @@ def audit(
         y: Their labels. With them, the report shows what PCF would cost in error.
         sensitive: The sensitive column's name, or several. A `generator` brings its own.
         generator: Used as it is if fitted, and otherwise cloned and fitted. Give one to state an
-            order or unaffected columns.
+            order, a graph, or unaffected or allowed columns. An SCM will also serve.
         random_state: Fixes every random choice.
         progress: Shows a progress bar.
     """
@@ -69,7 +70,7 @@ def audit(
 
         begin("Fitting other generators")
         candidates = rivals.candidates(generator, rows, seed + 1)
-        if came_fitted and generator._fitted.stages:
+        if came_fitted:
             candidates[0] = candidates[0]._replace(
                 check=check.recheck(generator._fitted, rows, seed)
             )
@@ -97,7 +98,7 @@ def audit(
 
         begin("Trading error for fairness")
         trade_off = None
-        if truth is not None and fitted.stages:
+        if truth is not None and fitted.moves:
             own_pcf = isinstance(model, PCF)
             repair = Candidate.of(model.generator_ if own_pcf else generator)
             graders = {

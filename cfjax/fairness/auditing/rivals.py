@@ -1,5 +1,7 @@
 """Other generators of the same table, which show how much a result owes to the choice of one."""
 
+import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,6 +9,7 @@ from sklearn.pipeline import Pipeline
 
 from cfjax.fairness.models import UserModel
 from cfjax.generators.tabular import check
+from cfjax.generators.tabular.causal import Causal
 from cfjax.generators.tabular.choice import Plan, Planner
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.generators.tabular.fitted import Fitted
@@ -40,10 +43,15 @@ class Candidate(NamedTuple):
 
 def candidates(generator: CounterfactualGenerator, rows: Rows, seed: int) -> list[Candidate]:
     """The generator, and then its rivals, fitted to `rows`."""
-    found = [Candidate.of(generator)]
-    for plan in _plans(generator._fitted, rows, seed):
+    found, fitted = [Candidate.of(generator)], generator._fitted
+    if fitted.moves and fitted.causal and not fitted.causal.is_comparable:
+        whole = fitted.complete(rows, seed)
+        looser = Causal.fit(seed, fitted.schema, whole, fitted.causal.looser_graph)
+        rival = dataclasses.replace(fitted, causal=looser)
+        return [*found, Candidate("graph with more edges", rival, None)]
+    for plan in _plans(fitted, rows, seed):
         if plan.method != generator.method_:
-            trial = check.trial(generator._fitted, plan.generators, rows, seed)
+            trial = check.trial(functools.partial(fitted.fit, plan.generators), rows, seed)
             found.append(Candidate(plan.method, *trial))
     return found
 
@@ -56,10 +64,11 @@ def graders(candidates: list[Candidate], spent: set[str]) -> list[Candidate]:
 
 def _plans(fitted: Fitted, rows: Rows, seed: int) -> Iterator[Plan]:
     """Plans that rest on different assumptions, the most usual first."""
-    if not fitted.stages:
+    if not fitted.moves:
         return
     planner = Planner(seed, fitted.schema.layout, fitted.training_rows(rows, seed), rows.a)
-    order = list(getattr(fitted.generators[0], "order", None) or planner.best_order())
+    first = next(iter(fitted.generators), None)
+    order = list(getattr(first, "order", None) or planner.best_order())
     if planner.names:
         yield planner.named("transport")
     if len(planner.names) > 1:

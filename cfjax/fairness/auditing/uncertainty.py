@@ -16,7 +16,7 @@ _REFITS, _PERMUTATIONS = (30, 5), (10, 3)  # for a fit in closed form, and for a
 
 
 def _is_trained(fitted: Fitted) -> bool:
-    return any(generator.training for generator in fitted.generators)
+    return bool(fitted.causal) or any(generator.training for generator in fitted.generators)
 
 
 def refits(
@@ -25,7 +25,7 @@ def refits(
     """The effect overall and in each group, by generators fitted to bootstrap samples."""
     results, a = [], sample.table.rows.a
     for seed in rng.integers(2**30, size=_REFITS[_is_trained(fitted)]):
-        refit = fitted.fit(fitted.generators, rows.take(resample(rng, rows.a)), int(seed))
+        refit = fitted.refit(rows.take(resample(rng, rows.a)), int(seed))
         effects = sample.effects(model, refit)
         results.append([sample.mean(effects)[0], *np.bincount(a, effects) / np.bincount(a)])
     return np.array(results)
@@ -46,7 +46,9 @@ def intervals(effects: np.ndarray, a: np.ndarray, refitted: np.ndarray) -> pd.Da
 def permuted(
     rng: np.random.Generator, sample: Sample, model: Outputs, fitted: Fitted, rows: Rows
 ) -> list[float]:
-    """The effects that noise alone gives."""
+    """The effects that noise alone gives. A model that was given is fitted to no noise."""
+    if fitted.causal and fitted.causal.is_given:
+        return [0.0, 0.0]
     return [
         _deal(rng, sample, model, fitted, rows) for _ in range(_PERMUTATIONS[_is_trained(fitted)])
     ]
@@ -60,7 +62,7 @@ def _deal(
     dealt[rng.permutation(len(dealt))[: 2 * fitted.num_groups]] = (
         np.arange(2 * fitted.num_groups) // 2
     )
-    null = fitted.fit(fitted.generators, Rows(rows.numbers, dealt), sample.seed)
+    null = fitted.refit(Rows(rows.numbers, dealt), sample.seed)
     table = sample.table
     moved = table.become(null, Rows(sample.moved(null).rows.numbers, table.rows.a))
     return sample.mean(measures.distance(model(moved.frame) - model(table.frame)))[0]

@@ -1,13 +1,12 @@
 """Can a classifier tell counterfactual rows from real rows of the same group?"""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
 
-from cfjax.generators.base import Generator
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.rows import held_out
 from cfjax.tables.schema import Rows
@@ -41,26 +40,22 @@ class Check:
         return f"AUC {self.auc:.3f} ± {self.stderr:.3f} on {self.rows:,} held-out rows"
 
 
-def trial(
-    start: Fitted,
-    generators: Sequence[Generator],
-    rows: Rows,
-    seed: int,
-    progress: str | None = None,
-) -> tuple[Fitted, Check | None]:
+def trial(fit: Callable[[Rows, int], Fitted], rows: Rows, seed: int) -> tuple[Fitted, Check | None]:
     """Fits to most rows, and checks on the rest if they are enough."""
     rng = np.random.default_rng(seed)
     test = held_out(rng, rows.a, min(len(rows.a) // 5, _MOST_ROWS))
     if test.sum() < _FEWEST_ROWS:
-        return start.fit(generators, rows, seed, progress), None
+        return fit(rows, seed), None
     # Repeating rows keeps their number, so that a fit to all of them need not compile again.
     train = np.resize(rng.permutation(np.flatnonzero(~test)), len(rows.a))
-    fitted = start.fit(generators, rows.take(train), seed, progress)
+    fitted = fit(rows.take(train), seed)
     return fitted, _check(rng, fitted, rows.take(test))
 
 
 def recheck(fitted: Fitted, rows: Rows, seed: int) -> Check | None:
     """Checks a finished fit on other rows, which may have drifted from those that it saw."""
+    if not fitted.moves or (fitted.causal and not fitted.causal.is_comparable):
+        return None
     rng = np.random.default_rng(seed)
     test = held_out(rng, rows.a, min(len(rows.a), _MOST_ROWS))
     return _check(rng, fitted, rows.take(test)) if test.sum() >= _FEWEST_ROWS else None

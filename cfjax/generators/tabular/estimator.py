@@ -1,5 +1,7 @@
 """`CounterfactualGenerator`: counterfactual rows for a DataFrame."""
 
+import dataclasses
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -13,10 +15,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from cfjax._checks import check_choice
 from cfjax.generators.base import Generator
-from cfjax.generators.tabular import check, stages
+from cfjax.generators.tabular import causal, check, stages
 from cfjax.generators.tabular.choice import Plan, Planner
 from cfjax.generators.tabular.fitted import Fitted, hashes
 from cfjax.generators.tabular.rows import stratified
+from cfjax.proxies import Proxy
+from cfjax.proxies.graphs import GraphLike, Pairs
+from cfjax.scm import SCM, Graph
 from cfjax.tables import Layout
 from cfjax.tables.schema import Rows, Schema, by_name, names_of
 
@@ -40,6 +45,11 @@ class CounterfactualGenerator(BaseEstimator):
             a `Generator`.
         order: The other columns, causes first, if you know them. It asks for a triangular flow.
         unaffected: The columns that the attribute cannot change.
+        graph, confounded: A causal graph over the columns, as `fit_scm` takes it. The rows then
+            come from a fitted SCM, and all that does not descend from the attribute is unaffected.
+        scm: An SCM to use as it is, in place of a graph. Its variables are named as the columns.
+        allowed: With a graph or an SCM, the columns through which the attribute may rightly act.
+            They keep their values, so only the effect along other paths is measured or removed.
         random_state: Fixes the fit, and the draws for discrete columns.
         progress: Shows progress bars.
 
@@ -47,6 +57,7 @@ class CounterfactualGenerator(BaseEstimator):
         method_: The method that was used.
         reason_: Why, in words.
         check_: How well a classifier tells its rows from real ones, or None below 500 rows.
+        scm_: The SCM, if there is a graph or was one.
         groups_: The groups' labels.
         carried_: For each column that is passed through unchanged, why it is not modelled.
     """
@@ -58,6 +69,10 @@ class CounterfactualGenerator(BaseEstimator):
         method: str | Callable[[Layout, int], Generator] = "auto",
         order: Sequence[Hashable] | None = None,
         unaffected: Names = (),
+        graph: GraphLike | None = None,
+        confounded: Pairs = (),
+        scm: SCM | None = None,
+        allowed: Names = (),
         random_state: RandomState = 0,
         progress: bool = False,
     ) -> None:
@@ -65,6 +80,10 @@ class CounterfactualGenerator(BaseEstimator):
         self.method = method
         self.order = order
         self.unaffected = unaffected
+        self.graph = graph
+        self.confounded = confounded
+        self.scm = scm
+        self.allowed = allowed
         self.random_state = random_state
         self.progress = progress
 
@@ -76,16 +95,26 @@ class CounterfactualGenerator(BaseEstimator):
             raise ValueError(f"order needs method 'auto' or 'triangular'; got {self.method!r}")
         if not (sensitive := list(dict.fromkeys(names_of(self.sensitive)))):
             raise ValueError("sensitive must name at least one column")
-        by_name(X, order=names_of(self.order))
-        schema = Schema.infer(X, sensitive, names_of(self.unaffected))
+        has_graph = self._check_graph_settings()
+        columns = by_name(X, order=names_of(self.order), allowed=names_of(self.allowed))
+        schema, graph = Schema.infer(X, sensitive, names_of(self.unaffected)), None
+        if has_graph:
+            graph = causal.graph_of(self.scm, self.graph, self.confounded, schema, columns)
+            listed = names_of(self.unaffected), names_of(self.allowed)
+            schema = Schema.infer(X, sensitive, causal.unaffected_by(graph, schema, *listed))
         seed, rows = seed_of(self.random_state), schema.read(X)
         sample = sample_to_fit(seed, schema, rows)
         fitted = Fitted.start(seed, schema, sample, np.bincount(rows.a))
         plan, result = Plan("none", (), "no other column can be affected"), None
-        if any(field.affected for field in schema.fields):
+        if graph is not None:
+            fitted, result = self._fit_causal(fitted, sample, graph)
+            plan = Plan("graph", (), "a graph was given")
+            plan = plan if self.scm is None else Plan("scm", (), "an SCM was given")
+        elif fitted.moves:
             plan = self._plan(fitted, sample)
             labels = ("Trial fit", "Final fit") if self.progress else (None, None)
-            fitted, result = check.trial(fitted, plan.generators, sample, seed, labels[0])
+            fit = functools.partial(fitted.fit, plan.generators, progress=labels[0])
+            fitted, result = check.trial(fit, sample, seed)
             if result is not None:
                 fitted = fitted.fit(plan.generators, sample, seed, labels[1])
 
@@ -118,6 +147,12 @@ class CounterfactualGenerator(BaseEstimator):
         )
 
     @property
+    def scm_(self) -> SCM:
+        if self._fitted.causal is None:
+            raise AttributeError("scm_ needs graph= or scm=")
+        return self._fitted.causal.model
+
+    @property
     def groups_(self) -> list:
         return sorted(self._fitted.schema.groups.labels, key=str)
 
@@ -131,8 +166,14 @@ class CounterfactualGenerator(BaseEstimator):
         lines = [f"Method: {self.method_}, because {self.reason_}."]
         if self.check_ is not None:
             lines.append(f"Telling its rows from real ones: {self.check_} (0.5 is ideal).")
-        elif self._fitted.stages:
+        elif self._fitted.causal and not self._fitted.causal.is_comparable:
+            lines.append(
+                "By this graph, moved rows need not look like real ones: none are checked."
+            )
+        elif self._fitted.moves:
             lines.append("The table has too few rows to check the fit.")
+        if allowed := names_of(self.allowed):
+            lines.append(f"The effect through {', '.join(map(repr, allowed))} is allowed.")
         if self._rows[0] < self._rows[1]:
             lines.append("Fitted to a random {:,} of the {:,} rows.".format(*self._rows))
         return "\n".join([*lines, *self._caveats()])
@@ -157,9 +198,42 @@ class CounterfactualGenerator(BaseEstimator):
                 f"The {self.method_} generator does not fit this table well: a classifier tells "
                 f"its rows from real ones with {self.check_}."
                 + " Try method='triangular'."
-                * (self.method_ != "triangular")
+                * (self.method_ != "triangular" and not self._fitted.causal)
             )
+        if isinstance(model := getattr(self, "scm_", None), Proxy):
+            caveats += [f"{doubt[0].upper()}{doubt[1:]}." for doubt in model.doubts]
+        if model is not None:
+            caveats += [
+                f"Column {field.name!r} is not in the SCM, so it is taken as unaffected."
+                for field in self._fitted.schema.fields
+                if field.name not in (*model.variables, *names_of(self.unaffected))
+            ]
         return caveats
+
+    def _check_graph_settings(self) -> bool:
+        """Whether there is a graph or an SCM."""
+        has_graph = self.graph is not None or self.scm is not None
+        if self.graph is not None and self.scm is not None:
+            raise ValueError("give graph or scm, and not both")
+        if has_graph and (self.order is not None or self.method != "auto"):
+            raise ValueError("a graph or an SCM decides the method: give no method or order")
+        if self.confounded and self.graph is None:
+            raise ValueError("confounded needs graph")
+        if names_of(self.allowed) and not has_graph:
+            raise ValueError("allowed needs graph or scm, which say where the paths run")
+        return has_graph
+
+    def _fit_causal(
+        self, start: Fitted, rows: Rows, graph: Graph
+    ) -> tuple[Fitted, check.Check | None]:
+        seed, schema = start.seed, start.schema
+        if self.scm is not None:
+            fitted = dataclasses.replace(start, causal=causal.Causal(schema, self.scm, True))
+            return fitted, check.recheck(fitted, rows, seed)
+        found = causal.Causal.fit(seed, schema, start.complete(rows, seed), graph, self.progress)
+        fitted = dataclasses.replace(start, causal=found)
+        checked = fitted.moves and found.is_comparable
+        return fitted, check.trial(fitted.refit, rows, seed)[1] if checked else None
 
     def _plan(self, start: Fitted, rows: Rows) -> Plan:
         schema = start.schema

@@ -12,6 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from cfjax.generators.base import Generator
 from cfjax.generators.operations import MARGIN
 from cfjax.generators.tabular import stages
+from cfjax.generators.tabular.causal import Causal
 from cfjax.generators.transport import context
 from cfjax.tables.imputation import Imputer
 from cfjax.tables.scales import Grid
@@ -32,7 +33,8 @@ class Fitted:
         imputer: What the stages see in place of missing cells.
         propensity: The weights of a logistic regression of the group on the unaffected columns.
         seed: Fixes the draws.
-        stages: Empty if no column is affected.
+        stages: Empty if no column is affected, or if an SCM moves them.
+        causal: That SCM.
     """
 
     schema: Schema
@@ -40,6 +42,7 @@ class Fitted:
     propensity: np.ndarray
     seed: int
     stages: "tuple[stages.Stage, ...]" = ()
+    causal: Causal | None = None
 
     @classmethod
     def start(cls, seed: int, schema: Schema, rows: Rows, counts: np.ndarray) -> Self:
@@ -69,7 +72,33 @@ class Fitted:
         """The same with these stages, fitted to `rows`."""
         x = self.training_rows(rows, seed)
         fits = (stages.fit(seed, g, self.schema.layout, x, rows.a, progress) for g in generators)
-        return dataclasses.replace(self, stages=tuple(fits))
+        return dataclasses.replace(self, stages=tuple(fits), causal=None)
+
+    def refit(self, rows: Rows, seed: int) -> Self:
+        """The same design, fitted to other rows."""
+        if self.causal is None:
+            return self.fit(self.generators, rows, seed)
+        return dataclasses.replace(self, causal=self.causal.refit(seed, self.complete(rows, seed)))
+
+    def complete(self, rows: Rows, seed: int | None = None) -> Rows:
+        """Rows with stand-ins in their gaps: the likeliest, or with a seed, random ones."""
+        if not (gaps := np.isnan(rows.numbers)).any():
+            return rows
+        x = self.schema.encode(rows, np.full_like(rows.numbers, 0.5))
+        if seed is None:
+            x = self.imputer.fill(x, rows.a)
+        else:
+            x = self.imputer.borrow(np.random.default_rng(seed), x, rows.a)
+        columns = zip(self.schema.fields, x.T, strict=True)
+        filled = np.column_stack([f.scale.decode(v) if f.scale else v for f, v in columns])
+        if labelled := [i for i, f in enumerate(self.schema.fields) if f.labels]:
+            filled[:, labelled] = filled[:, labelled].round()
+        return Rows(np.where(gaps, filled, rows.numbers), rows.a)
+
+    @property
+    def moves(self) -> bool:
+        """Whether any column but the attribute changes."""
+        return any(field.affected for field in self.schema.fields)
 
     @property
     def generators(self) -> list[Generator]:
@@ -86,6 +115,8 @@ class Fitted:
         """How many draws stand for a row's counterfactual distribution."""
         moving = [field for field in self.schema.fields if field.affected]
         if any(field.column.discrete for field in moving):
+            return _DRAWS
+        if self.causal and self.causal.hides_noise:
             return _DRAWS
         return _ROUNDING_DRAWS if any(isinstance(field.scale, Grid) for field in moving) else 1
 
@@ -109,15 +140,14 @@ class Fitted:
                 `hashes`, and a random generator gives independent draws.
         """
         numbers, leaving = rows.numbers.copy(), np.flatnonzero(to != rows.a)
-        for batch in self._batches(leaving) if self.stages else ():
-            part = rows.take(batch)
-            x = self._run(part, to[batch], draw[batch] if isinstance(draw, np.ndarray) else draw)[0]
-            numbers[batch] = self.schema.decode(x, part)
+        for batch in self._batches(leaving) if self.moves else ():
+            own = draw[batch] if isinstance(draw, np.ndarray) else draw
+            numbers[batch] = self._run(rows.take(batch), to[batch], own)[0]
         return Rows(numbers, to)
 
     def codes(self, rows: Rows, draw: np.ndarray) -> np.ndarray:
         """What the generator infers of each individual, with `draw` as in `move`."""
-        if not self.stages:
+        if not self.moves:
             return self.coordinates(rows)
         batches = self._batches(np.arange(len(rows.a)))
         return np.vstack([self._run(rows.take(b), rows.a[b], draw[b])[1] for b in batches])
@@ -127,19 +157,28 @@ class Fitted:
         return [positions[start : start + size] for start in range(0, len(positions), size)]
 
     def _run(self, rows: Rows, to: np.ndarray, draw: Draw) -> tuple[np.ndarray, ...]:
+        """The moved rows' numbers, and their codes."""
+        if self.causal:
+            noise = self._noise(draw, len(to), self.causal.replay.noise_size)
+            numbers, codes = self.causal.run(self.complete(rows), to, noise)
+            stays = self.coordinates(rows)[:, ~self.schema.layout.affected]
+            return np.where(np.isnan(rows.numbers), np.nan, numbers), np.hstack([stays, codes])
         fields = len(self.schema.fields)
         size = fields + sum(generator.noise_size for generator in self.generators)
+        first, rest = np.hsplit(self._noise(draw, len(to), size), [fields])
+        x = self.coordinates(rows, first)
+        x, codes = stages.move(self.stages, self.schema.layout, x, rows.a, to, rest)
+        return self.schema.decode(x, rows), codes
+
+    def _noise(self, draw: Draw, count: int, size: int) -> np.ndarray:
         if isinstance(draw, np.random.Generator):
-            noise = draw.uniform(MARGIN, 1 - MARGIN, (len(to), size))
-        elif draw.dtype == np.uint64:
+            return draw.uniform(MARGIN, 1 - MARGIN, (count, size))
+        if draw.dtype == np.uint64:
             salts = np.random.default_rng(self.seed).integers(2**64, size=size, dtype=np.uint64)
-            bits = pd.util.hash_array((draw[:, None] ^ salts).ravel()).reshape(-1, size)
-            noise = MARGIN + (1 - 2 * MARGIN) * (bits / 2.0**64)
-        else:  # a Latin hypercube
-            middles = np.tile((np.arange(self.draws)[:, None] + 0.5) / self.draws, size)
-            noise = np.random.default_rng(self.seed).permuted(middles, axis=0)[draw]
-        x = self.coordinates(rows, noise[:, :fields])
-        return stages.move(self.stages, self.schema.layout, x, rows.a, to, noise[:, fields:])
+            bits = pd.util.hash_array((draw[:, None] ^ salts).ravel()).reshape(count, size)
+            return MARGIN + (1 - 2 * MARGIN) * (bits / 2.0**64)
+        middles = np.tile((np.arange(self.draws)[:, None] + 0.5) / self.draws, size)
+        return np.random.default_rng(self.seed).permuted(middles, axis=0)[draw]  # a Latin hypercube
 
     def _context(self, rows: Rows) -> np.ndarray:
         columns = [field.column for field in self.schema.fields]

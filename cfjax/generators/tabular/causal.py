@@ -1,0 +1,171 @@
+"""A table's generator that runs on an SCM, known or fitted."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Self
+
+import jax
+import numpy as np
+import pandas as pd
+
+from cfjax.inference import abduction
+from cfjax.proxies import fit, graphs, training
+from cfjax.proxies.design import Design
+from cfjax.proxies.model import Proxy
+from cfjax.proxies.rows import Replay, check_scalar
+from cfjax.proxies.variables import Variable
+from cfjax.scm import SCM, Graph
+from cfjax.tables.fields import Field
+from cfjax.tables.scales import Smooth
+from cfjax.tables.schema import Rows, Schema
+
+
+@dataclasses.dataclass(frozen=True)
+class Causal:
+    """Forces the sensitive columns, and holds every unaffected one as it is.
+
+    Attributes:
+        schema: Its affected fields are those that the model moves.
+        model: The SCM. It need not have every column.
+        is_given: Whether the model came from the user, and so is never fitted again.
+    """
+
+    schema: Schema
+    model: SCM
+    is_given: bool
+
+    @classmethod
+    def fit(
+        cls, seed: int, schema: Schema, rows: Rows, graph: Graph, progress: bool = False
+    ) -> Self:
+        """Fits a proxy to rows with no gaps. A column that the graph lacks has no parents."""
+        fit.check_rows(len(rows.a))
+        fields, numbers = _fields(schema), _numbers(schema, rows)
+        graph = dataclasses.replace(
+            graph, variables=tuple({**dict.fromkeys(graph.variables), **fields})
+        )
+        variables = tuple(Variable.of(fields[name], numbers[name]) for name in graph.variables)
+        design = Design(graph, variables, "ncm" if graph.confounded else "flow")
+        found = training.fit(jax.random.key(seed), design, numbers, progress=progress)
+        return cls(schema, Proxy(design, *found), is_given=False)
+
+    def refit(self, seed: int, rows: Rows) -> Self:
+        """The same mechanisms, fitted to other rows with no gaps."""
+        if self.is_given or not isinstance(proxy := self.model, Proxy):
+            return self
+        design, findings, numbers = proxy._design, proxy._findings, _numbers(self.schema, rows)
+        weights = training.refit(jax.random.key(seed), design, numbers, findings)
+        return dataclasses.replace(self, model=Proxy(design, weights, findings))
+
+    @functools.cached_property
+    def replay(self) -> Replay:
+        fields = {n: f for n, f in _fields(self.schema).items() if n in self.model.variables}
+        return Replay(self.model, fields, tuple(n for n, f in fields.items() if not f.affected))
+
+    @property
+    def hides_noise(self) -> bool:
+        """Whether even smooth cells may leave some noise unknown."""
+        graph, moving = self.replay.graph, {f.name for f in self.schema.fields if f.affected}
+        if any(moving.intersection(pair) for pair in graph.confounded):
+            return True
+        if isinstance(self.model, Proxy) and len(graph.variables) == len(self.model.variables):
+            return any(self.model._design[name].numbers is not None for name in moving)
+        return self.replay.noise_size > len(moving)
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether the noise of what moves is independent of the group and of all that stays.
+
+        Only then do moved rows look like real ones, and graph-free generators seek the same rows.
+        """
+        graph, stays = self.replay.graph, set(self.replay.forced)
+        links = [*graph.edges, *graph.confounded, *(pair[::-1] for pair in graph.confounded)]
+        return not any(a not in stays and b in stays for a, b in links)
+
+    @property
+    def looser_graph(self) -> Graph:
+        """Every earlier column as a parent of each one that moves."""
+        graph, stays = self.replay.graph, self.replay.forced
+        more = (pair for pair in itertools.combinations(graph.variables, 2) if pair[1] not in stays)
+        return dataclasses.replace(graph, edges=tuple(sorted({*graph.edges, *more})))
+
+    def run(self, rows: Rows, to: np.ndarray, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The numbers of rows with no gaps in the groups `to`, and their noise."""
+        replay = self.replay
+        before, after = (_numbers(self.schema, Rows(rows.numbers, a)) for a in (rows.a, to))
+        seen, forced = {n: before[n] for n in replay.fields}, {n: after[n] for n in replay.forced}
+        moved, codes = replay(seen, forced, uniform)
+        numbers = rows.numbers.copy()
+        for old, field in zip(numbers.T, self.schema.fields, strict=True):
+            if field.affected:
+                new = moved[field.name]
+                if isinstance(self.model, Proxy) and isinstance(scale := field.scale, Smooth):
+                    ends = np.minimum(scale.low, old), np.maximum(scale.high, old)
+                    new = np.where(new == old, old, scale.round(new).clip(*ends))
+                old[:] = new
+        return numbers, codes
+
+
+def unaffected_by(
+    graph: Graph,
+    schema: Schema,
+    unaffected: Collection[str],
+    allowed: Collection[str],
+) -> list[str]:
+    """The columns that stay: the `allowed` ones, and all that no other path reaches."""
+    sensitive = schema.groups.names
+    for name in sensitive:
+        if name not in graph.variables:
+            raise ValueError(f"the graph or model does not have the sensitive column {name!r}")
+    if both := set(allowed) & set(sensitive):
+        raise ValueError(f"{min(both)!r} cannot be both sensitive and allowed")
+    moving = graphs.descendants(graph, sensitive, allowed)
+    if both := set(unaffected) & set(moving):
+        raise ValueError(
+            f"{min(both)!r} is listed as unaffected, but by the graph it descends from "
+            f"{schema.groups.title}. If that is rightful, list it in allowed"
+        )
+    return [field.name for field in schema.fields if field.name not in moving]
+
+
+def graph_of(
+    model: SCM | None,
+    graph: graphs.GraphLike | None,
+    confounded: graphs.Pairs,
+    schema: Schema,
+    columns: Mapping[str, pd.Series],
+) -> Graph:
+    """The graph over the table's columns, from a model or as the user gave it."""
+    if model is None:
+        found = graphs.read({} if graph is None else graph, confounded, list(columns))
+    elif isinstance(model, SCM):
+        found = abduction.project(model, columns)
+        for name in found.variables:
+            check_scalar(model, name)
+    else:
+        raise TypeError(f"scm must be an SCM; got {type(model).__name__}")
+    for name in found.variables:
+        if why := schema.carried.get(name):
+            raise ValueError(f"the graph names {name!r}, which cannot be modelled, because {why}")
+    return found
+
+
+def _labels(schema: Schema) -> dict[str, tuple[Sequence, list]]:
+    """For each sensitive column, its label in each group, and its distinct labels."""
+    each = zip(schema.groups.names, zip(*schema.groups.members, strict=True), strict=True)
+    return {name: (labels, sorted(set(labels), key=str)) for name, labels in each}
+
+
+def _fields(schema: Schema) -> dict[str, Field]:
+    """The schema's, and one for each sensitive column."""
+    fields = {n: Field(n, "label", tuple(x), None, False) for n, (_, x) in _labels(schema).items()}
+    return fields | {field.name: field for field in schema.fields}
+
+
+def _numbers(schema: Schema, rows: Rows) -> dict[str, np.ndarray]:
+    numbers = {field.name: x for field, x in zip(schema.fields, rows.numbers.T, strict=True)}
+    for name, (labels, distinct) in _labels(schema).items():
+        numbers[name] = np.array([distinct.index(label) for label in labels], float)[rows.a]
+    return numbers

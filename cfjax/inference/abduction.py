@@ -1,0 +1,249 @@
+"""What whole rows would have been in any SCM, by drawing each row's noise from its posterior.
+
+Observed variables that share no noise are treated apart. Where truncation alone gives the
+posterior, a draw is exact. Otherwise it is resampled from weighted particles.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import networkx as nx
+import numpy as np
+from scipy import special, stats
+
+from cfjax._chunks import in_chunks
+from cfjax.inference import strata, truncation
+from cfjax.inference.space import Space
+from cfjax.inference.strata import Stratum
+from cfjax.scm import SCM, Event, Graph, Var
+from cfjax.scm.binding import bind
+from cfjax.scm.model import Values
+
+Columns = Mapping[str, np.ndarray]
+
+_PARTICLES, _ENOUGH = (256, 4096, 65_536), 8  # more are tried until their ESS is enough
+_DRAWS_AT_ONCE = 65_536
+_CELL = 1e-5  # a cell stands for the values this near, relative to its size and its variable's
+
+
+def _reach(model: SCM, name: str, observed: Collection[str]) -> set[str]:
+    """The noises and observed variables that a variable depends on, through unobserved ones."""
+    seen, pending = set[str](), list(model._equations[name].inputs)
+    while pending:
+        if (top := pending.pop()) not in seen:
+            seen.add(top)
+            if top not in observed and top not in model.noise:
+                pending += model._equations[top].inputs
+    return {top for top in seen if top in observed or top in model.noise}
+
+
+def project(model: SCM, observed: Collection[str]) -> Graph:
+    """The graph over the observed variables alone."""
+    names = tuple(name for name in model.variables if name in observed)
+    reach = {name: _reach(model, name, observed) for name in names}
+    pairs = list(itertools.combinations(names, 2))
+    return Graph(
+        names,
+        tuple((a, b) for a, b in pairs if a in reach[b]),
+        tuple((a, b) for a, b in pairs if reach[a] & reach[b] & model.noise.keys()),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Abduction:
+    """Replays rows of the `observed` variables with some `forced`, to get the `moving` ones."""
+
+    model: SCM
+    observed: tuple[str, ...]
+    forced: tuple[str, ...]
+    moving: tuple[str, ...]
+
+    @property
+    def noises(self) -> list[str]:
+        """Those that the moving variables use."""
+        used = set[str]().union(*(_reach(self.model, n, self.observed) for n in self.moving))
+        return [name for name in self.model.noise if name in used]
+
+    @property
+    def parts(self) -> list[tuple[str, ...]]:
+        """The sets of observed variables that share noise, and say something of `noises`."""
+        graph = project(self.model, self.observed)
+        links = nx.Graph(graph.confounded)
+        links.add_nodes_from(self.moving)
+        found = (part for part in nx.connected_components(links) if part & set(self.moving))
+        return sorted(tuple(name for name in graph.variables if name in part) for part in found)
+
+    @property
+    def noise_size(self) -> int:
+        """How many uniform numbers one row's draw takes."""
+        sizes = (np.prod(self.model.noise[name].shape(), dtype=int) for name in self.noises)
+        return int(sum(sizes))
+
+    def replay(
+        self, rows: Columns, forced: Columns, uniform: np.ndarray
+    ) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The moving variables' values, and the noise that was inferred for them."""
+        noise, used = dict[str, np.ndarray](), 0
+        for part in self.parts:
+            own = dataclasses.replace(self, moving=tuple(n for n in part if n in self.moving))
+            if own.noises:
+                noise |= _posterior(own, part, rows, uniform[:, used:][:, : own.noise_size])
+            used += own.noise_size
+        typed = [{n: self.model._force(n, v) for n, v in x.items()} for x in (rows, forced)]
+        moved, stays = in_chunks(functools.partial(_replay, self), noise, *typed)
+        for name, values in moved.items():
+            if not np.isfinite(values).all():
+                raise ValueError(f"the equation for {name!r} gave values that are not finite")
+        codes = [noise[name].reshape(len(uniform), -1) for name in self.noises]
+        new = {name: np.where(stays[name], rows[name], moved[name]) for name in self.moving}
+        return new, np.hstack([uniform[:, :0], *codes])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.vmap, in_axes=(None, 0, 0, 0))
+def _replay(plan: Abduction, noise: Values, row: Values, forced: Values) -> tuple[Values, Values]:
+    model, before, after = plan.model, noise | row, noise | row | forced
+    same = {name: jnp.all(after[name] == before[name]) for name in before}
+    for name in model.variables:
+        equation = model._equations[name]
+        if (name in row and name not in plan.moving) or not before.keys() >= set(equation.inputs):
+            continue
+        old, new = (equation(*(v[x] for x in equation.inputs)) for v in (before, after))
+        before.setdefault(name, old)
+        same[name] = jnp.all(new == old) | jnp.array([same[x] for x in equation.inputs], bool).all()
+        after[name] = jnp.where(same[name], before[name], new)
+    return {name: after[name] for name in plan.moving}, {name: same[name] for name in plan.moving}
+
+
+def _posterior(
+    plan: Abduction, part: Sequence[str], rows: Columns, uniform: np.ndarray
+) -> dict[str, np.ndarray]:
+    """A draw of the plan's noises for each row, given the cells in `part`."""
+    model, count = plan.model, len(uniform)
+    types = {name: model._type(name) for name in plan.noises}
+    noise = {name: np.zeros((count, *kind.shape), kind.dtype) for name, kind in types.items()}
+    quality = np.zeros(count)
+    for found, constants, particles in _attempts(model, part, rows):
+        left = np.flatnonzero(quality < _ENOUGH)
+        constants = [values[left] for values in constants]
+        if particles == _PARTICLES[0] and _is_direct(found, uniform.shape[1]):
+            drawn, ess = _direct(found[0], constants, uniform[left])
+        else:
+            drawn, ess = _resample(found, constants, uniform[left], particles)
+        better = ess > quality[left]
+        quality[left[better]] = ess[better]
+        for name in noise:
+            noise[name][left[better]] = drawn[name][better]
+        if quality.min() >= _ENOUGH:
+            break
+    if not quality.all():
+        cells = ", ".join(f"{name} = {rows[name][quality.argmin()]:g}" for name in part)
+        raise ValueError(
+            f"the model cannot give a row's {cells} from the rest of that row, or does so too "
+            "rarely to find how. Check that the table is in the model's units"
+        )
+    return noise
+
+
+def _attempts(
+    model: SCM, part: Sequence[str], rows: Columns
+) -> Iterator[tuple[tuple[Stratum, ...], list[np.ndarray], int]]:
+    """Narrow intervals suit atoms and rounding. Equalities suit variables solved together."""
+    intervals = _evidence(model, part, rows, exact=False)
+    yield *intervals, _PARTICLES[0]
+    if len(part) > 1:
+        yield *_evidence(model, part, rows, exact=True), _PARTICLES[0]
+    for particles in _PARTICLES[1:]:
+        yield *intervals, particles
+
+
+def _evidence(
+    model: SCM, part: Sequence[str], rows: Columns, exact: bool
+) -> tuple[tuple[Stratum, ...], list[np.ndarray]]:
+    events = []
+    for name in part:
+        cell, reach = rows[name], _reach(model, name, rows)
+        variable = Var(name).do(**{cause: rows[cause] for cause in rows if cause in reach})
+        if exact or name in model._levels or model._type(name).dtype.kind != "f":
+            events.append(variable == cell)
+        else:
+            events.append(variable.near(cell, _CELL * (abs(cell) + _spread(model)[name])))
+    bound = bind(
+        model, Var(part[0]).do(**{part[0]: rows[part[0]]}), functools.reduce(Event.__and__, events)
+    )
+    constants = bound.expand(bound.shape)
+    found = strata.split(Space(bound.program), bound.program.given, [x[:8] for x in constants])
+    return tuple(found), constants
+
+
+@functools.lru_cache(maxsize=16)
+def _spread(model: SCM) -> dict[str, float]:
+    """A scale for each variable that depends on no table, and that a heavy tail cannot inflate."""
+    drawn = model.sample(jax.random.key(0), 1000)
+    return {n: float(stats.iqr(np.unique(np.asarray(x, float))) or 1e-30) for n, x in drawn.items()}
+
+
+def _is_direct(found: Sequence[Stratum], size: int) -> bool:
+    space = found[0].space
+    return (
+        len(found) == 1
+        and not (found[0].adapted or space.opaque)
+        and len(space.coordinates) == size
+    )
+
+
+def _direct(stratum: Stratum, constants: list, uniform: np.ndarray) -> tuple[Values, np.ndarray]:
+    normals = special.ndtri(uniform)[:, None]
+    noise, log_weights = in_chunks(functools.partial(_draw, (stratum,), 0), normals, constants)
+    return {name: x[:, 0] for name, x in noise.items()}, _ENOUGH * np.isfinite(log_weights[:, 0])
+
+
+def _resample(
+    found: tuple[Stratum, ...], constants: list, uniform: np.ndarray, particles: int
+) -> tuple[Values, np.ndarray]:
+    """Equal rows share their particles, and all rows share the normals behind them."""
+    cells = np.column_stack([x.reshape(len(uniform), -1) for x in constants])
+    _, first, which = np.unique(cells, axis=0, return_index=True, return_inverse=True)
+    size = len(found[0].space.coordinates)
+    points = stats.qmc.Sobol(max(size, 1), seed=0).random(particles)[:, :size]
+    normals = special.ndtri(points.clip(1e-7, 1 - 1e-7))[None]
+    step, order = _DRAWS_AT_ONCE // particles, np.argsort(which, kind="stable")
+    parts = []
+    for start in range(0, len(first), step):
+        chunk = np.resize(first[start : start + step], step)
+        noise, log_weights = jax.device_get(
+            _draw(found, None, normals[0], [x[chunk] for x in constants])
+        )
+        with np.errstate(invalid="ignore"):
+            weights = np.nan_to_num(special.softmax(log_weights.astype(float), axis=1))
+        rows = order[slice(*np.searchsorted(which[order], [start, start + step]))]
+        own, totals = which[rows] - start, np.cumsum(weights, axis=1)
+        ladder = (totals + 2 * np.arange(step)[:, None]).ravel()
+        picks = np.searchsorted(ladder, 2 * own + uniform[rows, :1].sum(axis=1) * totals[own, -1])
+        ess = totals[:, -1] / np.maximum(np.sum(weights**2, axis=1), 1e-300)
+        parts.append(({n: x.reshape(-1, *x.shape[2:])[picks] for n, x in noise.items()}, ess[own]))
+    return jax.tree.map(lambda *x: np.concatenate(x)[np.argsort(order)], *parts)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _draw(
+    found: tuple[Stratum, ...], axis: int | None, normals: jax.Array, constants: list
+) -> tuple[Values, jax.Array]:
+    """Noise and log-weights of shape (rows, particles). `axis` is the normals' axis of rows."""
+
+    def row(normals: jax.Array, constants: list) -> tuple[Values, jax.Array]:
+        keys = jax.random.split(jax.random.key(0), len(normals))
+        draws = [
+            jax.vmap(functools.partial(truncation.draw, stratum), (0, 0, None))(
+                keys, normals, constants
+            )
+            for stratum in found
+        ]
+        weighted = ((d.noise, jnp.where(d.hit, d.log_weight, -jnp.inf)) for d in draws)
+        return jax.tree.map(lambda *x: jnp.concatenate(x), *weighted)
+
+    return jax.vmap(row, (axis, 0))(normals, constants)

@@ -1,0 +1,56 @@
+"""Settings as JSON.
+
+A record is {"type": its class, "fields": {...}}, and only the classes listed here are ever built.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from cfjax import generators
+from cfjax.generators.tabular.check import Check
+from cfjax.nn import Training
+from cfjax.proxies.design import Design
+from cfjax.proxies.variables import Variable
+from cfjax.scm import Graph
+from cfjax.tables import Column, Layout
+from cfjax.tables.fields import Field
+from cfjax.tables.groups import Groups
+from cfjax.tables.scales import Grid, Smooth
+from cfjax.tables.schema import Schema
+
+_DESIGNS = ("CVAE", "DCEVAE", "ILDFlow", "ILDVAE", "Shift", "Transport", "TriangularFlow")
+_TYPES = {name: getattr(generators, name) for name in _DESIGNS} | {
+    kind.__name__: kind
+    for kind in (Check, Column, Field, Grid, Groups, Layout, Schema, Smooth, Training)
+    + (Design, Graph, Variable)
+}
+
+
+def to_json(value: Any) -> Any:  # noqa: ANN401
+    """What `json` can write."""
+    if _TYPES.get(type(value).__name__) is type(value):
+        skipped = ("parent", "name") if isinstance(value, generators.Generator) else ()
+        names = (field.name for field in dataclasses.fields(value) if field.name not in skipped)
+        return {
+            "type": type(value).__name__,
+            "fields": {n: to_json(getattr(value, n)) for n in names},
+        }
+    if isinstance(value, dict):
+        return {"type": "dict", "fields": {name: to_json(item) for name, item in value.items()}}
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if np.iterable(value):
+        return [to_json(item) for item in value]
+    raise TypeError(f"cannot save {value!r}; use pickle for a generator with a method of your own")
+
+
+def from_json(value: Any) -> Any:  # noqa: ANN401
+    """The inverse of `to_json`, with tuples for lists."""
+    if isinstance(value, dict):
+        fields = {name: from_json(item) for name, item in value["fields"].items()}
+        return fields if value["type"] == "dict" else _TYPES[value["type"]](**fields)
+    return tuple(map(from_json, value)) if isinstance(value, list) else value
