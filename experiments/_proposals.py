@@ -89,7 +89,13 @@ def _shorten(training: Training, steps: int | None) -> Training:
 
 
 def train(
-    key: jax.Array, run: Run, steps: int | None, minutes: float, watcher: Watcher
+    key: jax.Array,
+    run: Run,
+    model: SCM,
+    process: exom.Process,
+    steps: int | None,
+    minutes: float,
+    watcher: Watcher | None = None,
 ) -> exom.Proposal:
     """With `steps` in place of the method's own number. The baselines stop after `minutes`."""
     options: dict = {
@@ -99,9 +105,7 @@ def train(
     }
     if run.method == "cfjax":
         training = _shorten(fit.TRAINING, steps)
-        return cfjax.fit_proposal(
-            key, watcher.model, worlds=run.worlds, training=training, **options
-        )
+        return cfjax.fit_proposal(key, model, worlds=run.worlds, training=training, **options)
     density, objective = PUBLISHED[run.method]
     training = _shorten(published.TRAINING[objective], steps)  # type: ignore[index]
     if objective != "matching":
@@ -112,9 +116,7 @@ def train(
         "mask": run.mask,
         "reduction": run.reduction,
     }
-    return exom.fit_published(
-        key, watcher.model, exom.Bernoulli(run.worlds), training=training, **options
-    )
+    return exom.fit_published(key, model, process, training=training, **options)
 
 
 def as_event(model: SCM, box: Box) -> Event:
@@ -134,14 +136,13 @@ def as_event(model: SCM, box: Box) -> Event:
 
 
 def answer(
-    key: jax.Array, run: Run, proposal: exom.Proposal, boxes: Box, draws: int
+    key: jax.Array, run: Run, model: SCM, proposal: exom.Proposal, boxes: Box, draws: int
 ) -> tuple[Estimates, float]:
     """The estimates, and the seconds that they take once compiled.
 
     Ours goes through `cfjax.probability`, as a user's queries do. That merges equal worlds, which
     the published networks have never seen, so those get the boxes as they are.
     """
-    model = cfjax.scm.benchmark(run.scm)
     if run.method == "cfjax":
         queries = [as_event(model, Box(*row)) for row in zip(*boxes, strict=True)]
         ask = functools.partial(cfjax.probability, method="learned")

@@ -64,10 +64,13 @@ def _measure(settings: Settings, run: Run, boxes: Box) -> tuple[Estimates, dict,
         cost = {"train_seconds": 0.0, "answer_seconds": time.perf_counter() - start}
         return found, cost | {"steps": 0, "draws": settings.rs_draws}, []
     watcher = _proposals.Watcher(model, boxes)
-    proposal = _proposals.train(train_key, run, settings.steps, settings.minutes, watcher)
+    process, budget = exom.Bernoulli(run.worlds), (settings.steps, settings.minutes)
+    proposal = _proposals.train(train_key, run, model, process, *budget, watcher)
     cost = {"train_seconds": time.perf_counter() - start - watcher.seconds}
     watcher(watcher.steps, proposal, last=True)
-    found, cost["answer_seconds"] = _proposals.answer(key, run, proposal, boxes, settings.draws)
+    found, cost["answer_seconds"] = _proposals.answer(
+        key, run, model, proposal, boxes, settings.draws
+    )
     return found, cost | {"steps": watcher.steps, "draws": settings.draws}, watcher.history
 
 

@@ -4,6 +4,8 @@ python -m experiments.generators
 """
 
 import dataclasses
+import functools
+import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -18,10 +20,11 @@ from tqdm.auto import tqdm
 
 import cfjax
 from cfjax.generators.tabular.stages import METHODS
-from experiments import _flags, _output, _plots, _tables
+from experiments import _dowhy, _flags, _output, _plots, _table_models, _tables
 from experiments._flags import flag
 
 _BASELINES = ("shift", "quantile", "gaussian")
+_ON_GRAPHS = ("true_order", "true_graph", "true_scm", "dowhy")
 _TEST_ROWS = 4_000
 
 
@@ -32,8 +35,8 @@ class Settings:
     table: tuple[str, ...] = flag(tuple(_tables.TABLES), "The tables.", _tables.TABLES)
     generator: tuple[str, ...] = flag(
         (*_BASELINES, "auto", "true_order"),
-        "The generators. true_order is the triangular flow, where the table has an order.",
-        ["auto", "true_order", *METHODS],
+        "The generators. Those named true_ are told that much of a graph table, as is dowhy.",
+        ["auto", *_ON_GRAPHS, *METHODS],
     )
     rows: int = flag(None, "Training rows. By default each table's own number.", minimum=100)
     seeds: int = flag(3, "The number of samples of each table.", minimum=1)
@@ -60,6 +63,17 @@ def _score(predictions: np.ndarray, test: _tables.Simulated) -> dict[str, float]
     return {"te": effect, "rmse": np.sqrt(np.mean((own - test.y) ** 2))}
 
 
+def _settings(method: str, name: str, train: _tables.Simulated) -> dict:
+    match method:
+        case "true_order":
+            return {"order": train.order}
+        case "true_graph":
+            return {"graph": _table_models.graph(name)}
+        case "true_scm":
+            return {"scm": _table_models.model(name)}
+    return {"method": method}
+
+
 def _trial(run: Settings, name: str, seed: int) -> Iterator[dict]:
     recipe, rng = _tables.TABLES[name], np.random.default_rng(seed)
     train, test = (_tables.simulate(recipe, rng, n) for n in (run.rows or recipe.rows, _TEST_ROWS))
@@ -75,9 +89,20 @@ def _trial(run: Settings, name: str, seed: int) -> Iterator[dict]:
         yield {"model": kind, "generator": "none", **_score(unfair, test)}
         yield {"model": kind, "generator": "oracle", **_score(oracle, test)}
     for method in run.generator:
-        if method == "true_order" and train.order is None:
+        if method in _ON_GRAPHS and train.order is None:
             continue
-        settings = {"order": train.order} if method == "true_order" else {"method": method}
+        if method == "dowhy":
+            try:
+                move = _dowhy.fit(frame, _table_models.graph(name))
+            except NotImplementedError as error:
+                tqdm.write(f"On {name}, {error}.")
+                continue
+            shares = frame["group"].value_counts(normalize=True)
+            for kind, model in models.items():
+                predict = functools.partial(_dowhy.pcf, move, model.predict, shares)
+                yield {"model": kind, "generator": method, **_score(everywhere(predict), test)}
+            continue
+        settings = _settings(method, name, train)
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # `auc` records it
             generator = cfjax.CounterfactualGenerator("group", random_state=seed, **settings)
             generator.fit(frame)
@@ -115,6 +140,8 @@ def _plot(results: pd.DataFrame) -> _plots.Figure:
 
 def main(run: Settings) -> None:
     """Writes `results.csv` and `generators.png`, and prints the means."""
+    if "dowhy" in run.generator and not importlib.util.find_spec("dowhy"):
+        raise ValueError("--generator=dowhy needs the extra: pip install 'cfjax[peers]'")
     with _output.folder(run.out) as out:
         trials = [(name, seed) for name in run.table for seed in range(run.seeds)]
         results = pd.DataFrame(

@@ -42,15 +42,14 @@ def take_apart(generator: CounterfactualGenerator) -> tuple[dict, dict]:
         "propensity": fitted.propensity,
         "stages": serialization.to_state_dict([stage.params for stage in fitted.stages]),
     }
+    more = {}
     if fitted.causal:
         if not isinstance(model := fitted.causal.model, Proxy):
             raise TypeError("cannot save a generator whose SCM is your own code: fit it again")
         graph = None if fitted.causal.is_given else model.graph
         settings |= {"graph": graph, "confounded": (), "scm": None}
-    header = {name: to_json(value) for name, value in header.items()}
-    if fitted.causal:
-        header["proxy"], tree["proxy"] = proxies.take_apart(model)
-    return header, tree
+        more["proxy"], tree["proxy"] = proxies.take_apart(model)
+    return {name: to_json(value) for name, value in header.items()} | more, tree
 
 
 def put_together(header: dict, tree: dict) -> CounterfactualGenerator:
@@ -62,7 +61,7 @@ def put_together(header: dict, tree: dict) -> CounterfactualGenerator:
     generator = CounterfactualGenerator(**header["settings"])
     if proxy and generator.graph is None:
         generator.scm = proxy
-    causal = proxy and Causal(header["schema"], proxy, is_given=generator.scm is not None)
+    causal = Causal(header["schema"], proxy, generator.scm is not None) if proxy else None
     generator._fitted = Fitted(
         header["schema"], imputer, tree["propensity"], header["seed"], stages, causal
     )

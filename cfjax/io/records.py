@@ -21,11 +21,9 @@ from cfjax.tables.scales import Grid, Smooth
 from cfjax.tables.schema import Schema
 
 _DESIGNS = ("CVAE", "DCEVAE", "ILDFlow", "ILDVAE", "Shift", "Transport", "TriangularFlow")
-_TYPES = {name: getattr(generators, name) for name in _DESIGNS} | {
-    kind.__name__: kind
-    for kind in (Check, Column, Field, Grid, Groups, Layout, Schema, Smooth, Training)
-    + (Design, Graph, Variable)
-}
+_TYPES = {name: getattr(generators, name) for name in _DESIGNS}
+_TYPES |= {kind.__name__: kind for kind in (Column, Field, Grid, Groups, Layout, Schema, Smooth)}
+_TYPES |= {kind.__name__: kind for kind in (Check, Design, Graph, Training, Variable)}
 
 
 def to_json(value: Any) -> Any:  # noqa: ANN401

@@ -46,7 +46,7 @@ def posterior(
                 return terms.sum(), jax.nn.sigmoid(code)
             return terms.sum(), code - observation.expected(Layout([variable.field.column]), heads)
 
-        found[name] = jax.vmap(at)(points[:, np.isin(hidden, design.hidden([name]))])
+        found[name] = jax.vmap(at)(jnp.asarray(points[:, np.isin(hidden, design.hidden([name]))]))
     return points, found
 
 
@@ -66,7 +66,7 @@ def _score(design: Design, fitted: Mechanisms, states: States, x: States) -> dic
     return jax.vmap(row)((states, x))
 
 
-def score(design: Design, fitted: Mechanisms, states: States, x: States) -> dict[str, Score]:
+def score(design: Design, fitted: Mechanisms, states: dict, x: dict) -> dict[str, Score]:
     """The scores of the variables that have mechanisms, on rows with the coordinates `x`."""
     run = functools.partial(_score, design, jax.device_put(fitted))
     return jax.tree.map(lambda v: v.astype(float), in_chunks(run, states, x))

@@ -62,8 +62,8 @@ def _equation(design: Design, name: str, mechanism: Mechanism, *inputs: jax.Arra
     else:
         settings = jax.tree.map(lambda x: jnp.asarray(x, _kind(x)), (curves, heads))
         x = rising(
-            lambda u, settings: mechanisms.coordinate(variable, *settings, _to_logistic(u)),
-            lambda x, settings: _to_normal(mechanisms.invert(variable, *settings, x[None]).code[0]),
+            lambda u, own: mechanisms.coordinate(variable, own[0], own[1], _to_logistic(u)),
+            lambda x, own: _to_normal(mechanisms.invert(variable, own[0], own[1], x[None]).code[0]),
             u,
             settings,
         )

@@ -145,7 +145,7 @@ class Flow(nn.Module):
         skip = common @ weights.skip * jnp.where(always, 1, on)
         more = powers @ self.powers @ located * (1 - on) + hidden @ self.loadings @ located
         weights = weights._replace(
-            first=common @ weights.first,
+            first=jnp.dot(common, weights.first),
             second=weights.second * on,
             skip=skip + more * wiring.sees[sources][:, owners],
             offset=weights.offset * (np.arange(len(owners)) < len(causal.owners(wiring.layout))),
@@ -160,7 +160,7 @@ class Flow(nn.Module):
         for place, name in enumerate(wiring.targets):
             inputs, heads = wiring.sees[wiring.inputs[0], place], wiring.owners == place
             units = slice(place * wiring.width, (place + 1) * wiring.width)
-            mix, bend, own = np.eye(len(heads))[:, heads], 0.0, None
+            mix, bend, own = np.eye(len(heads))[:, heads], jnp.zeros(()), None
             if place in numbers:
                 index = numbers.index(place)
                 mix = np.hstack([mix[:, :2], mix[:, 2:] @ _BASIS[:_WAVES]])

@@ -1,13 +1,14 @@
 """Reads a user's graph, and finds what fitting and identification need of one."""
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import networkx as nx
 
 from cfjax.scm import Graph
 from cfjax.tables.schema import names_of
 
-GraphLike = Mapping[Hashable, Hashable | Iterable[Hashable]] | nx.DiGraph | Graph
+GraphLike: TypeAlias = Mapping[Hashable, Hashable | Iterable[Hashable]] | nx.DiGraph | Graph
 Pairs = Iterable[Sequence[Hashable]]
 
 

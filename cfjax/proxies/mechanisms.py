@@ -40,8 +40,9 @@ Mechanisms = dict[str, Mechanism]
 
 
 def slopes(heads: jax.Array) -> jax.Array:
-    """A bend's slopes."""
-    return jnp.exp(4 * jnp.tanh(heads / 4))
+    """A bend's slopes. The inner ones average 1, or the noise could shrink onto a few knots."""
+    raw = jnp.exp(4 * jnp.tanh(heads / 4))
+    return raw / raw[..., 3:-3].mean(axis=-1, keepdims=True)
 
 
 def residual(uniform: jax.Array) -> jax.Array:
@@ -54,7 +55,8 @@ def coordinate(
 ) -> jax.Array:
     """An ordered variable's coordinate, which rises with the residual."""
     stepped, group = variable.field.column.discrete, jnp.zeros((), int)
-    return ordered.value(curves.take(0), stepped, residual, group, *heads[:2], slopes(heads[2:]))
+    location, spread, bend = heads[0], heads[1], slopes(heads[2:])
+    return ordered.value(curves.take(0), stepped, residual, group, location, spread, bend)
 
 
 def level(grid: Grid, x: jax.Array) -> jax.Array:

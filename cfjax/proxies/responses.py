@@ -69,7 +69,7 @@ class District:
         """One index for the levels of several variables."""
         if not names:
             return np.zeros((), int)
-        return np.ravel_multi_index([levels[name] for name in names], self.sizes(names))  # type: ignore[return-value]
+        return np.ravel_multi_index([levels[name] for name in names], self.sizes(names))
 
     def respond(self, name: str, joint: np.ndarray, levels: Mapping[str, np.ndarray]) -> np.ndarray:
         """A member's level, which is a digit of its own response."""

@@ -123,7 +123,7 @@ def _train(
     share: float = 1.0,
     progress: str | None = None,
 ) -> Mechanisms:
-    seen, fitted = np.hstack([table.seen[name] for name in design.graph.variables]), {}
+    seen, fitted = np.hstack([table.seen[name] for name in design.graph.variables]), Mechanisms()
     for flow, default in _flows(design, len(seen)):
         targets, settings = flow.wiring.targets, training or default
         settings = dataclasses.replace(settings, epochs=math.ceil(share * settings.epochs))

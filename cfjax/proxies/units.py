@@ -29,7 +29,8 @@ def replay(
     """The numbers of all that `forced` can change, and the noise that was inferred for them.
 
     Args:
-        design, fitted: The model.
+        design: The model, but for its weights.
+        fitted: Those.
         numbers: Every variable in each row.
         forced: The new numbers of some variables.
         uniform: Of shape (rows, `noise_size`). It draws among the noises that give a row.

@@ -167,9 +167,7 @@ class CounterfactualGenerator(BaseEstimator):
         if self.check_ is not None:
             lines.append(f"Telling its rows from real ones: {self.check_} (0.5 is ideal).")
         elif self._fitted.causal and not self._fitted.causal.is_comparable:
-            lines.append(
-                "By this graph, moved rows need not look like real ones: none are checked."
-            )
+            lines.append("No classifier checks it: by this graph, moved rows may look unreal.")
         elif self._fitted.moves:
             lines.append("The table has too few rows to check the fit.")
         if allowed := names_of(self.allowed):

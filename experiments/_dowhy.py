@@ -1,0 +1,35 @@
+"""PCF with the counterfactuals of DoWhy's `gcm`, which is in the extra `peers`."""
+
+from collections.abc import Callable
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+
+
+def fit(frame: pd.DataFrame, graph: nx.DiGraph) -> Callable[[pd.DataFrame, str], pd.DataFrame]:
+    """A function that moves rows to a group. The mechanisms are chosen as DoWhy's guide advises.
+
+    Raises:
+        NotImplementedError: If a caused column has labels, whose noise `gcm` cannot infer.
+    """
+    from dowhy import gcm
+
+    if labelled := [n for n in frame.select_dtypes(exclude="number") if graph.in_degree(n)]:
+        raise NotImplementedError(f"gcm cannot infer the noise of the label {labelled[0]!r}")
+    gcm.config.disable_progress_bars()
+    gcm.util.general.set_random_seed(0)
+    model = gcm.InvertibleStructuralCausalModel(graph)
+    gcm.auto.assign_causal_mechanisms(model, frame, quality=gcm.auto.AssignmentQuality.BETTER)
+    gcm.fit(model, frame)
+
+    def move(rows: pd.DataFrame, group: str) -> pd.DataFrame:
+        moved = gcm.counterfactual_samples(model, {"group": lambda _: group}, observed_data=rows)
+        return moved[rows.columns]
+
+    return move
+
+
+def pcf(move: Callable, predict: Callable, shares: pd.Series, rows: pd.DataFrame) -> np.ndarray:
+    """The mean prediction over the groups."""
+    return shares.to_numpy() @ np.array([predict(move(rows, group)) for group in shares.index])

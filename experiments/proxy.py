@@ -1,0 +1,167 @@
+"""Table 2 of Exogenous Matching: proposals on original models, and on proxies fitted to their data.
+
+python -m experiments.proxy
+"""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+import pandas as pd
+
+import cfjax
+from cfjax import exom
+from cfjax.scm import SCM, Box
+from experiments import _flags, _output, _proposals, _proxies, _reference
+from experiments._flags import flag
+from experiments._proposals import TOLERANCE, Run
+from experiments._proxies import EFFECTS
+
+_DENSITY_MODEL, _EFFECT_MODEL = "simpson_nlin", "fairness"
+_OWN_DRAWS = 2**22  # for a proxy's own effects
+_PAPER = {
+    ("rs", "original"): (0.89, 1, 1, 0.01, 0.01, 0.01, 0.01),
+    ("rs", "proxy"): (0.90, 1, 1, 0.01, 0.01, 0.01, 0.01),
+    ("exom_maf", "original"): (0.00, 0.02, 0.01, 0.04, 0.06, 0.04, 0.06),
+    ("exom_maf", "proxy"): (0.01, 0.40, 0.61, 0.01, 0.01, 0.01, 0.01),
+    ("exom_nice", "original"): (0.00, 0.02, 0.01, 0.01, 0.01, 0.01, 0.01),
+    ("exom_nice", "proxy"): (0.01, 0.40, 0.61, 0.01, 0.01, 0.01, 0.01),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The flags."""
+
+    method: tuple[str, ...] = flag(
+        ("rs", "exom_maf", "exom_nice", "cfjax"),
+        "The methods.",
+        ["rs", *_proposals.PUBLISHED, "cfjax"],
+    )
+    worlds: tuple[int, ...] = flag((1, 3, 5), "The numbers of worlds.", minimum=1)
+    effect: tuple[str, ...] = flag(EFFECTS, "The effects.", EFFECTS)
+    training: str = flag("auto", "How proxies are trained.", ["auto", "adversarial"])
+    rows: int = flag(32_768, "The rows that a proxy is fitted to.", minimum=50)
+    proxies: int = flag(1, "The number of proxies of each model. The paper has 5.", minimum=1)
+    seeds: int = flag(1, "The runs of each method on each model. The paper has 5.", minimum=1)
+    steps: int = flag(2000, "Each proposal's training steps.", minimum=1)
+    events: int = flag(1024, "The number of events.", minimum=2)
+    draws: int = flag(1000, "The draws for each event.", minimum=2)
+    effect_draws: int = flag(10_000, "The draws for each term of an effect.", minimum=2)
+    repeats: int = flag(10, "The estimates of each effect.", minimum=1)
+    out: str = flag("results/proxy", "The folder to write to.")
+
+
+def _models(settings: Settings, name: str) -> Iterator[tuple[dict, SCM]]:
+    original = cfjax.scm.benchmark(name)
+    yield {"model": "original", "proxy": 0}, original
+    for seed in range(settings.proxies):
+        proxy = _proxies.fit(seed, original, settings.rows, settings.training)
+        yield {"model": "proxy", "proxy": seed}, proxy
+
+
+def _train(settings: Settings, run: Run, model: SCM, process: exom.Process) -> exom.Proposal:
+    key = jax.random.fold_in(jax.random.key(1), run.seed)
+    return _proposals.train(key, run, model, process, settings.steps, minutes=10)
+
+
+def _densities(settings: Settings) -> Iterator[dict]:
+    """The events come from the original model, as in the paper."""
+    models, key = list(_models(settings, _DENSITY_MODEL)), jax.random.key(0)
+    for worlds in settings.worlds:
+        process = exom.Bernoulli(worlds)
+        boxes = exom.sample_boxes(key, models[0][1], process, settings.events, TOLERANCE)
+        boxes = jax.device_get(boxes)
+        truth = _reference.reference(jax.random.key(2), _DENSITY_MODEL, boxes, 2**14)[0]
+        runs = itertools.product(models, settings.method, range(settings.seeds))
+        for (name, model), method, seed in runs:
+            run = Run(_DENSITY_MODEL, worlds, method, seed, "mb1", "attn")
+            draw_key = jax.random.fold_in(jax.random.key(3), seed)
+            if method == "rs":
+                found = _reference.rejection(draw_key, model, boxes, settings.draws)
+            else:
+                proposal = _train(settings, run, model, process)
+                found = _proposals.answer(draw_key, run, model, proposal, boxes, settings.draws)[0]
+            yield name | {
+                "method": method,
+                "seed": seed,
+                "query": f"K={worlds}",
+                "measured": np.mean(~(found.hit_rate > 0)),
+                "true_error": np.nanmedian(abs(found.value[truth > 0] / truth[truth > 0] - 1)),
+            }
+
+
+def _effects(settings: Settings) -> Iterator[dict]:
+    original, key = cfjax.scm.benchmark(_EFFECT_MODEL), jax.random.key(4)
+    for name, model in _models(settings, _EFFECT_MODEL):
+        for method, seed in itertools.product(settings.method, range(settings.seeds)):
+            run, proposal = Run(_EFFECT_MODEL, 3, method, seed, "mb1", "attn"), None
+            for effect in settings.effect:
+                terms, exact = _proxies.terms(model, effect), _proxies.terms(original, effect)
+                own = truth = _reference.reference(key, _EFFECT_MODEL, exact, 0)[0]
+                if model is not original:
+                    own = _reference.rejection(key, model, terms, _OWN_DRAWS).value
+                if method != "rs" and not (method == "cfjax" and proposal):  # ours serves them all
+                    proposal = _train(settings, run, model, exom.Effect(effect))  # type: ignore[arg-type]
+                estimates = _proxies.combine(effect, _terms(settings, run, model, proposal, terms))
+                kept = estimates[abs(estimates) <= 1]
+                errors = [abs(kept - _proxies.combine(effect, x)) for x in (own, truth)]
+                yield name | {
+                    "method": method,
+                    "seed": seed,
+                    "query": effect,
+                    "measured": pd.Series(errors[0]).mean(),
+                    "true_error": pd.Series(errors[1]).mean(),
+                    "discarded": len(estimates) - len(kept),
+                }
+
+
+def _terms(
+    settings: Settings, run: Run, model: SCM, proposal: exom.Proposal | None, terms: Box
+) -> np.ndarray:
+    """Estimates of shape (repeats, terms), each from fresh draws."""
+    key, draws = jax.random.fold_in(jax.random.key(5), run.seed), settings.effect_draws
+    boxes = Box(*(np.concatenate([x] * settings.repeats) for x in terms))
+    if proposal is None:
+        keys = jax.random.split(key, len(boxes.low))
+        each = (Box(*(x[None] for x in row)) for row in zip(*boxes, strict=True))
+        found = [
+            _reference.rejection(k, model, x, draws).value for k, x in zip(keys, each, strict=True)
+        ]
+    else:
+        found = _proposals.answer(key, run, model, proposal, boxes, draws)[0].value  # type: ignore[assignment]
+    return np.reshape(found, (settings.repeats, -1))
+
+
+def _show(results: pd.DataFrame, column: str) -> str:
+    table = results.pivot_table(column, ["method", "model"], "query", sort=False, dropna=False)
+    return table.rename_axis(columns=None).to_string(float_format="{:.3f}".format)
+
+
+def main(settings: Settings) -> None:
+    """Writes `results.csv` and `settings.json`, and prints the tables."""
+    start = time.perf_counter()
+    with _output.folder(settings.out) as folder:
+        results = pd.DataFrame([*_densities(settings), *_effects(settings)])
+        results.to_csv(folder / "results.csv", index=False)
+        _output.write_settings(folder, settings, {})
+        paper = pd.DataFrame(_PAPER, ["K=1", "K=3", "K=5", *EFFECTS]).T
+        print(
+            f"K: the share of {_DENSITY_MODEL}'s events with no hit. Effects: the mean absolute "
+            f"error on {_EFFECT_MODEL}, against that model's or proxy's own value, less the "
+            f"{results['discarded'].sum():.0f} estimates outside [-1, 1].\n"
+            f"{_show(results, 'measured')}\n\nAs published:\n{paper.to_string()}\n\n"
+            "Against the true model. K: the median relative error. Effects: the mean absolute error."
+            f"\n{_show(results, 'true_error')}\n\n"
+            f"Budget: {settings.proxies} × {settings.seeds} proxies and seeds (the paper has 5 × 5), "
+            f"{settings.rows:,} rows, {settings.steps:,} steps a proposal, {settings.events:,} events "
+            f"of {settings.draws:,} draws, {settings.repeats} repeats of {settings.effect_draws:,} "
+            f"draws a term; {(time.perf_counter() - start) / 60:.1f} minutes."
+        )
+
+
+if __name__ == "__main__":
+    _flags.run(main, Settings)
