@@ -12,6 +12,7 @@ import numpy as np
 import cfjax
 from cfjax import exom
 from cfjax.exom import fit, published
+from cfjax.exom.processes import Process
 from cfjax.inference import learned
 from cfjax.inference.template import Template, template
 from cfjax.nn import Training
@@ -92,7 +93,7 @@ def train(
     key: jax.Array,
     run: Run,
     model: SCM,
-    process: exom.Process,
+    process: Process,
     steps: int | None,
     minutes: float,
     watcher: Watcher | None = None,

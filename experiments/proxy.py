@@ -14,6 +14,7 @@ import pandas as pd
 
 import cfjax
 from cfjax import exom
+from cfjax.exom.processes import Process
 from cfjax.scm import SCM, Box
 from experiments import _flags, _output, _proposals, _proxies, _reference
 from experiments._flags import flag
@@ -63,7 +64,7 @@ def _models(settings: Settings, name: str) -> Iterator[tuple[dict, SCM]]:
         yield {"model": "proxy", "proxy": seed}, proxy
 
 
-def _train(settings: Settings, run: Run, model: SCM, process: exom.Process) -> exom.Proposal:
+def _train(settings: Settings, run: Run, model: SCM, process: Process) -> exom.Proposal:
     key = jax.random.fold_in(jax.random.key(1), run.seed)
     return _proposals.train(key, run, model, process, settings.steps, minutes=10)
 

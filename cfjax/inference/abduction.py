@@ -25,7 +25,7 @@ from cfjax.scm.model import Values
 
 Columns = Mapping[str, np.ndarray]
 
-_PARTICLES, _ENOUGH = (256, 4096, 65_536), 8  # more are tried until their ESS is enough
+_PARTICLES, _ENOUGH = (256, 4096, 65_536), 16  # more are tried until their ESS is enough
 _DRAWS_AT_ONCE = 65_536
 _CELL = 1e-5  # a cell stands for the values this near, relative to its size and its variable's
 
@@ -127,10 +127,10 @@ def _posterior(
     types = {name: model._type(name) for name in plan.noises}
     noise = {name: np.zeros((count, *kind.shape), kind.dtype) for name, kind in types.items()}
     quality = np.zeros(count)
-    for found, constants, particles in _attempts(model, part, rows):
+    for found, constants, particles in _attempts(model, part, rows, uniform.shape[1]):
         left = np.flatnonzero(quality < _ENOUGH)
         constants = [values[left] for values in constants]
-        if particles == _PARTICLES[0] and _is_direct(found, uniform.shape[1]):
+        if not particles:
             drawn, ess = _direct(found[0], constants, uniform[left])
         else:
             drawn, ess = _resample(found, constants, uniform[left], particles)
@@ -150,15 +150,27 @@ def _posterior(
 
 
 def _attempts(
-    model: SCM, part: Sequence[str], rows: Columns
+    model: SCM, part: Sequence[str], rows: Columns, size: int
 ) -> Iterator[tuple[tuple[Stratum, ...], list[np.ndarray], int]]:
-    """Narrow intervals suit atoms and rounding. Equalities suit variables solved together."""
-    intervals = _evidence(model, part, rows, exact=False)
+    """Strata, their constants and a number of particles, of which none means an exact draw.
+
+    Narrow intervals suit atoms and rounding. Equalities suit variables that are solved together.
+    """
+    intervals = (found, constants) = _evidence(model, part, rows, exact=False)
+    space = found[0].space
+    if not (found[0].adapted or space.opaque) and len(space.coordinates) == size:
+        yield *intervals, 0
+    elif all(_is_discrete(model, name) for name in part):  # rejection is cheaper
+        yield (strata.untruncated(space, space.program.given),), constants, _PARTICLES[1]
     yield *intervals, _PARTICLES[0]
     if len(part) > 1:
         yield *_evidence(model, part, rows, exact=True), _PARTICLES[0]
     for particles in _PARTICLES[1:]:
         yield *intervals, particles
+
+
+def _is_discrete(model: SCM, name: str) -> bool:
+    return name in model._levels or model._type(name).dtype.kind != "f"
 
 
 def _evidence(
@@ -168,7 +180,7 @@ def _evidence(
     for name in part:
         cell, reach = rows[name], _reach(model, name, rows)
         variable = Var(name).do(**{cause: rows[cause] for cause in rows if cause in reach})
-        if exact or name in model._levels or model._type(name).dtype.kind != "f":
+        if exact or _is_discrete(model, name):
             events.append(variable == cell)
         else:
             events.append(variable.near(cell, _CELL * (abs(cell) + _spread(model)[name])))
@@ -185,15 +197,6 @@ def _spread(model: SCM) -> dict[str, float]:
     """A scale for each variable that depends on no table, and that a heavy tail cannot inflate."""
     drawn = model.sample(jax.random.key(0), 1000)
     return {n: float(stats.iqr(np.unique(np.asarray(x, float))) or 1e-30) for n, x in drawn.items()}
-
-
-def _is_direct(found: Sequence[Stratum], size: int) -> bool:
-    space = found[0].space
-    return (
-        len(found) == 1
-        and not (found[0].adapted or space.opaque)
-        and len(space.coordinates) == size
-    )
 
 
 def _direct(stratum: Stratum, constants: list, uniform: np.ndarray) -> tuple[Values, np.ndarray]:
