@@ -155,12 +155,12 @@ def main(settings: Settings) -> None:
             f"error on {_EFFECT_MODEL}, against that model's or proxy's own value, less the "
             f"{results['discarded'].sum():.0f} estimates outside [-1, 1].\n"
             f"{_show(results, 'measured')}\n\nAs published:\n{paper.to_string()}\n\n"
-            "Against the true model. K: the median relative error. Effects: the mean absolute error."
+            "Against the true model. K: the median relative error. Effects: as above."
             f"\n{_show(results, 'true_error')}\n\n"
-            f"Budget: {settings.proxies} × {settings.seeds} proxies and seeds (the paper has 5 × 5), "
-            f"{settings.rows:,} rows, {settings.steps:,} steps a proposal, {settings.events:,} events "
-            f"of {settings.draws:,} draws, {settings.repeats} repeats of {settings.effect_draws:,} "
-            f"draws a term; {(time.perf_counter() - start) / 60:.1f} minutes."
+            f"Budget: {settings.proxies} proxies × {settings.seeds} seeds (the paper has 5 × 5), "
+            f"{settings.rows:,} rows, {settings.steps:,} steps a proposal, {settings.events:,} "
+            f"events of {settings.draws:,} draws, {settings.repeats} repeats of "
+            f"{settings.effect_draws:,} draws a term; {time.perf_counter() - start:,.0f} s."
         )
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from cfjax._files import replacing
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
+from cfjax.tables.schema import names_of
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -67,6 +68,10 @@ class Report:
     @property
     def _unaffected(self) -> list[str]:
         return [field.name for field in self.generator._fitted.schema.fields if not field.affected]
+
+    @property
+    def _allowed(self) -> list[str]:
+        return names_of(self.generator.allowed)
 
     @property
     def _subject(self) -> str:
