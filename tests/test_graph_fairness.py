@@ -47,8 +47,10 @@ def fitted():
 def test_a_graph_moves_descendants_alone_and_pcf_is_fair(fitted):
     worlds = [table(3000, sex=sex) for sex in "fm"]
     moved = fitted.counterfactual(X, to="m")
-    assert moved["age"].equals(X["age"]) and moved[X["sex"] == "m"].equals(X[X["sex"] == "m"])
-    assert fitted.check_.passed and isinstance(fitted.scm_, cfjax.SCM)
+    assert moved["age"].equals(X["age"])
+    assert moved[X["sex"] == "m"].equals(X[X["sex"] == "m"])
+    assert fitted.check_.passed
+    assert isinstance(fitted.scm_, cfjax.SCM)
     fair = cfjax.PCF(score, generator=fitted).fit(X)
     before, after = (abs(f(worlds[1]) - f(worlds[0])).mean() for f in (score, fair.predict))
     assert after < 0.04 * before
@@ -67,7 +69,8 @@ def test_it_survives_saving(fitted, tmp_path):
         cfjax.save(generator, tmp_path / "file")
         copy = cfjax.load(tmp_path / "file")
         assert copy.counterfactual(X, "f").equals(generator.counterfactual(X, "f"))
-        assert copy.summary() == generator.summary() and (copy.scm is None) == (generator is fitted)
+        assert copy.summary() == generator.summary()
+        assert (copy.scm is None) == (generator is fitted)
 
 
 def test_a_known_model_gives_the_true_rows(tmp_path):
@@ -83,7 +86,8 @@ def test_the_audit_reports_only_the_paths_that_are_not_allowed(fitted, monkeypat
     monkeypatch.setattr(Causal, "looser_graph", fitted.scm_.graph)  # which is compiled already
     generator = cfjax.CounterfactualGenerator("sex", scm=MODEL, allowed="role")
     report = cfjax.audit(score, X, generator=generator)
-    assert abs(report.total_effect - 1.5) < 1e-3 and "through 'role' is allowed" in str(report)
+    assert abs(report.total_effect - 1.5) < 1e-3
+    assert "through 'role' is allowed" in str(report)
     assert abs(report.by_generator.loc["graph with more edges", "effect"] - 1.5) < 0.2
 
 

@@ -41,7 +41,8 @@ def proxy():
 
 def test_it_fits_each_kind_of_column_in_its_own_units(proxy):
     held_out = proxy.held_out
-    assert not proxy.doubts and held_out["calibration"].max() < 2 / 1200**0.5
+    assert not proxy.doubts
+    assert held_out["calibration"].max() < 2 / 1200**0.5
     for name, spread in {"price": 10, "sales": 1, "stock": 3}.items():
         gap = held_out.loc[name, "log_likelihood"] + stats.norm(0, spread).entropy()
         assert abs(gap) < 4 * held_out.loc[name, "stderr"]
@@ -54,7 +55,8 @@ def test_interventions_on_several_variables_are_right(key, proxy):
         proxy.sample(key, 1000, {"price": 90, "sales": 8}),
         table(10**5, price=90, sales=8),
     )
-    assert drawn["visits"].dtype.kind == "i" and np.all(drawn["sales"] == 8)
+    assert drawn["visits"].dtype.kind == "i"
+    assert np.all(drawn["sales"] == 8)
     assert_mean(drawn["visits"], true["visits"].mean())
     assert_mean(drawn["stock"], true["stock"].mean(), stderrs=5)
     assert_mean(drawn["shop"] == 2, np.mean(true["shop"] == "web"))
@@ -76,7 +78,8 @@ def test_a_rare_tail_is_truncated_by_the_mechanisms_own_inverse(key, proxy):
     row = table(1).assign(sales=8.0, stock=5.0)  # five standard deviations up
     edge = cfjax.counterfactual(key, proxy, row, {"sales": 12})["stock"].item()
     found = cfjax.probability(key, proxy, [stock.do(sales=8) > 5, stock.do(sales=12) > edge])
-    assert found.hit_rate.min() > 0.99 and found.value[0] < 1e-3
+    assert found.hit_rate.min() > 0.99
+    assert found.value[0] < 1e-3
     np.testing.assert_allclose(found.value[0], found.value[1], rtol=0.01)
     assert "too rare for 6,000 rows" in found.caveats[0]
 
@@ -85,7 +88,9 @@ def test_a_search_reaches_both_extreme_couplings(key, proxy):
     gain = stock.do(sales=9) - stock.do(sales=8)
     found = cfjax.bounds(key, proxy, gain**2, num_samples=20_000)
     mean = 50 * (np.tanh(-0.1) - np.tanh(-0.2))
-    assert found.method == "search" and found.reliable and "inner" in found.caveats[0]
+    assert found.method == "search"
+    assert found.reliable
+    assert "inner" in found.caveats[0]
     np.testing.assert_allclose([found.low, found.high], [mean**2, mean**2 + 36], rtol=0.15)
 
 
@@ -94,7 +99,8 @@ def test_it_survives_saving_and_pickling(key, proxy, tmp_path):
     rows = table(50, seed=2)
     expected = cfjax.counterfactual(key, proxy, rows, {"sales": 8})
     for copy in (cfjax.load(tmp_path / "file"), pickle.loads(pickle.dumps(proxy))):
-        assert copy.held_out.equals(proxy.held_out) and copy._design == proxy._design
+        assert copy.held_out.equals(proxy.held_out)
+        assert copy._design == proxy._design
         jax.tree.map(np.testing.assert_array_equal, copy._mechanisms, proxy._mechanisms)
         assert cfjax.counterfactual(key, copy, rows, {"sales": 8}).equals(expected)
 
