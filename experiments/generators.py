@@ -164,10 +164,8 @@ def main(run: Settings) -> None:
             )
         )
         print("left: the TE over the unfair model's. rmse_ratio: the RMSE over oracle PCF's.")
-        for name, used in results[results["generator"] == "auto"].groupby("table", sort=False)[
-            "used"
-        ]:
-            print(f"On {name}, auto chose {', '.join(used.unique())}.")
+        for name, runs in results[results["generator"] == "auto"].groupby("table", sort=False):
+            print(f"On {name}, auto chose {', '.join(runs['used'].unique())}.")
 
 
 if __name__ == "__main__":

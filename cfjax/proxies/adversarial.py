@@ -31,7 +31,8 @@ class Adversarial(Flow):
         fake, critic = self._generate(unit_key, len(x)), list(self.critic)
         between = x + jax.random.uniform(mix_key, (len(x), 1)) * (stop_gradient(fake) - x)
         slopes = jax.grad(_judge, argnums=1)(critic, between) * len(x)
-        penalty = jnp.mean((jnp.sqrt(jnp.sum(slopes**2, axis=-1) + 1e-12) - 1) ** 2)
+        # It has one side: between labels, a critic held at slope 1 cannot change its sign.
+        penalty = jnp.mean(jax.nn.relu(jnp.sqrt(jnp.sum(slopes**2, axis=-1) + 1e-12) - 1) ** 2)
         gap = _judge(critic, stop_gradient(fake)) - _judge(critic, x)
         turn = jax.random.bernoulli(turn_key, 1 / _CRITIC_STEPS)
         return gap + _PENALTY * penalty - turn * _judge(stop_gradient(critic), fake)
