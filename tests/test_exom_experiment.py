@@ -4,10 +4,12 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+import cfjax
 from cfjax import exom
 from cfjax.scm import Box, benchmark
-from experiments import _exom_plots, _reference
+from experiments import _exom_plots, _proxies, _reference, proxy
 from experiments import exom as experiment
+from tests.helpers import assert_right
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -70,3 +72,14 @@ def test_an_ablation_is_plotted_for_each_choice_that_varies(tmp_path):
     results = pd.DataFrame(runs | scores | {"mask": ["em", "mb1"]})
     _exom_plots.draw(tmp_path, results, results, results[:0])
     assert {path.name for path in tmp_path.iterdir()} == {"accuracy.png", "mask.png"}
+
+
+def test_table_2s_terms_add_up_to_the_effects(key, monkeypatch):
+    model = cfjax.scm.benchmark("fairness")
+    terms = _proxies.terms(model, "ctf_de")
+    exact = _proxies.combine("ctf_de", _reference.reference(key, "fairness", terms, 0)[0])
+    assert_right(cfjax.effects.ctf_de(key, model, "x", "y", "w"), exact, within=0.2)
+    monkeypatch.setattr(_proxies, "fit", lambda *_: model)
+    rows = list(proxy._effects(proxy.Settings(method=("rs",), effect=("ctf_de",))))
+    assert [row["model"] for row in rows] == ["original", "proxy"]
+    assert 0 < rows[0]["measured"] == rows[0]["true_error"] < 0.02

@@ -19,6 +19,8 @@ Params = Any
 Data = tuple[Any, ...]  # an array, and then arrays or pytrees of them
 
 _PROGRESS_UPDATES = 50
+# On a CPU, JAX 0.10 hands even tiny sums to a threaded library, which can double a step's time.
+_PLAIN_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 class DivergenceError(FloatingPointError):
@@ -127,7 +129,10 @@ def train(
             data, validation = _hold_out(keys, data)
         static = dataclasses.replace(training, epochs=1)  # runs of any length share a compilation
         state = _start(model, static, keys, data, training.epochs)
-        advance = functools.partial(_advance, model, static, keys, data, validation)
+        # A `jit` inside another takes no options.
+        tuned = jax.__version_info__ < (0, 11) and not is_traced(state)
+        compiled = _compiled(tuned and jax.default_backend() == "cpu")
+        advance = functools.partial(compiled, model, static, keys, data, validation)
         if is_traced(state) or (progress, callback, training.seconds) == (None, None, None):
             state = advance(state, training.epochs)
         else:
@@ -222,7 +227,12 @@ def _start(
     return jax.vmap(start)(_initialise(model, keys, data))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.cache
+def _compiled(plain_sums: bool) -> Callable[..., _State]:
+    options = _PLAIN_SUMS if plain_sums else None
+    return jax.jit(_advance, static_argnums=(0, 1), compiler_options=options)
+
+
 def _advance(
     model: nn.Module,
     training: Training,
