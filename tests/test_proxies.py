@@ -110,7 +110,7 @@ def test_a_proxy_of_format_1_still_answers(key):
     found = cfjax.counterfactual(key, cfjax.load(SAVED), rows, {"price": 90})
     numbers = ["visits", "sales", "stock"]
     assert ((found[numbers] - true[numbers]).mean().abs() < 0.1 * true[numbers].std()).all()
-    assert np.mean(found["shop"] == true["shop"]) > 0.8
+    assert_mean(found["shop"] == "web", stats.norm.sf(-0.5))
 
 
 def test_a_missing_edge_is_named(key, proxy):
@@ -128,6 +128,27 @@ def test_a_far_intervention_gets_a_caveat(key, proxy):
     assert "an intervention on 'sales' lies outside the data" in found.caveats[0]
     (only,) = cfjax.expectation(key, proxy, stock.do(sales=8), num_samples=100).caveats
     assert only.startswith("assumes the graph")
+
+
+@pytest.mark.filterwarnings("ignore:The mechanism for .0. fits poorly")
+def test_no_overlap_is_noticed_and_dates_stay_dates(key, proxy):
+    rng = np.random.default_rng(0)
+    age, start = rng.normal(50, 10, 1000), pd.Timestamp("2020-01-01")
+    rows = pd.DataFrame({"age": age, 0: age > 50, "coin": rng.random(1000) < 0.1})
+    days = 10 * age + 100 * rows[0] + rng.normal(0, 30, 1000)
+    rows["end"] = start + pd.to_timedelta(days.round(), "D")
+    graph = {0: ["age"], "end": ["age", 0, "coin"]}
+    fitted = cfjax.fit_scm(key, rows, graph, training=Training(epochs=5, keep_best=False))
+    assert (proxy._findings.no_overlap, fitted._findings.no_overlap) == ((), ("0",))
+    found = cfjax.bounds(key, fitted, cfjax.Var("end").do(**{"0": 1}) > start, num_samples=100)
+    assert not found.reliable
+    assert "lack overlap" in repr(found)
+    with pytest.warns(UserWarning, match="lack overlap"):
+        moved = cfjax.counterfactual(key, fitted, rows, {0: True})["end"]
+    assert moved.equals(moved.dt.normalize())
+    assert (cfjax.counterfactual(key, fitted, rows, {"end": rows["end"][0]})["end"].nunique()) == 1
+    with pytest.raises(ValueError, match="another index"):
+        cfjax.counterfactual(key, fitted, rows, {"age": rows["age"].sort_values()})
 
 
 @pytest.mark.parametrize(

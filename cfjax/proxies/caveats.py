@@ -42,9 +42,31 @@ def common(design: Design, findings: Findings, queries: Sequence[Bound]) -> tupl
     """What holds for a range as well as for a point."""
     return (
         *dict.fromkeys(caveat for query in queries for caveat in _beyond(design, query)),
+        *without_overlap(findings, {name for query in queries for name in forced(design, query)}),
         *findings.doubts,
         f"assumes the graph, and leaves out the error of a fit to {findings.rows:,} rows",
     )
+
+
+def forced(design: Design, query: Bound) -> set[str]:
+    """The variables that some equation sees at values which it did not take by itself."""
+    program, found = query.program, set()
+    for node in program.find("equation"):
+        for name, source in identification.parent_nodes(design.graph, program, node).items():
+            op, _, detail = program.nodes[source]
+            if op != "equation" or detail != name:
+                found.add(name)
+    return found
+
+
+def without_overlap(findings: Findings, names: Collection[str]) -> list[str]:
+    """A caveat if setting any of these variables leads away from the data."""
+    return [
+        f"the data lack overlap: other causes all but determine {name!r}, so its effect is "
+        "extrapolated"
+        for name in findings.no_overlap
+        if name in names
+    ]
 
 
 def listed(names: Collection[str]) -> str:

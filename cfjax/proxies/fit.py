@@ -59,6 +59,8 @@ def fit_scm(
         raise ValueError("fit_scm takes one key, outside jit and vmap")
     if not isinstance(frame, pd.DataFrame):
         raise TypeError(f"frame must be a pandas DataFrame; got {type(frame).__name__}")
+    if not isinstance(training, Training | None):
+        raise TypeError(f"training must be a cfjax.nn.Training; got {training!r}")
     columns = by_name(frame)
     check_size(*frame.shape)
     design, left_out = _plan(columns, graphs.read(graph, confounded, list(columns)), method)

@@ -21,7 +21,8 @@ class Range:
     Attributes:
         low, high: The ends.
         stderr: The larger of their standard errors, from sampling alone.
-        reliable: Whether the estimates of both passed their checks.
+        reliable: Whether the estimates of both passed their checks, and the data have the overlap
+            that they need.
         method: "linear program", "search", or "identified" if the graph leaves only one answer.
         caveats: What the range rests on.
     """
@@ -89,11 +90,12 @@ def bounds(
         found = twists.extremes(key, proxy, (query, given), bound, coupled, num_samples)
     else:
         found = expectation(key, proxy, query, given, num_samples=num_samples)
+    overlaps = caveats.forced(design, bound).isdisjoint(proxy._findings.no_overlap)
     return Range(
         float(np.min(found.value)),
         float(np.max(found.value)),
         float(np.max(found.stderr)),
-        bool(np.all(found.reliable)),
+        overlaps and bool(np.all(found.reliable)),
         "search" if coupled else "identified",
         notes,
     )

@@ -113,12 +113,18 @@ def counterfactual(
         do: The value or label to force on some columns: one for all rows, or one for each.
 
     Warns:
-        UserWarning: If an intervention lies outside a proxy's data.
+        UserWarning: If an intervention lies outside a proxy's data, or they lack overlap for it.
     """
     check_key(key)
     if not isinstance(model, SCM) or not isinstance(frame, pd.DataFrame):
         raise TypeError("the arguments are a key, an SCM, a DataFrame and the intervention")
-    for name in do:
+    do = {str(name): value for name, value in do.items()}
+    for name, value in do.items():
+        if isinstance(value, pd.Series) and not value.index.equals(frame.index):
+            raise ValueError(
+                f"the Series for {name!r} has another index than the frame. Reindex it, or give "
+                "an array to go by position"
+            )
         check_choice("a variable in do", name, model.variables)
     columns = by_name(frame.reset_index(drop=True), do=do)
     if frame.empty or not do:
@@ -132,6 +138,9 @@ def counterfactual(
                 f"such as {cells.plain(columns[name][gaps].iloc[0])!r} ({gaps.sum():,} in all)"
             )
     forced = {name: _forced(model, fields[name], value, len(frame)) for name, value in do.items()}
+    if isinstance(model, Proxy):
+        for caveat in caveats.without_overlap(model._findings, do):
+            warnings.warn(f"{caveat}.", stacklevel=2)
     replay = Replay(model, fields, tuple(do))
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     uniform = rng.uniform(1e-6, 1 - 1e-6, (len(frame), replay.noise_size))

@@ -12,7 +12,7 @@ from scipy import stats
 
 from cfjax.nn import Training
 from cfjax.nn.training import Params, train
-from cfjax.proxies import adversarial, diagnostics
+from cfjax.proxies import adversarial, diagnostics, overlap
 from cfjax.proxies.design import Design, States
 from cfjax.proxies.diagnostics import Score
 from cfjax.proxies.flow import Examples, Flow, Wiring
@@ -34,12 +34,14 @@ class Findings(NamedTuple):
         flexible: The variables whose mechanisms are networks.
         held_out: For each variable, what `diagnostics.summarise` gives.
         doubts: Where the data contradict the graph or the fit.
+        no_overlap: What `overlap.lacking` gives.
     """
 
     rows: int
     flexible: tuple[str, ...]
     held_out: dict[str, tuple[float, ...]]
     doubts: tuple[str, ...]
+    no_overlap: tuple[str, ...] = ()
 
 
 class _Table(NamedTuple):
@@ -106,7 +108,8 @@ def fit(
         for name in names
     }
     doubts = diagnostics.doubts(design, scored.seen, scores)
-    return fitted, Findings(count, flexible, held_out, tuple(doubts))
+    no_overlap = overlap.lacking(design, scored.states)
+    return fitted, Findings(count, flexible, held_out, tuple(doubts), no_overlap)
 
 
 def refit(key: jax.Array, design: Design, numbers: Numbers, findings: Findings) -> Mechanisms:

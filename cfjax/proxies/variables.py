@@ -128,6 +128,8 @@ class Variable:
         numbers, scale = states.astype(float) * self.spread + self.centre, self.field.scale
         if isinstance(scale, Grid):
             return np.array(scale.values)[scale.nearest(numbers)]
+        if scale is not None and self.field.form in ("date", "duration"):
+            return scale.round(numbers)
         return numbers.round() if self.whole else numbers
 
     def read(self, value: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import networkx as nx
 import numpy as np
+import pandas as pd
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, Uniform
 
@@ -19,6 +20,7 @@ from cfjax.scm import domains as domain_levels
 from cfjax.scm.domains import Domain
 from cfjax.scm.equations import Definition, read
 from cfjax.scm.graph import Graph
+from cfjax.tables import cells
 
 if TYPE_CHECKING:
     from cfjax.scm.binding import Bound
@@ -196,8 +198,12 @@ class SCM:
 
 
 def as_constant(value: object) -> np.ndarray:
-    """Numbers or labels, as an array."""
+    """Numbers or labels, as an array. Dates and durations are seconds."""
     array = np.asarray(value)
+    if array.dtype.kind in "OMm":
+        column = pd.Series(array.ravel())
+        if (form := cells.form_of(column)) in ("date", "duration"):
+            array = cells.read_numbers(column, form).reshape(array.shape)
     if array.dtype == object and all(isinstance(item, str) for item in array.flat):
         array = array.astype(str)  # as pandas holds them
     if array.dtype.kind not in "biufU":
