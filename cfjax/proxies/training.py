@@ -24,6 +24,8 @@ _NARROW_TRAINING = dataclasses.replace(TRAINING, learning_rate=0.02, batch_size=
 _LATENT_TRAINING = dataclasses.replace(TRAINING, epochs=20, batch_size=128)
 _TRIAL_SHARES = 0.3, 0.6  # of the epochs, for plain and for flexible mechanisms
 _MOST_SCORED = 20_000  # rows
+_STUCK = 0.05  # nats for each row
+Scores = dict[str, Score]
 
 
 class Findings(NamedTuple):
@@ -85,31 +87,49 @@ def fit(
     # Repeating rows keeps their number, so that the final fit need not compile again.
     most = table.take(np.resize(order[tested:], count))
 
-    def run(rows: _Table, flexible: tuple[str, ...], label: str) -> tuple[Mechanisms, dict]:
+    def run(
+        rows: _Table, flexible: tuple[str, ...], label: str, rival: Scores | None = None
+    ) -> tuple[Mechanisms, Scores]:
+        """A fit that loses to its rival on the training rows may be stuck, and starts again."""
         share = 1.0 if rows is table else _TRIAL_SHARES[bool(flexible)]
-        fitted = _train(key, design, rows, flexible, training, share, label if progress else None)
-        return fitted, diagnostics.score(design, fitted, scored.states, scored.x)
 
-    def trial(flexible: tuple[str, ...], label: str) -> dict[str, Score]:
-        return jax.tree.map(lambda v: v[:tested], run(most, flexible, label)[1])
+        def attempt(key: jax.Array) -> tuple[Mechanisms, Scores]:
+            bar = label if progress else None
+            fitted = _train(key, design, rows, flexible, training, share, bar)
+            return fitted, diagnostics.score(design, fitted, scored.states, scored.x)
 
-    rich = trial(names, "Flexible trial")
-    plain = rich if design.method == "adversarial" else trial((), "Plain trial")
+        fitted, scores = attempt(key)
+        trained = np.s_[tested if tested < _MOST_SCORED else 0 :]
+        if rival and any(_gain(scores, rival, d)[trained].mean() < -_STUCK for d in districts):
+            others, theirs = attempt(jax.random.fold_in(key, 1))
+            for district in (d for d in districts if _gain(theirs, scores, d)[trained].mean() > 0):
+                fitted |= {name: others[name] for name in district}
+                scores |= {name: theirs[name] for name in district}
+        return fitted, scores
+
+    districts, by_likelihood = design.districts, design.method != "adversarial"
+    plain = run(most, (), "Plain trial")[1] if by_likelihood else {}
+    rich = run(most, names, "Flexible trial", plain)[1]
     flexible: tuple[str, ...] = ()
-    for district in design.districts:
-        gain = sum(rich[name].log_likelihood - plain[name].log_likelihood for name in district)
-        gain = np.clip(gain, -2, 2)  # a short trial leaves a few rows far out in a thin tail
+    for district in districts:
+        gain = _gain(rich, plain or rich, district)[:tested]
         flexible += tuple(district) * bool(np.mean(gain) >= stats.sem(gain))
-    fitted, scores = run(table, flexible, "Final fit")
+    chosen = {name: (rich if name in flexible else plain)[name] for name in names}
+    fitted, scores = run(table, flexible, "Final fit", chosen if by_likelihood else None)
     held_out = {
         name: diagnostics.summarise(
-            design[name], numbers[name][order[:tested]], (rich if name in flexible else plain)[name]
+            design[name], numbers[name][order[:tested]], Score(*(x[:tested] for x in score))
         )
-        for name in names
+        for name, score in chosen.items()
     }
     doubts = diagnostics.doubts(design, scored.seen, scores)
     no_overlap = overlap.lacking(design, scored.states)
     return fitted, Findings(count, flexible, held_out, tuple(doubts), no_overlap)
+
+
+def _gain(scores: Scores, rival: Scores, district: list[str]) -> np.ndarray:
+    """For each row. It is clipped, since a short trial leaves a few far out in a thin tail."""
+    return np.clip(sum(scores[v].log_likelihood - rival[v].log_likelihood for v in district), -2, 2)
 
 
 def refit(key: jax.Array, design: Design, numbers: Numbers, findings: Findings) -> Mechanisms:
