@@ -4,6 +4,7 @@ The public names are those listed here, and in the `__all__` of the packages lis
 """
 
 from cfjax import datasets, effects, exom, fairness, generators, nn, proxies, scm, tables
+from cfjax._devices import sharded
 from cfjax.exom import fit_proposal
 from cfjax.fairness.auditing import Report, audit
 from cfjax.fairness.estimators import CDA, CFE, CFR, PCF
@@ -41,6 +42,7 @@ __all__ = [
     "proxies",
     "save",
     "scm",
+    "sharded",
     "tables",
 ]
 __version__ = "0.1.0"

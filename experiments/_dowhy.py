@@ -7,7 +7,9 @@ import numpy as np
 import pandas as pd
 
 
-def fit(frame: pd.DataFrame, graph: nx.DiGraph) -> Callable[[pd.DataFrame, str], pd.DataFrame]:
+def fit(
+    frame: pd.DataFrame, graph: nx.DiGraph, quality: str = "BETTER"
+) -> Callable[[pd.DataFrame, str], pd.DataFrame]:
     """A function that moves rows to a group. The mechanisms are chosen as DoWhy's guide advises.
 
     Raises:
@@ -20,7 +22,7 @@ def fit(frame: pd.DataFrame, graph: nx.DiGraph) -> Callable[[pd.DataFrame, str],
     gcm.config.disable_progress_bars()
     gcm.util.general.set_random_seed(0)
     model = gcm.InvertibleStructuralCausalModel(graph)
-    gcm.auto.assign_causal_mechanisms(model, frame, quality=gcm.auto.AssignmentQuality.BETTER)
+    gcm.auto.assign_causal_mechanisms(model, frame, quality=gcm.auto.AssignmentQuality[quality])
     gcm.fit(model, frame)
 
     def move(rows: pd.DataFrame, group: str) -> pd.DataFrame:

@@ -1,12 +1,16 @@
 """Reads absl flags into a frozen dataclass, and starts a binary."""
 
+import contextlib
 import dataclasses
+import io
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, get_args, get_origin
 
+import jax
 from absl import app, flags, logging
 
+import cfjax
 from cfjax._checks import check_choice
 from cfjax.cli import runtime
 from cfjax.nn import DivergenceError
@@ -22,9 +26,37 @@ def flag(
     return dataclasses.field(default=default, metadata=metadata)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Hosts:
+    """The flags that every experiment has."""
+
+    coordinator: str = flag(
+        None, "Joins several processes: the first one's HOST:PORT, or auto on Slurm or TPUs."
+    )
+    processes: int = flag(None, "How many processes join at HOST:PORT.", minimum=1)
+    process: int = flag(None, "Which of them this is, counted from 0.", minimum=0)
+
+    def join(self) -> None:
+        numbers = self.processes, self.process
+        if self.coordinator in (None, "auto"):
+            if numbers != (None, None):
+                raise ValueError("--processes and --process need --coordinator=HOST:PORT")
+            if self.coordinator:
+                jax.distributed.initialize()
+        elif None in numbers or self.process >= self.processes or ":" not in self.coordinator:
+            raise ValueError("give --coordinator=HOST:PORT, --processes=N and a --process under N")
+        else:
+            jax.distributed.initialize(
+                self.coordinator,
+                *numbers,
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=self.coordinator,
+            )
+
+
 def parse(settings: type[Settings], argv: list[str], registry: flags.FlagValues) -> Settings:
     """Defines a flag for each field, and reads them all. A bad one raises `ValueError`."""
-    fields = dataclasses.fields(settings)  # type: ignore[arg-type]
+    fields = (*dataclasses.fields(settings), *dataclasses.fields(_Hosts))  # type: ignore[arg-type]
     for field in fields:
         text, choices = field.metadata["help"], field.metadata["choices"]
         if get_origin(field.type) is tuple:
@@ -43,7 +75,11 @@ def parse(settings: type[Settings], argv: list[str], registry: flags.FlagValues)
         raise ValueError(error) from error
     if unknown:
         check_choice("a flag", unknown[0], (f"--{field.name}" for field in fields))
-    given = (field for field in fields if registry[field.name].present)
+    return _read(settings, registry)
+
+
+def _read(settings: type[Settings], registry: flags.FlagValues) -> Settings:
+    given = (f for f in dataclasses.fields(settings) if registry[f.name].present)  # type: ignore[arg-type]
     return settings(
         **{field.name: _convert(field, str(registry[field.name].value)) for field in given}
     )
@@ -81,7 +117,10 @@ def run(main: Callable[[Settings], None], settings: type[Settings]) -> None:
         if not flags.FLAGS["verbosity"].present:
             logging.set_verbosity(logging.WARNING)
         runtime.configure()
-        main(parsed)
+        _read(_Hosts, flags.FLAGS).join()
+        quiet = contextlib.redirect_stdout(io.StringIO() if jax.process_index() else sys.stdout)
+        with cfjax.sharded(), quiet:
+            main(parsed)
 
     try:
         app.run(start, flags_parser=lambda argv: parse(settings, argv, flags.FLAGS))

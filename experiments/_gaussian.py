@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -19,8 +20,7 @@ class Problem(NamedTuple):
     model: SCM
     event: Event
     worlds: int
-    exact: np.ndarray
-    exact_error: np.ndarray  # SciPy integrates numerically, and this is its standard error
+    reference: Callable[[], np.ndarray]  # SciPy's numerical integrals, and their standard errors
 
 
 def problems(
@@ -76,8 +76,12 @@ def _problem(
             highs.append(high)
     bounds = zip(np.transpose(lows), np.transpose(highs), strict=True)
     (own,) = rng.spawn(1)  # or the next problem would depend on how SciPy draws
-    exact, error = np.transpose([_integrate(own, np.array(rows), *pair) for pair in bounds])
-    return Problem(model, functools.reduce(operator.and_, events), worlds, exact, error)
+
+    @functools.cache
+    def reference() -> np.ndarray:
+        return np.transpose([_integrate(own, np.array(rows), *pair) for pair in bounds])
+
+    return Problem(model, functools.reduce(operator.and_, events), worlds, reference)
 
 
 def _model(edges: np.ndarray, loads: np.ndarray) -> SCM:

@@ -1,11 +1,10 @@
 """What every experiment writes and prints."""
 
-import contextlib
 import dataclasses
 import json
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import pandas as pd
@@ -13,25 +12,11 @@ import pandas as pd
 import cfjax
 
 
-@contextlib.contextmanager
-def folder(out: str) -> Iterator[Path]:
-    """A scratch folder whose files replace those in `out` only if the block succeeds.
+class Summary(NamedTuple):
+    """How to read an experiment's `results.csv`: rows that agree in `by` are repeats."""
 
-    It is made first, so that a folder that cannot be written fails before the work and not after.
-    """
-    target = Path(out).expanduser()
-    if not out or target.is_file():
-        raise ValueError(f"--out must name a folder; got {out!r}")
-    target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=target) as scratch:
-        yield Path(scratch)
-        files = sorted(Path(scratch).iterdir())
-        for file in files:
-            if (target / file.name).is_dir():
-                raise IsADirectoryError(f"{target / file.name} is a folder; nothing was replaced")
-        for file in files:
-            file.replace(target / file.name)
-    print(f"\nWrote {', '.join(file.name for file in files)} to {target}")
+    by: tuple[str, ...]
+    metrics: tuple[str, ...]
 
 
 def write_settings(path: Path, settings: object, models: dict[str, object]) -> None:
@@ -41,6 +26,8 @@ def write_settings(path: Path, settings: object, models: dict[str, object]) -> N
         "models": {name: _describe(model) for name, model in models.items()},
         "versions": {"cfjax": cfjax.__version__, "jax": jax.__version__},
         "device": jax.devices()[0].device_kind,
+        "devices": jax.device_count(),
+        "processes": jax.process_count(),
     }
     (path / "settings.json").write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 

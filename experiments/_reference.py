@@ -11,7 +11,7 @@ from scipy import special, stats
 
 from cfjax.inference import adaptation, importance, strata, tally, verdict
 from cfjax.inference.adaptation import CHUNK, Adapted
-from cfjax.inference.batch import Batch
+from cfjax.inference.batch import WIDTH, Batch
 from cfjax.inference.strata import Stratum
 from cfjax.inference.template import Template, template
 from cfjax.inference.verdict import Answers
@@ -91,9 +91,8 @@ def _sobol(stratum: Stratum, draws: int, batch: Batch) -> Answers:
     """Each replicate has a random shift of the same points, folded so that it is continuous."""
     size, queries = len(stratum.adapted), len(batch.keys)
     count = 2 ** math.ceil(math.log2(max(draws, CHUNK) / _REPLICATES))
-    shifts = np.random.default_rng(jax.random.key_data(batch.keys[0]).tolist()).random(
-        (queries, _REPLICATES, 1, size)
-    )
+    streams = map(np.random.default_rng, jax.random.key_data(batch.keys).tolist()[::WIDTH])
+    shifts = np.vstack([rng.random((WIDTH, _REPLICATES, 1, size)) for rng in streams])[:queries]
     folded = abs(2 * ((_points(size, count) + shifts) % 1) - 1).reshape(queries, -1, CHUNK, size)
     normals, prior = special.ndtri(folded).astype(stratum.space.precision), Adapted(stratum, batch)
     chunks = (prior.at(normals[:, index], index) for index in range(normals.shape[1]))

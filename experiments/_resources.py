@@ -1,13 +1,17 @@
-"""Measures jobs in processes of their own, so that each has its own peak of memory."""
+"""Measures time and memory. Work in a process of its own starts cold, and has its own peak."""
 
 import multiprocessing
 import resource
+import statistics
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import TypeVar
 
-import pandas as pd
-from tqdm.auto import tqdm
+import jax
+
+Result = TypeVar("Result")
 
 
 def peak_mib() -> float:
@@ -16,9 +20,17 @@ def peak_mib() -> float:
     return peak / 2 ** (20 if sys.platform == "darwin" else 10)
 
 
-def each_apart(measure: Callable[..., dict], jobs: Sequence[tuple]) -> pd.DataFrame:
-    """A row for each job, which are run one at a time."""
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        return pd.DataFrame(pool.submit(measure, *job).result() for job in tqdm(jobs))
+def timed(work: Callable[[], Result], repeats: int = 1) -> tuple[Result, dict[str, float]]:
+    """The result, the median seconds of the repeats, and how much longer the first call took."""
+    seconds = []
+    for _ in range(1 + repeats):
+        start, result = time.perf_counter(), jax.block_until_ready(work())
+        seconds.append(time.perf_counter() - start)
+    warm = statistics.median(seconds[1:])
+    return result, {"seconds": warm, "setup_seconds": max(seconds[0] - warm, 0)}
+
+
+def apart(measure: Callable[..., Result], *arguments: object) -> Result:
+    """What `measure` gives in a new process, which has no compilation cache."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, *arguments).result()

@@ -1,67 +1,97 @@
-"""How fast a model is sampled, and how memory grows with the number of draws.
+"""cfjax's speed beside its peers', and how its time and memory grow.
 
 python -m experiments.benchmark
 """
 
 import dataclasses
-import itertools
-import time
-from typing import Literal
+import importlib.util
+from collections.abc import Callable
+from typing import Any
 
-import jax
+import numpy as np
+import pandas as pd
 
 import cfjax
-from experiments import _flags, _output, _resources
+from experiments import _flags, _job, _output, _peers, _resources, _scaling
 from experiments._flags import flag
 
-Method = Literal["rejection", "importance"]
+# Each comparison's function, its arguments and the packages that it needs.
+_COMPARISONS: dict[str, tuple[Callable[..., _peers.Rows], tuple, tuple[str, ...]]] = {
+    "cvae": (_peers.cvae, (), ("torch",)),
+    "rare": (_peers.rare, (), ("pyro",)),
+    "proposal": (_peers.proposal, (), ()),
+    "graph": (_peers.graph, (), ("dowhy",)),
+    "pcf_continuous": (_peers.pcf, ("chain",), ()),
+    "pcf_mixed": (_peers.pcf, ("payroll",), ()),
+}
+_SIZES: dict[str, tuple[float, ...]] = {
+    "rows": (10**4, 10**5, 10**6),
+    "columns": (10, 30),
+    "variables": (4, 20, 100),
+    "worlds": (1, 3, 10),
+    "queries": (10, 1000, 100_000),
+    "draws": (10**6, 10**8),
+    "cold_start": (2.0, 4.0),
+}
+_PARTS = (*_COMPARISONS, *_SIZES)
+SUMMARY = _output.Summary(("part", "size", "way"), ("seconds", "setup_seconds"))
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """The flags."""
 
-    scm: tuple[str, ...] = flag(("simpson_nlin",), "The models.", cfjax.scm.BENCHMARKS)
-    method: tuple[Method, ...] = flag(
-        ("rejection",), "The estimators.", ["rejection", "importance"]
-    )
-    draws: tuple[int, ...] = flag((10**6, 10**8), "The numbers of draws.", minimum=2)
+    part: tuple[str, ...] = flag(_PARTS, "What to measure.", _PARTS)
+    size: tuple[int, ...] = flag(None, "In place of each growing part's own sizes.", minimum=1)
     out: str = flag("results/benchmark", "The folder to write to.")
 
 
-def _measure(name: str, method: Method, draws: int) -> dict[str, object]:
-    """Times the chance that the last variable is above its median, which runs all its causes."""
-    model, key = cfjax.scm.benchmark(name), jax.random.key(0)
-    last = model.variables[-1]
-    event = cfjax.Var(last) >= jax.numpy.median(model.sample(key, 1000)[last])
+def _measure(part: str, size: float | None) -> pd.DataFrame:
+    if size is None:
+        function, arguments, _ = _COMPARISONS[part]
+        table = pd.DataFrame(function(*arguments))
+        return table.assign(ratio=table["seconds"] / table["seconds"][0])
+    work = getattr(_scaling, part)(size)
+    result, cost = _resources.timed(work)
+    record: dict[str, Any] = {"way": "cfjax", "size": size, **cost}
+    if part != "cold_start":
+        record["peak_mib"] = _resources.peak_mib()
+    if isinstance(result, cfjax.Estimate):
+        error = np.median(result.stderr / result.value)
+        record |= {"reliable": np.mean(result.reliable), "relative_stderr": error}
+        record["value"] = np.median(result.value)
+    return pd.DataFrame([record])
 
-    def seconds(draws: int) -> tuple[float, cfjax.Estimate]:
-        start = time.perf_counter()
-        estimate = cfjax.probability(key, model, event, num_samples=draws, method=method)
-        return time.perf_counter() - start, estimate
 
-    (compiling, _), (running, estimate) = seconds(2), seconds(draws)
-    return {
-        "scm": name,
-        "method": method,
-        "draws": draws,
-        "compile_seconds": compiling,
-        "seconds": running,
-        "million_per_second": draws / running / 1e6,
-        "peak_mib": _resources.peak_mib(),
-        "value": estimate.value,
-        "stderr": estimate.stderr,
-    }
+def _step(part: str, size: float | None) -> pd.DataFrame:
+    table = _resources.apart(_measure, part, size)
+    table.insert(0, "part", part)
+    return table
 
 
 def main(run: Settings) -> None:
-    """Writes `results.csv` and `settings.json`. Each row has its own process, and so peak."""
-    jobs = list(itertools.product(run.scm, run.method, run.draws))
-    with _output.folder(run.out) as folder:
-        results = _resources.each_apart(_measure, jobs)
-        print(f"\n{results.to_string(index=False, float_format='{:.4g}'.format)}")
-        results.to_csv(folder / "results.csv", index=False)
-        _output.write_settings(folder, run, {})
+    """Writes `results.csv` and `settings.json`. Each comparison or size starts cold."""
+    needed = (name for part in run.part if part in _COMPARISONS for name in _COMPARISONS[part][2])
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        raise ValueError(
+            f"these parts need {', '.join(missing)}: install the extra 'peers', or choose a --part"
+        )
+    cases = [
+        (p, size) for p in run.part for size in (run.size or _SIZES[p] if p in _SIZES else [None])
+    ]
+    with _job.start(run, run.out) as job:
+        results = job.table(_step, cases)
+        for part, table in results.groupby("part", sort=False):
+            shown = table.drop(columns="part").dropna(axis=1, how="all")
+            print(
+                f"\n{part}\n{shown.to_string(index=False, float_format='{:.4g}'.format, na_rep='')}"
+            )
+        print(
+            "\nseconds: once compiled. setup_seconds: what the first call takes besides, and any "
+            "training of a proposal. ratio: seconds over the first row's."
+        )
+        results.to_csv(job.folder / "results.csv", index=False)
+        _output.write_settings(job.folder, run, {})
 
 
 if __name__ == "__main__":

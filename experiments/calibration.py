@@ -4,22 +4,24 @@ python -m experiments.calibration
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 from scipy import stats
-from tqdm import tqdm
 
 import cfjax
-from experiments import _flags, _gaussian, _output, _plots
+from experiments import _flags, _gaussian, _job, _output, _plots
 from experiments._flags import flag
 
 _TAILS = 10.0 ** -np.arange(3, 13, 3)
 _VAGUE = 1e-3  # a reference with a larger relative error cannot grade an estimate
+SUMMARY = _output.Summary(("study",), ("covered", "reliable"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,39 +45,48 @@ def _tails(noises: int) -> _gaussian.Problem:
     inputs |= {"x": ["ux"], "y": ["x", f"s{noises - 1}"]}
     model = cfjax.SCM(noise, {name: (x, lambda *terms: sum(terms)) for name, x in inputs.items()})
     y, t = cfjax.Var("y"), stats.norm.isf(_TAILS) * noises**0.5
-    return _gaussian.Problem(model, (y.do(x=1) > t + 1) & (y.do(x=0) > t), 2, _TAILS, 0 * _TAILS)
+    event = (y.do(x=1) > t + 1) & (y.do(x=0) > t)
+    return _gaussian.Problem(model, event, 2, lambda: np.array([_TAILS, 0 * _TAILS]))
 
 
-def _problems(run: Settings) -> Iterator[tuple[int, str, _gaussian.Problem, dict]]:
-    """Each with its model's index, and the options to ask it with."""
-    tails = run.noises if run.method == "auto" else ()
-    for index, noises in enumerate(tails):
-        yield index, "tail", _tails(noises), {}
+def _problems(run: Settings) -> Iterator[tuple[str, list[_gaussian.Problem]]]:
+    """For each model, its study and its problems."""
+    for noises in run.noises if run.method == "auto" else ():
+        yield "tail", [_tails(noises)]
     rng = np.random.default_rng(run.seed)
-    for index in tqdm(range(len(tails), len(tails) + run.models), "models"):
+    for _ in range(run.models):
         size, worlds = int(rng.integers(3, 7)), int(rng.integers(2, 5))
-        problems = _gaussian.problems(rng, run.queries, size, worlds, run.shapes)
-        options: dict = {"num_samples": run.draws, "method": run.method}
+        yield "random", _gaussian.problems(rng, run.queries, size, worlds, run.shapes)
+
+
+def _ask(key: jax.Array, problem: _gaussian.Problem, **options: Any) -> pd.DataFrame:  # noqa: ANN401
+    estimate = cfjax.probability(key, problem.model, problem.event, **options)
+    (exact, error), (low, high) = problem.reference(), estimate.interval
+    noises = sum(not law.is_discrete for law in problem.model.noise.values())
+    columns = {"noises": noises, "worlds": problem.worlds, "exact": exact, "exact_error": error}
+    for field in ("value", "stderr", "ess", "hit_rate", "method", "reliable", "reason"):
+        columns[field] = getattr(estimate, field)
+    return pd.DataFrame(columns | {"covered": (low <= exact) & (exact <= high)})
+
+
+def _solve(run: Settings, job: _job.Job) -> pd.DataFrame:
+    models = list(_problems(run))
+
+    def step(index: int) -> pd.DataFrame:
+        (study, problems), options = models[index], {}
+        if study == "random":
+            options = {"num_samples": run.draws, "method": run.method}
         if run.method == "learned":
             key = jax.random.fold_in(jax.random.key(run.seed + 1), index)
-            options["proposal"] = cfjax.fit_proposal(key, problems[0].model, worlds=worlds)
-        yield from ((index, "random", problem, options) for problem in problems)
+            model, worlds = problems[0].model, problems[0].worlds
+            options["proposal"] = cfjax.fit_proposal(key, model, worlds=worlds)
+        places = itertools.count(sum(len(earlier) for _, earlier in models[:index]))
+        keys = (jax.random.fold_in(jax.random.key(run.seed), place) for place in places)
+        table = pd.concat(_ask(next(keys), problem, **options) for problem in problems)
+        return table.assign(study=study, model=index)[["study", "model", *table]]
 
-
-def _solve(run: Settings) -> pd.DataFrame:
-    frames = []
-    for place, (index, study, problem, options) in enumerate(_problems(run)):
-        key = jax.random.fold_in(jax.random.key(run.seed), place)
-        estimate = cfjax.probability(key, problem.model, problem.event, **options)
-        noises = sum(not law.is_discrete for law in problem.model.noise.values())
-        columns = {"study": study, "model": index, "noises": noises, "worlds": problem.worlds}
-        columns |= {"exact": problem.exact, "exact_error": problem.exact_error}
-        for field in ("value", "stderr", "ess", "hit_rate", "method", "reliable", "reason"):
-            columns[field] = getattr(estimate, field)
-        low, high = estimate.interval
-        columns["covered"] = (low <= problem.exact) & (problem.exact <= high)
-        frames.append(pd.DataFrame(columns))
-    results = pd.concat(frames, ignore_index=True).eval("error = value / exact - 1")
+    results = job.table(step, ((index,) for index in range(len(models))))
+    results = results.eval("error = value / exact - 1")
     return results.assign(vague_reference=results["exact_error"] > _VAGUE * results["exact"])
 
 
@@ -115,12 +126,12 @@ def _plot(path: Path, results: pd.DataFrame) -> None:
 
 def main(run: Settings) -> None:
     """Writes `results.csv`, `errors.png` and `settings.json`."""
-    with _output.folder(run.out) as folder:
-        results = _solve(run)
+    with _job.start(run, run.out) as job:
+        results = _solve(run, job)
         print(f"\n{_report(results)}")
-        results.to_csv(folder / "results.csv", index=False)
-        _plot(folder / "errors.png", results[~results["vague_reference"]])
-        _output.write_settings(folder, run, {})
+        results.to_csv(job.folder / "results.csv", index=False)
+        _plot(job.folder / "errors.png", results[~results["vague_reference"]])
+        _output.write_settings(job.folder, run, {})
 
 
 if __name__ == "__main__":

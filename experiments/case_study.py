@@ -12,13 +12,13 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import train_test_split
-from tqdm.auto import tqdm
 
 import cfjax
-from experiments import _flags, _kusner, _output
+from experiments import _flags, _job, _kusner, _output
 from experiments._flags import flag
 
 _GRADED_ROWS = 3_000
+SUMMARY = _output.Summary(("method",), ("error", "te"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,17 +96,26 @@ def _moved(
 
 def main(run: Settings) -> None:
     """Writes `results.csv` and the first split's `audit.html`, and prints the means."""
-    with _output.folder(run.out or f"results/case_study/{run.table}") as out:
-        records = []
-        for seed in tqdm(range(run.seeds), unit="split"):
+    with _job.start(run, run.out or f"results/case_study/{run.table}") as job:
+
+        def split(seed: int) -> _job.Tables:
             (model, test, y_test, generator), *scores = _trial(run.table, seed)
-            records += [(seed, *score) for score in scores]
+            records = [(seed, *score) for score in scores]
+            tables = {"results": pd.DataFrame(records, columns=["seed", "method", "error", "te"])}
             if seed == 0:
                 report = cfjax.audit(model, test, y_test, generator=generator)
-                report.to_html(out / "audit.html")
-        results = pd.DataFrame(records, columns=["seed", "method", "error", "te"])
-        results.to_csv(out / "results.csv", index=False)
-        _output.write_settings(out, run, {})
+                report.to_html(page)
+                tables["audit"] = pd.DataFrame(
+                    [(str(report), page.read_bytes())], columns=["text", "html"]
+                )
+            return tables
+
+        page = job.folder / "audit.html"
+        tables = job.tables(split, ((seed,) for seed in range(run.seeds)))
+        results, (report, html) = tables["results"], tables["audit"].iloc[0]
+        page.write_bytes(html)
+        results.to_csv(job.folder / "results.csv", index=False)
+        _output.write_settings(job.folder, run, {})
         print(report, _output.summary(results, ["method"], ["error", "te"]), sep="\n\n")
         print("te is graded by a triangular flow in a plausible order, which no method used.")
         if run.table == "law":

@@ -4,6 +4,7 @@ python -m experiments.estimation_error
 """
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import get_args
 
@@ -12,9 +13,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from cfjax.datasets.published import Dataset
-from cfjax.datasets.semisynthetic import make_truth
+from cfjax.datasets.semisynthetic import Truth, make_truth
 from cfjax.fairness.estimation_error import PANELS, estimation_error
-from experiments import _flags, _output, _plots
+from experiments import _flags, _job, _output, _plots
 from experiments._flags import flag
 
 _TITLES = {
@@ -23,6 +24,9 @@ _TITLES = {
     "c": "(c) Estimating both",
     "d": "(d) CDA by share of rows added",
 }
+SUMMARY = _output.Summary(
+    ("dataset", "generator", "share", "method"), ("error", "te", "te0", "te1")
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,24 +69,29 @@ def _plot(path: Path, results: pd.DataFrame, dataset: str, task: str) -> None:
 def main(settings: Settings) -> None:
     """Writes `results.csv`, a plot for each dataset and `settings.json`."""
     simulation_key, study_key = jax.random.split(jax.random.key(settings.simulation_seed))
-    frames = []
-    models: dict[str, object] = {}
-    with _output.folder(settings.out) as folder:
-        for dataset in settings.dataset:
-            truth = make_truth(simulation_key, dataset, progress=f"fitting the true {dataset}")
-            models[dataset] = estimator = truth.model.rows
-            frame = estimation_error(
-                study_key, truth, estimator, seeds=settings.seeds, progress=True
-            )
-            frame.insert(0, "dataset", dataset)
-            frames.append(frame)
-            _plot(folder / f"{dataset}.png", frame, dataset, truth.simulation.task)
-        results = pd.concat(frames)
+
+    @functools.cache
+    def truth(dataset: Dataset) -> Truth:
+        return make_truth(simulation_key, dataset, progress=f"fitting the true {dataset}")
+
+    def study(dataset: Dataset) -> pd.DataFrame:
+        estimator = truth(dataset).model.rows
+        frame = estimation_error(
+            study_key, truth(dataset), estimator, seeds=settings.seeds, progress=True
+        )
+        frame.insert(0, "dataset", dataset)
+        return frame
+
+    with _job.start(settings, settings.out) as job:
+        results = job.table(study, ((name,) for name in settings.dataset), together=True)
+        for dataset, frame in results.groupby("dataset"):
+            _plot(job.folder / f"{dataset}.png", frame, dataset, truth(dataset).simulation.task)
+        models: dict[str, object] = {name: truth(name).model.rows for name in settings.dataset}
         shown = results[(results["share"] == 1) | results["generator"].isin(PANELS["d"])]
         by = ["dataset", "generator", "method", "share"]
-        print(f"\n{_output.summary(shown, by, ['error', 'te', 'te0', 'te1'])}")
-        results.to_csv(folder / "results.csv", index=False)
-        _output.write_settings(folder, settings, models)
+        print(f"\n{_output.summary(shown, by, SUMMARY.metrics)}")
+        results.to_csv(job.folder / "results.csv", index=False)
+        _output.write_settings(job.folder, settings, models)
 
 
 if __name__ == "__main__":

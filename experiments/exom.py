@@ -4,6 +4,7 @@ python -m experiments.exom --scm=simpson_nlin --worlds=3 --method=exom_maf,cfjax
 """
 
 import dataclasses
+import functools
 import itertools
 import time
 from collections.abc import Iterator
@@ -19,12 +20,15 @@ from cfjax.exom.conditioner import Reduction
 from cfjax.exom.masks import Mask
 from cfjax.inference.estimate import Z95
 from cfjax.scm import Box
-from experiments import _exom_plots, _flags, _output, _proposals, _reference
+from experiments import _exom_plots, _flags, _job, _output, _proposals, _reference
 from experiments._flags import flag
 from experiments._proposals import FAILURE, TOLERANCE, Run
 from experiments._reference import Estimates
 
 _WRONG = 4  # standard errors
+SUMMARY = _output.Summary(
+    ("scm", "worlds", "mask", "reduction", "method"), ("esp", "fr", "ess", "ratio", "coverage")
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,30 +121,33 @@ def _show(table: pd.DataFrame) -> str:
 
 def main(settings: Settings) -> None:
     """Writes `results.csv`, the tables behind it, the plots and `settings.json`."""
-    rows, references, events, curves = [], [], [], []
-    with _output.folder(settings.out) as folder:
-        for scm, worlds in itertools.product(settings.scm, settings.worlds):
-            boxes, reference, quality = _prepare(settings, scm, worlds)
-            references.append({"scm": scm, "worlds": worlds} | quality)
-            for run in _runs(settings, scm, worlds):
-                found, cost, history = _measure(settings, run, boxes)
-                name = run._asdict()
-                events.append(pd.DataFrame(name | found._asdict() | reference))
-                curves += [name | point for point in history]
-                first = {field: name[field] for field in Run._fields[:4]}
-                rows.append(first | grade(events[-1]) | cost | name)
-                print(_show(pd.DataFrame(rows[-1:])), flush=True)  # in case the job is killed
-        tables = {"results": pd.DataFrame(rows), "reference": pd.DataFrame(references)}
+    prepare = functools.cache(functools.partial(_prepare, settings))
+
+    def step(run: Run) -> _job.Tables:
+        boxes, reference, quality = prepare(run.scm, run.worlds)
+        (found, cost, history), name = _measure(settings, run, boxes), run._asdict()
+        events = pd.DataFrame(name | found._asdict() | reference).rename_axis("event")
+        first = {field: name[field] for field in Run._fields[:4]}
+        tables = {
+            "results": pd.DataFrame([first | grade(events) | cost | name]),
+            "reference": pd.DataFrame([{"scm": run.scm, "worlds": run.worlds} | quality]),
+            "events": events.reset_index(),
+        }
+        print(_show(tables["results"]), flush=True)
+        return tables | ({"convergence": pd.DataFrame(history).assign(**name)} if history else {})
+
+    with _job.start(settings, settings.out) as job:
+        cases = itertools.product(settings.scm, settings.worlds)
+        tables = job.tables(step, ((run,) for case in cases for run in _runs(settings, *case)))
+        tables["reference"] = tables["reference"].drop_duplicates(["scm", "worlds"])
         print(f"\nThe references, checked by rejection sampling:\n{_show(tables['reference'])}")
         print(f"\nThe results, over {settings.events} events:\n{_show(tables['results'])}")
-        tables["events"] = pd.concat(events).rename_axis("event").reset_index()
-        tables["convergence"] = pd.DataFrame(
-            curves, columns=[*Run._fields, "steps", "ll", "esp", "fr"]
-        )
+        curves = tables.get("convergence", pd.DataFrame())
+        tables["convergence"] = curves.reindex(columns=[*Run._fields, "steps", "ll", "esp", "fr"])
         for stem, table in tables.items():
-            table.to_csv(folder / f"{stem}.csv", index=False)
-        _exom_plots.draw(folder, tables["results"], tables["events"], tables["convergence"])
-        _output.write_settings(folder, settings, {})
+            table.to_csv(job.folder / f"{stem}.csv", index=False)
+        _exom_plots.draw(job.folder, tables["results"], tables["events"], tables["convergence"])
+        _output.write_settings(job.folder, settings, {})
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ python -m experiments.generators
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -20,12 +21,13 @@ from tqdm.auto import tqdm
 
 import cfjax
 from cfjax.generators.tabular.stages import METHODS
-from experiments import _dowhy, _flags, _output, _plots, _table_models, _tables
+from experiments import _dowhy, _flags, _job, _output, _plots, _table_models, _tables
 from experiments._flags import flag
 
 _BASELINES = ("shift", "quantile", "gaussian")
 _ON_GRAPHS = ("true_order", "true_graph", "true_scm", "dowhy")
 _TEST_ROWS = 4_000
+SUMMARY = _output.Summary(("table", "model", "generator"), ("te", "left", "rmse_ratio"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,21 +144,21 @@ def main(run: Settings) -> None:
     """Writes `results.csv` and `generators.png`, and prints the means."""
     if "dowhy" in run.generator and not importlib.util.find_spec("dowhy"):
         raise ValueError("--generator=dowhy needs the extra: pip install 'cfjax[peers]'")
-    with _output.folder(run.out) as out:
-        trials = [(name, seed) for name in run.table for seed in range(run.seeds)]
-        results = pd.DataFrame(
-            {"half": "later" if name in _tables.LATER else "earlier", "table": name, "seed": seed}
-            | record
-            for name, seed in tqdm(trials, unit="table")
-            for record in _trial(run, name, seed)
-        )
+    with _job.start(run, run.out) as job:
+
+        def trial(name: str, seed: int) -> pd.DataFrame:
+            half = "later" if name in _tables.LATER else "earlier"
+            names = {"half": half, "table": name, "seed": seed}
+            return pd.DataFrame(names | record for record in _trial(run, name, seed))
+
+        results = job.table(trial, itertools.product(run.table, range(run.seeds)))
         keys = ["table", "seed", "model"]
         for reference, metric, ratio in (("none", "te", "left"), ("oracle", "rmse", "rmse_ratio")):
             base = results[results["generator"] == reference].set_index(keys)[metric]
             results[ratio] = results[metric] / results.join(base.rename("base"), on=keys)["base"]
-        results.to_csv(out / "results.csv", index=False)
-        _output.write_settings(out, run, {})
-        _plot(results).savefig(out / "generators.png")
+        results.to_csv(job.folder / "results.csv", index=False)
+        _output.write_settings(job.folder, run, {})
+        _plot(results).savefig(job.folder / "generators.png")
         shown = results[results["generator"] != "oracle"]
         print(
             _output.summary(

@@ -19,11 +19,12 @@ from cfjax.generators.ild_flow import Mixing
 from cfjax.generators.mechanisms import Variant
 from cfjax.nn import DivergenceError, Training
 from cfjax.tables import Layout
-from experiments import _flags, _output, _plots
+from experiments import _flags, _job, _output, _plots
 from experiments._flags import flag
 
 _HELD_OUT = 1000  # rows of each group for validation, and as many for the test
 _PAPER = Training(epochs=500, batch_size=500, learning_rate=1e-3, momentum=0.5, decay=False)
+SUMMARY = _output.Summary(("model", "sparsity", "variant"), ("error",))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,22 +128,21 @@ def main(settings: Settings) -> None:
         for sparsity in (run.size,) if variant == "dense" else run.sparsity:
             models[variant, sparsity] = _generator(run, variant, sparsity)
     data_keys, fit_keys = (jax.random.split(jax.random.key(i), run.seeds) for i in (0, 1))
-    with _output.folder(run.out) as folder:
+    with _job.start(run, run.out) as job:
         data = _simulate(run, data_keys)
-        results = pd.DataFrame(
-            [
-                (run.model, name, sparsity, seed, error)
-                for (name, sparsity), model in models.items()
-                for seed, error in enumerate(_errors(fit_keys, model, data, f"{name} {sparsity}"))
-            ],
-            columns=["model", "variant", "sparsity", "seed", "error"],
-        )
+
+        def score(variant: str, sparsity: int) -> pd.DataFrame:
+            errors = _errors(fit_keys, models[variant, sparsity], data, f"{variant} {sparsity}")
+            names = {"model": run.model, "variant": variant, "sparsity": sparsity}
+            return pd.DataFrame(names | {"seed": range(run.seeds), "error": errors})
+
+        results = job.table(score, models, together=True)
         print(f"\n{_output.summary(results, ['variant', 'sparsity'], ['error'])}")
         medians = results.groupby(["variant", "sparsity"], sort=False)["error"].median()
         print(f"\nMedians, since a few bad fits decide the means:\n{medians.round(4).to_string()}")
-        results.to_csv(folder / "results.csv", index=False)
-        _plot(folder / "error_vs_sparsity.png", results, run)
-        _output.write_settings(folder, run, {f"{n} {k}": m for (n, k), m in models.items()})
+        results.to_csv(job.folder / "results.csv", index=False)
+        _plot(job.folder / "error_vs_sparsity.png", results, run)
+        _output.write_settings(job.folder, run, {f"{n} {k}": m for (n, k), m in models.items()})
 
 
 if __name__ == "__main__":

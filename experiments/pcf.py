@@ -15,10 +15,10 @@ from cfjax import datasets, fairness, generators
 from cfjax._checks import check_choice, check_share
 from cfjax.datasets.published import PAPER_GENERATORS, Protocol
 from cfjax.datasets.semisynthetic import default_amplification
-from cfjax.fairness.comparison import METHODS, Compare
+from cfjax.fairness.comparison import BASELINES, METHODS, Compare
 from cfjax.fairness.predictors import Predict
 from cfjax.generators.registry import GENERATORS
-from experiments import _flags, _output, _plots
+from experiments import _flags, _job, _output, _plots
 from experiments._flags import flag
 
 # Each dataset's task, and a toy dataset's form.
@@ -31,7 +31,7 @@ _DATASETS: dict[str, tuple[Any, Any]] = {
     "toy_cubic_binary": ("classification", "cubic"),
 }
 _PREDICTORS = {"regression": ("ridge", "linear", "mlp"), "classification": ("logistic", "mlp")}
-_METRICS = ["error", "te", "te0", "te1"]
+SUMMARY = _output.Summary(("dataset", "method", "generator"), ("error", "te", "te0", "te1"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,29 +161,36 @@ def main(settings: Settings) -> None:
     """Writes `results.csv`, `sweeps.csv`, `error_vs_te.png` and `settings.json`."""
     run = resolve(settings)
     simulation_key, benchmark_key = jax.random.split(jax.random.key(run.simulation_seed))
-    with _output.folder(run.out) as folder:
+    with _job.start(run, run.out) as job:
         simulation, predictor = _simulate(simulation_key, run), _predictor(run)
         sources = {name: _generator(name, run, simulation) for name in run.generator}
-        sweeps = fairness.benchmark(
-            benchmark_key,
-            simulation,
-            sources,
-            methods=run.method,
-            predictor=predictor,
-            seeds=run.seeds,
-            strengths=sorted({*run.strengths, 1.0}),
-            shares=sorted({*run.shares, 1.0}),
-            compare=run.compare,  # type: ignore[arg-type]
-            progress=True,
-        )
+        baselines = tuple(method for method in run.method if method in BASELINES)
+        others = tuple(method for method in run.method if method not in BASELINES)
+
+        def score(generators: tuple[str, ...], methods: tuple[str, ...]) -> pd.DataFrame:
+            return fairness.benchmark(
+                benchmark_key,
+                simulation,
+                {name: sources[name] for name in generators},
+                methods=methods,
+                predictor=predictor,
+                seeds=run.seeds,
+                strengths=sorted({*run.strengths, 1.0}),
+                shares=sorted({*run.shares, 1.0}),
+                compare=run.compare,  # type: ignore[arg-type]
+                progress=True,
+            )
+
+        steps = [((), baselines), *(((name,), others) for name in run.generator)]
+        sweeps = job.table(score, [step for step in steps if step[1]], together=True)
         sweeps.insert(0, "dataset", run.dataset)
         results = sweeps.query("share == 1 and strength == 1").drop(columns=["share", "strength"])
-        print(f"\n{_output.summary(results, ['generator', 'method'], _METRICS)}")
+        print(f"\n{_output.summary(results, ['generator', 'method'], SUMMARY.metrics)}")
         print("The seeds split one simulated table; --simulation_seed draws another.")
-        results.to_csv(folder / "results.csv", index=False)
-        sweeps.to_csv(folder / "sweeps.csv", index=False)
-        _plot(folder / "error_vs_te.png", results, run)
-        _output.write_settings(folder, run, sources | {"predictor": predictor})
+        results.to_csv(job.folder / "results.csv", index=False)
+        sweeps.to_csv(job.folder / "sweeps.csv", index=False)
+        _plot(job.folder / "error_vs_te.png", results, run)
+        _output.write_settings(job.folder, run, sources | {"predictor": predictor})
 
 
 if __name__ == "__main__":

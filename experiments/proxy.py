@@ -4,6 +4,7 @@ python -m experiments.proxy
 """
 
 import dataclasses
+import functools
 import itertools
 import time
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ import cfjax
 from cfjax import exom
 from cfjax.exom.processes import Process
 from cfjax.scm import SCM, Box
-from experiments import _flags, _output, _proposals, _proxies, _reference
+from experiments import _flags, _job, _output, _proposals, _proxies, _reference
 from experiments._flags import flag
 from experiments._proposals import TOLERANCE, Run
 from experiments._proxies import EFFECTS
@@ -31,6 +32,7 @@ _PAPER = {
     ("exom_nice", "original"): (0.00, 0.02, 0.01, 0.01, 0.01, 0.01, 0.01),
     ("exom_nice", "proxy"): (0.01, 0.40, 0.61, 0.01, 0.01, 0.01, 0.01),
 }
+SUMMARY = _output.Summary(("query", "model", "method"), ("measured", "true_error"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,12 +58,20 @@ class Settings:
     out: str = flag("results/proxy", "The folder to write to.")
 
 
-def _models(settings: Settings, name: str) -> Iterator[tuple[dict, SCM]]:
-    original = cfjax.scm.benchmark(name)
-    yield {"model": "original", "proxy": 0}, original
-    for seed in range(settings.proxies):
-        proxy = _proxies.fit(seed, original, settings.rows, settings.training)
-        yield {"model": "proxy", "proxy": seed}, proxy
+@functools.cache
+def _model(settings: Settings, name: str, proxy: int | None) -> SCM:
+    """The original model, or its proxy of that number."""
+    if proxy is None:
+        return cfjax.scm.benchmark(name)
+    return _proxies.fit(proxy, _model(settings, name, None), settings.rows, settings.training)
+
+
+@functools.cache
+def _events(worlds: int, count: int) -> tuple[Box, np.ndarray]:
+    """Events and their true probabilities. They come from the original model, as in the paper."""
+    model, process = cfjax.scm.benchmark(_DENSITY_MODEL), exom.Bernoulli(worlds)
+    boxes = jax.device_get(exom.sample_boxes(jax.random.key(0), model, process, count, TOLERANCE))
+    return boxes, _reference.reference(jax.random.key(2), _DENSITY_MODEL, boxes, 2**14)[0]
 
 
 def _train(settings: Settings, run: Run, model: SCM, process: Process) -> exom.Proposal:
@@ -69,55 +79,39 @@ def _train(settings: Settings, run: Run, model: SCM, process: Process) -> exom.P
     return _proposals.train(key, run, model, process, settings.steps, minutes=10)
 
 
-def _densities(settings: Settings) -> Iterator[dict]:
-    """The events come from the original model, as in the paper."""
-    models, key = list(_models(settings, _DENSITY_MODEL)), jax.random.key(0)
-    for worlds in settings.worlds:
-        process = exom.Bernoulli(worlds)
-        boxes = exom.sample_boxes(key, models[0][1], process, settings.events, TOLERANCE)
-        boxes = jax.device_get(boxes)
-        truth = _reference.reference(jax.random.key(2), _DENSITY_MODEL, boxes, 2**14)[0]
-        runs = itertools.product(models, settings.method, range(settings.seeds))
-        for (name, model), method, seed in runs:
-            run = Run(_DENSITY_MODEL, worlds, method, seed, "mb1", "attn")
-            draw_key = jax.random.fold_in(jax.random.key(3), seed)
-            if method == "rs":
-                found = _reference.rejection(draw_key, model, boxes, settings.draws)
-            else:
-                proposal = _train(settings, run, model, process)
-                found = _proposals.answer(draw_key, run, model, proposal, boxes, settings.draws)[0]
-            yield name | {
-                "method": method,
-                "seed": seed,
-                "query": f"K={worlds}",
-                "measured": np.mean(~(found.hit_rate > 0)),
-                "true_error": np.nanmedian(abs(found.value[truth > 0] / truth[truth > 0] - 1)),
-            }
+def _densities(settings: Settings, run: Run, model: SCM) -> Iterator[dict]:
+    boxes, truth = _events(run.worlds, settings.events)
+    key = jax.random.fold_in(jax.random.key(3), run.seed)
+    if run.method == "rs":
+        found = _reference.rejection(key, model, boxes, settings.draws)
+    else:
+        proposal = _train(settings, run, model, exom.Bernoulli(run.worlds))
+        found = _proposals.answer(key, run, model, proposal, boxes, settings.draws)[0]
+    yield {
+        "query": f"K={run.worlds}",
+        "measured": np.mean(~(found.hit_rate > 0)),
+        "true_error": np.nanmedian(abs(found.value[truth > 0] / truth[truth > 0] - 1)),
+    }
 
 
-def _effects(settings: Settings) -> Iterator[dict]:
-    original, key = cfjax.scm.benchmark(_EFFECT_MODEL), jax.random.key(4)
-    for name, model in _models(settings, _EFFECT_MODEL):
-        for method, seed in itertools.product(settings.method, range(settings.seeds)):
-            run, proposal = Run(_EFFECT_MODEL, 3, method, seed, "mb1", "attn"), None
-            for effect in settings.effect:
-                terms, exact = _proxies.terms(model, effect), _proxies.terms(original, effect)
-                own = truth = _reference.reference(key, _EFFECT_MODEL, exact, 0)[0]
-                if model is not original:
-                    own = _reference.rejection(key, model, terms, _OWN_DRAWS).value
-                if method != "rs" and not (method == "cfjax" and proposal):  # ours serves them all
-                    proposal = _train(settings, run, model, exom.Effect(effect))  # type: ignore[arg-type]
-                estimates = _proxies.combine(effect, _terms(settings, run, model, proposal, terms))
-                kept = estimates[abs(estimates) <= 1]
-                errors = [abs(kept - _proxies.combine(effect, x)) for x in (own, truth)]
-                yield name | {
-                    "method": method,
-                    "seed": seed,
-                    "query": effect,
-                    "measured": pd.Series(errors[0]).mean(),
-                    "true_error": pd.Series(errors[1]).mean(),
-                    "discarded": len(estimates) - len(kept),
-                }
+def _effects(settings: Settings, run: Run, model: SCM) -> Iterator[dict]:
+    original, key, proposal = _model(settings, _EFFECT_MODEL, None), jax.random.key(4), None
+    for effect in settings.effect:
+        terms, exact = _proxies.terms(model, effect), _proxies.terms(original, effect)
+        own = truth = _reference.reference(key, _EFFECT_MODEL, exact, 0)[0]
+        if model is not original:
+            own = _reference.rejection(key, model, terms, _OWN_DRAWS).value
+        if run.method != "rs" and not (run.method == "cfjax" and proposal):  # ours serves them all
+            proposal = _train(settings, run, model, exom.Effect(effect))  # type: ignore[arg-type]
+        estimates = _proxies.combine(effect, _terms(settings, run, model, proposal, terms))
+        kept = estimates[abs(estimates) <= 1]
+        errors = [abs(kept - _proxies.combine(effect, x)) for x in (own, truth)]
+        yield {
+            "query": effect,
+            "measured": pd.Series(errors[0]).mean(),
+            "true_error": pd.Series(errors[1]).mean(),
+            "discarded": len(estimates) - len(kept),
+        }
 
 
 def _terms(
@@ -144,11 +138,22 @@ def _show(results: pd.DataFrame, column: str) -> str:
 
 def main(settings: Settings) -> None:
     """Writes `results.csv` and `settings.json`, and prints the tables."""
-    start = time.perf_counter()
-    with _output.folder(settings.out) as folder:
-        results = pd.DataFrame([*_densities(settings), *_effects(settings)])
-        results.to_csv(folder / "results.csv", index=False)
-        _output.write_settings(folder, settings, {})
+
+    def step(case: tuple[str, int], proxy: int | None, method: str, seed: int) -> pd.DataFrame:
+        run, start = Run(*case, method, seed, "mb1", "attn"), time.perf_counter()
+        measure = _densities if run.scm == _DENSITY_MODEL else _effects
+        records = list(measure(settings, run, _model(settings, run.scm, proxy)))
+        name = {"model": "original" if proxy is None else "proxy", "proxy": proxy or 0}
+        name |= {"method": method, "seed": seed}
+        seconds = {"seconds": (time.perf_counter() - start) / len(records)}
+        return pd.DataFrame(name | record | seconds for record in records)
+
+    cases = [*((_DENSITY_MODEL, worlds) for worlds in settings.worlds), (_EFFECT_MODEL, 3)]
+    proxies, seeds = (None, *range(settings.proxies)), range(settings.seeds)
+    with _job.start(settings, settings.out) as job:
+        results = job.table(step, itertools.product(cases, proxies, settings.method, seeds))
+        results.to_csv(job.folder / "results.csv", index=False)
+        _output.write_settings(job.folder, settings, {})
         paper = pd.DataFrame(_PAPER, ["K=1", "K=3", "K=5", *EFFECTS]).T
         print(
             f"K: the share of {_DENSITY_MODEL}'s events with no hit. Effects: the mean absolute "
@@ -160,7 +165,7 @@ def main(settings: Settings) -> None:
             f"Budget: {settings.proxies} proxies × {settings.seeds} seeds (the paper has 5 × 5), "
             f"{settings.rows:,} rows, {settings.steps:,} steps a proposal, {settings.events:,} "
             f"events of {settings.draws:,} draws, {settings.repeats} repeats of "
-            f"{settings.effect_draws:,} draws a term; {time.perf_counter() - start:,.0f} s."
+            f"{settings.effect_draws:,} draws a term; {results['seconds'].sum():,.0f} s."
         )
 
 

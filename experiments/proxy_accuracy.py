@@ -4,6 +4,7 @@ python -m experiments.proxy_accuracy
 """
 
 import dataclasses
+import itertools
 import time
 import warnings
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ import pandas as pd
 import cfjax
 from cfjax import effects
 from cfjax.scm import SCM
-from experiments import _flags, _output, _proxies
+from experiments import _flags, _job, _output, _proxies
 from experiments._flags import flag
 
 _TEST_ROWS, _DRAWS = 10_000, 10**6
@@ -81,6 +82,7 @@ def _ranges(seed: int) -> Records:
 
 
 _PARTS = {"speed": _speed, "effects": _effects, "units": _units, "ranges": _ranges}
+SUMMARY = _output.Summary(("case", "measure"), ("value",))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,17 +94,20 @@ class Settings:
     out: str = flag("results/proxy_accuracy", "The folder to write to.")
 
 
+def _step(part: str, seed: int) -> pd.DataFrame:
+    records = [(seed, *record) for record in _PARTS[part](seed)]
+    return pd.DataFrame(records, columns=["seed", "case", "measure", "value"])
+
+
 def main(settings: Settings) -> None:
     """Writes `results.csv` and `settings.json`, and prints the mean and the worst of the seeds."""
-    with _output.folder(settings.out) as folder, warnings.catch_warnings():
+    with _job.start(settings, settings.out) as job, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # of poor fits, which the errors show
         if "speed" in settings.part:
             jax.config.update("jax_enable_compilation_cache", False)
-        runs = ((seed, _PARTS[part]) for part in settings.part for seed in range(settings.seeds))
-        records = [(seed, *record) for seed, part in runs for record in part(seed)]
-        results = pd.DataFrame(records, columns=["seed", "case", "measure", "value"])
-        results.to_csv(folder / "results.csv", index=False)
-        _output.write_settings(folder, settings, {})
+        results = job.table(_step, itertools.product(settings.part, range(settings.seeds)))
+        results.to_csv(job.folder / "results.csv", index=False)
+        _output.write_settings(job.folder, settings, {})
         table = results.groupby(["case", "measure"], sort=False)["value"].agg(
             ["mean", "sem", "max"]
         )

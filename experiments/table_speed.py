@@ -6,17 +6,17 @@ python -m experiments.table_speed
 import dataclasses
 import time
 
-import jax
 import numpy as np
 import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 import cfjax
-from experiments import _flags, _output, _resources, _tables
+from experiments import _flags, _job, _output, _resources, _tables
 from experiments._flags import flag
 
 # Ten columns each: a graph of continuous ones, and then mixed types.
 _PARTS = {"continuous": ("chain", "small_shift"), "mixed": ("payroll", "small_shift")}
+SUMMARY = _output.Summary(("table", "rows", "job"), ("seconds", "peak_mib"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,6 @@ def _simulated(kind: str, rows: int) -> tuple[pd.DataFrame, np.ndarray]:
 
 
 def _measure(job: str, table: str, rows: int | None) -> dict:
-    jax.config.update("jax_enable_compilation_cache", False)
     if table == "adult":
         frame, sensitive = cfjax.datasets.adult(), "sex"
         y, model = frame.pop("income"), HistGradientBoostingClassifier(random_state=0)
@@ -62,14 +61,18 @@ def _measure(job: str, table: str, rows: int | None) -> dict:
     return record | {"seconds": seconds, "peak_mib": _resources.peak_mib()}
 
 
+def _step(*case: object) -> pd.DataFrame:
+    return pd.DataFrame([_resources.apart(_measure, *case)])
+
+
 def main(run: Settings) -> None:
     """Writes and prints `results.csv`. Times include compilation, and not training the model."""
     jobs = [("fit", table, rows) for table in _PARTS for rows in run.rows]
     jobs += [("audit", "mixed", rows) for rows in run.rows]
-    with _output.folder(run.out) as out:
-        results = _resources.each_apart(_measure, [*jobs, ("audit", "adult", None)])
-        results.to_csv(out / "results.csv", index=False)
-        _output.write_settings(out, run, {})
+    with _job.start(run, run.out) as job:
+        results = job.table(_step, [*jobs, ("audit", "adult", None)])
+        results.to_csv(job.folder / "results.csv", index=False)
+        _output.write_settings(job.folder, run, {})
         print(results.to_string(index=False, float_format="{:.1f}".format))
 
 

@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+import cfjax
 from experiments import _gaussian, benchmark, calibration
 
 
@@ -26,8 +27,9 @@ def test_the_reference_merges_worlds_that_coincide():
     assert exact == pytest.approx((stats.norm.sf(6) - stats.norm.sf(6.1)) * 0.3413447, rel=1e-5)
 
 
-def test_the_benchmark_reports_an_answer_beside_its_speed(tmp_path):
-    benchmark.main(benchmark.Settings(draws=(50_000,), out=str(tmp_path)))
+def test_the_benchmark_reports_an_answer_beside_its_speed(tmp_path, key):
+    benchmark.main(benchmark.Settings(("draws",), (50_000,), out=str(tmp_path)))
     (row,) = pd.read_csv(tmp_path / "results.csv").itertuples()
-    assert row.value == pytest.approx(0.5, abs=4 * 0.5 / 1000**0.5)  # the median is of 1,000 units
+    units = cfjax.scm.benchmark("simpson_nlin").sample(key, 50_000)
+    assert row.value == pytest.approx(np.mean(units["x4"] > 2.2), abs=4 * (0.5 / 50_000) ** 0.5)
     assert row.peak_mib > 0

@@ -74,12 +74,10 @@ def test_an_ablation_is_plotted_for_each_choice_that_varies(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"accuracy.png", "mask.png"}
 
 
-def test_table_2s_terms_add_up_to_the_effects(key, monkeypatch):
+def test_table_2s_terms_add_up_to_the_effects(key):
     model = cfjax.scm.benchmark("fairness")
     terms = _proxies.terms(model, "ctf_de")
     exact = _proxies.combine("ctf_de", _reference.reference(key, "fairness", terms, 0)[0])
     assert_right(cfjax.effects.ctf_de(key, model, "x", "y", "w"), exact, within=0.2)
-    monkeypatch.setattr(_proxies, "fit", lambda *_: model)
-    rows = list(proxy._effects(proxy.Settings(method=("rs",), effect=("ctf_de",))))
-    assert [row["model"] for row in rows] == ["original", "proxy"]
-    assert 0 < rows[0]["measured"] == rows[0]["true_error"] < 0.02
+    (row,) = proxy._effects(proxy.Settings(effect=("ctf_de",)), proxy.Run("", 3, "rs", 0), model)
+    assert 0 < row["true_error"] < 0.02

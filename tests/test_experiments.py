@@ -57,7 +57,7 @@ def test_the_exact_toy_run_and_a_failure_after_it(tmp_path, monkeypatch):
     monkeypatch.setattr(pcf, "_plot", fail)  # by then the tables are written
     with pytest.raises(DivergenceError):
         pcf.main(parse(pcf, *argv.split(), "--simulation_seed=1", f"--out={tmp_path}"))
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.read_bytes() for path in tmp_path.glob("[!.]*")} == before
 
 
 def test_a_bad_folder_fails_before_the_work(tmp_path, monkeypatch):

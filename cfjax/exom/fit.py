@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from cfjax._checks import check_count
+from cfjax._devices import full_precision
 from cfjax.exom import events, features, network, trained, walk
 from cfjax.exom.features import Ranges
 from cfjax.exom.network import Truncated
@@ -21,6 +22,7 @@ _POOL = 2**16  # units, from which interventions and cuts are taken
 _CHUNK, _MOST_CHUNKS, _MOST_BYTES = 2048, 64, 4e8  # of examples
 
 
+@full_precision()
 def fit_proposal(
     key: jax.Array,
     model: SCM,

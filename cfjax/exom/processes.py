@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax._checks import check_choice, check_count, check_key, check_positive, check_share
+from cfjax._devices import full_precision
 from cfjax.scm import SCM, Box, boxes
 from cfjax.scm.model import Values
 
@@ -135,6 +136,7 @@ def outcome_boxes(model: SCM, noise: Values, pattern: Pattern) -> Box:
     return Box(pattern.forced, values, low, high)
 
 
+@full_precision()
 def sample_boxes(key: jax.Array, model: SCM, process: Process, count: int, tolerance: float) -> Box:
     """The paper's events: a random unit's outcomes, each to within `tolerance`."""
     check_key(key)

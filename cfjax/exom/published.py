@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax._checks import check_choice, check_count
+from cfjax._devices import full_precision
 from cfjax.exom import masks, processes, trained
 from cfjax.exom.conditioner import Context, Reduction
 from cfjax.exom.densities import GMM, Density, Flow
@@ -144,6 +145,7 @@ class Network(nn.Module):
         return jax.vmap(self._baseline)(jax.random.split(second, len(rows)), box).mean()
 
 
+@full_precision()
 def fit_published(
     key: jax.Array,
     model: SCM,

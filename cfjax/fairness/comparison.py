@@ -12,6 +12,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from cfjax._checks import check_choice, check_share
+from cfjax._devices import full_precision, over_rows
 from cfjax.datasets import Simulation
 from cfjax.datasets.simulation import Task
 from cfjax.fairness import methods, metrics
@@ -119,6 +120,7 @@ def default_predictor(task: Task) -> Predictor:
     return Ridge() if task == "regression" else Logistic()
 
 
+@full_precision()
 def evaluate(
     trials: Trials, sources: Mapping[str, Source], plan: Plan, progress: bool = False
 ) -> pd.DataFrame:
@@ -128,8 +130,9 @@ def evaluate(
         frames.append(
             _tabulate(trials, "none", None, dataclasses.replace(baselines, strengths=(1.0,)))
         )
-    for name, source in tqdm(sources.items(), "scoring", unit="generator", disable=not progress):
-        train, test = _imagine(trials, source)
+    quiet = not progress or len(sources) < 2
+    for name, source in tqdm(sources.items(), "scoring", unit="generator", disable=quiet):
+        train, test = over_rows(_imagine, trials, source)
         # Only two methods read the features, whose width varies. Without them the others, which
         # are most of the work, compile once for all generators.
         if part := plan.only("cfe", "cfr"):
@@ -141,7 +144,7 @@ def evaluate(
 
 
 def _tabulate(trials: Trials, name: str, imagined: Imagined | None, plan: Plan) -> pd.DataFrame:
-    scores = np.asarray(_score(plan, trials, imagined))
+    scores = np.asarray(over_rows(functools.partial(_score, plan), trials, imagined))
     frame = pd.DataFrame(
         [
             (name, method, share, strength, seed, *scores[seed, run, mixture])

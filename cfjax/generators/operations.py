@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cfjax._checks import check_bits, check_finite, check_groups, check_key, is_traced
+from cfjax._devices import full_precision
 from cfjax.generators.base import Generator
 from cfjax.nn.training import Params, train
 from cfjax.tables import Layout
@@ -164,6 +165,7 @@ def _stratified_noise(key: jax.Array, draws: int, size: int) -> jax.Array:
     return jax.random.permutation(key, middles, independent=True)
 
 
+@full_precision()
 def _call(generator: Generator, params: Params, method: str, *args: jax.Array) -> jax.Array:
     return jnp.asarray(generator.apply(params, *args, method=method))
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from cfjax._checks import check_choice, check_count, check_key, is_traced
+from cfjax._devices import full_precision
 from cfjax.inference import exact, grouping, importance, rejection, strata
 from cfjax.inference.batch import Batch
 from cfjax.inference.estimate import Estimate
@@ -106,6 +107,7 @@ def expectation(
     )
 
 
+@full_precision()
 def estimate_boxes(
     key: jax.Array, model: SCM, boxes: Box, proposal: Proposal, num_samples: int = 1000
 ) -> Estimate:
@@ -122,6 +124,7 @@ def estimate_boxes(
     return _publish(answers, True, model._caveats([], answers.value))
 
 
+@full_precision()
 def _estimate(
     key: jax.Array,
     model: SCM,

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from cfjax import _devices
 from cfjax.inference.verdict import Answers
 from cfjax.scm import Box
 from cfjax.scm.program import Program
 
-_WIDTH = 8  # queries that run at once; fewer are padded, so that there is one more compilation
+WIDTH = 8  # queries at once on a device; fewer are padded, so that there is one more compilation
 _fold_in = jax.jit(jax.vmap(jax.random.fold_in, (0, None)))
 _take = jax.jit(lambda keys, rows: keys[rows])
 
@@ -37,9 +38,23 @@ class Batch(NamedTuple):
         return np.tile(origin, len(self.keys))
 
     def map(self, answer: Callable[["Batch"], Answers], where: np.ndarray, out: Answers) -> None:
-        """Answers some of the queries into `out`, a few at a time."""
+        """Answers some of the queries into `out`, a few at a time.
+
+        Devices and processes share out many queries, and otherwise the draws of a few.
+        """
         (rows,) = np.nonzero(where)
-        width = 1 if len(self.keys) == 1 else _WIDTH
-        for start in range(0, len(rows), width):
-            chunk = rows[start : start + width]
-            out.put(chunk, answer(self.take(np.resize(chunk, width))))
+        if len(rows) <= WIDTH:
+            if len(rows):
+                out.put(rows, answer(self.take(np.resize(rows, WIDTH if len(where) > 1 else 1))))
+            return
+        width = WIDTH * _devices.count()
+
+        def part(chunk: np.ndarray) -> Answers:
+            batch = self.take(np.resize(chunk, width))
+            batch = batch._replace(keys=_devices.spread(batch.keys))  # the rest follows the keys
+            with _devices.unshared():
+                return answer(batch)
+
+        chunks = np.split(rows, np.arange(width, len(rows), width))
+        for chunk, found in zip(chunks, _devices.divide(part, chunks), strict=True):
+            out.put(chunk, found)

@@ -62,10 +62,11 @@ def answer(batch: Batch) -> Answers:
     space, queries = Space(batch.program), len(batch.keys)
     states = functools.reduce(np.add.outer, _rows(space, "log_masses")[::-1], np.zeros(1)).ravel()
     size, is_event = min(_CHUNK, len(states)), batch.program.joint is not None
+    constants = jax.device_put(batch.constants, batch.keys.sharding)
     chunks, culprits = [], np.full(queries, -1)
     for start in range(0, len(states), size):
         log_masses = states[start : start + size]
-        outcome = _judge(space, queries, np.arange(start, start + size), batch.constants)
+        outcome = _judge(space, queries, np.arange(start, start + size), constants)
         given, value, _, close, culprit = (np.asarray(x)[:, : len(log_masses)] for x in outcome)
         value = np.where(given, value, 0)
         chunks.append(_sum(log_masses, np.stack([given, value, close > 0])))

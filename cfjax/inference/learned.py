@@ -83,7 +83,8 @@ def _count(
         possible = weights.log_ratios != -jnp.inf  # the model may be NaN outside its support
         x = x._replace(culprit=jnp.where(possible, x.culprit, -1))
         hit &= possible & (x.culprit < 0)
-        return tally.count(x, hit, weights.log_ratios, live, origin, weights.error)
+        reports = {"strange": 1.0 - weights.familiar, "missed": weights.missed}
+        return tally.count(x, hit, weights.log_ratios, live, origin, weights.error, **reports)
 
     return jax.vmap(one, (0, 0, 0, -1), -1)(outcomes, hits, weights, origin)
 
@@ -92,19 +93,16 @@ def summarise(
     proposal: Proposal, batch: Batch, event: int, draws: int
 ) -> tuple[Summary, np.ndarray]:
     """Draws for an event's boxes, and says which were familiar. Running the model decides a hit."""
-    program, reports = batch.program, []
+    program = batch.program
 
     def chunk(index: int, live: int, origin: np.ndarray) -> Tally:
         units = draw(program.model, proposal, batch.keys, batch.boxes[event], index)
         judged = _judge(program, event, units.noise, batch.constants)
-        counted = _count(*judged, units._replace(noise={}), live, origin)
-        reports.append((units.familiar, units.missed))
-        return counted
+        return _count(*judged, units._replace(noise={}), live, origin)
 
     total = tally.accumulate(chunk, draws, _CHUNK, batch.origin())
     if np.isnan(total.shift).any():
         raise ValueError(f"{type(proposal).__name__} gave a log ratio that is NaN")
-    votes, missed = np.mean(reports, axis=0)
-    summary = tally.summarise([total], draws)._replace(missed=np.minimum(missed, 1))
-    familiar = (votes >= 0.5) & (missed <= MOST_MISSED)
+    summary = tally.summarise([total], draws)
+    familiar = (summary.strange <= 0.5) & (summary.missed <= MOST_MISSED)
     return summary, (familiar & (summary.hit_rate > 0)) | (summary.culprit >= 0)

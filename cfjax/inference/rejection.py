@@ -8,7 +8,7 @@ import numpy as np
 
 from cfjax.inference import blind_spots, strata, tally, verdict
 from cfjax.inference.adaptation import Adapted
-from cfjax.inference.batch import Batch
+from cfjax.inference.batch import WIDTH, Batch
 from cfjax.inference.outcome import Outcome, judge
 from cfjax.inference.space import Space
 from cfjax.inference.tally import Summary, Tally
@@ -16,7 +16,7 @@ from cfjax.inference.verdict import Answers
 from cfjax.scm.model import SCM, Values
 from cfjax.scm.program import Constants, Program
 
-_CHUNK = 2**15  # draws at once, over all the queries
+_CHUNK = 2**15  # draws at once, over all of a device's queries
 
 
 # Drawing, judging and counting are compiled apart. Fused, they run five times slower on a CPU, and
@@ -47,7 +47,7 @@ def _count(outcomes: Outcome, used: int, origin: jax.Array) -> Tally:
 
 def summarise(batch: Batch, draws: int, first: int = 1) -> Summary:
     """Plain draws. Those from `first=0` on are the pilot's, and no answer uses them."""
-    program, size = batch.program, _CHUNK // len(batch.keys)
+    program, size = batch.program, _CHUNK // min(len(batch.keys), WIDTH)
     names = frozenset(program.noises)
 
     def chunk(index: int, used: int, origin: np.ndarray) -> Tally:

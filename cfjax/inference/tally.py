@@ -3,13 +3,15 @@
 A chunk is summed on the device, relative to its largest weight. Chunks are added in float64.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax import _devices
 from cfjax.inference.outcome import Outcome
 
 
@@ -29,9 +31,11 @@ class Sums(NamedTuple):
     hits: np.ndarray
     nonzero: np.ndarray  # hits whose target is not 0
     doubt: np.ndarray
+    strange: np.ndarray  # these two are what a trained proposal says of itself, for each draw
+    missed: np.ndarray
 
 
-_POWERS = np.array(Sums(1, 2, 4, 1, 2, 2, 4, 1, 1, 1, 0, 0, 0))[:, None]  # type: ignore[arg-type]
+_POWERS = np.array([1, 2, 4, 1, 2, 2, 4, 1, 1, 1, 0, 0, 0, 0, 0])[:, None]
 
 
 class Tally(NamedTuple):
@@ -52,6 +56,8 @@ def count(
     origin: jax.Array,
     error: jax.Array | float = 0.0,
     doubt: jax.Array | float = 0.0,
+    strange: jax.Array | float = 0.0,
+    missed: jax.Array | float = 0.0,
 ) -> Tally:
     """Tallies the first `used` draws of one query's chunk."""
     live = jnp.arange(len(hit)) < used
@@ -70,7 +76,7 @@ def count(
     extras = (jnp.where(hit, w * x, 0) for x in (outcome.close, outcome.rounding, error))
     terms = (w, w**2, w**4, wd, w * wd, wd**2, wd**4, *extras, hit, value != 0, live * doubt)
     broken = jnp.where(live & (outcome.culprit >= 0), jnp.fmax(log_weights, -1e30), -jnp.inf)
-    sums = jnp.stack([term.sum(dtype=float) for term in terms])
+    sums = jnp.stack([term.sum(dtype=float) for term in terms] + [used * strange, used * missed])
     return Tally(sums, shift, origin, broken.max(), outcome.culprit[broken.argmax()])  # type: ignore[arg-type]
 
 
@@ -82,25 +88,48 @@ def _rescale(tally: Tally, shift: np.ndarray) -> np.ndarray:
 def accumulate(
     chunk: Callable[[int, int, np.ndarray], Tally], draws: int, size: int, origin: np.ndarray
 ) -> Tally:
-    """Adds up `chunk(index, used, origin)` until there are `draws` draws."""
-    total = None
-    for index, done in enumerate(range(0, draws, size)):
-        new = Tally(
-            *(np.asarray(x, np.float64) for x in chunk(index, min(size, draws - done), origin))
-        )
-        origin = new.origin
-        if total is not None:
-            shift = np.maximum(total.shift, new.shift)
-            new = Tally(
-                _rescale(total, shift) + _rescale(new, shift),
-                shift,
-                origin,
-                np.maximum(total.log_broken, new.log_broken),
-                np.where(total.log_broken >= new.log_broken, total.culprit, new.culprit),
-            )
-        total = new
-    assert total is not None
-    return total
+    """Adds up `chunk(index, used, origin)` until there are `draws` draws.
+
+    A chunk's draws depend on its index alone, so any number of devices give the same total.
+    """
+    left, totals = range(-(-draws // size)), list[Tally]()
+
+    def tallies(indices: range) -> Iterator[Tally]:
+        lanes = _devices.count() if len(indices) > 1 else 1
+        for start in range(0, len(indices), lanes):
+            index = np.array(indices[start : start + lanes])
+            used = np.minimum(size, draws - size * index)
+            if lanes == 1:
+                yield _in_float64(chunk(int(index[0]), int(used[0]), origin))
+                continue
+            padded = _devices.spread((np.resize(index, lanes), np.resize(used, lanes)))
+            found = _in_float64(jax.vmap(chunk, (0, 0, None))(*padded, origin))  # type: ignore[arg-type]
+            yield from (Tally(*(x[lane] for x in found)) for lane in range(len(index)))
+
+    def add(*shares: range) -> list[Tally]:
+        parts = _devices.divide(lambda x: functools.reduce(_add, tallies(x)), shares)
+        return [functools.reduce(_add, totals + parts)]
+
+    while left and np.isnan(origin).any():  # later chunks need the origin that a first hit sets
+        totals, left = add(left[:1]), left[1:]
+        origin = totals[0].origin
+    shares = min(_devices.processes(), len(left))
+    return add(*(left[place::shares] for place in range(shares)))[0]
+
+
+def _in_float64(tally: Tally) -> Tally:
+    return Tally(*(np.asarray(x, np.float64) for x in tally))
+
+
+def _add(old: Tally, new: Tally) -> Tally:
+    shift = np.maximum(old.shift, new.shift)
+    return Tally(
+        _rescale(old, shift) + _rescale(new, shift),
+        shift,
+        new.origin,
+        np.maximum(old.log_broken, new.log_broken),
+        np.where(old.log_broken >= new.log_broken, old.culprit, new.culprit),
+    )
 
 
 class Summary(NamedTuple):
@@ -122,7 +151,8 @@ class Summary(NamedTuple):
     hit_rate: np.ndarray
     target_rate: np.ndarray
     culprit: np.ndarray  # the node to blame, where NaN matters; or −1
-    missed: np.ndarray | float = 0.0  # the share of the mass that lies where no draw is expected
+    strange: np.ndarray  # the share of the draws for which a proposal found the event unfamiliar
+    missed: np.ndarray | float  # the share of the mass that lies where no draw is expected
 
 
 def summarise(tallies: Sequence[Tally], draws: int) -> Summary:
@@ -155,4 +185,6 @@ def summarise(tallies: Sequence[Tally], draws: int) -> Summary:
             hit_rate=s.hits / (draws * len(tallies)),
             target_rate=s.nonzero / (draws * len(tallies)),
             culprit=np.where(matters, culprit, -1).astype(int),
+            strange=s.strange / draws,
+            missed=np.minimum(s.missed / draws, 1),
         )

@@ -14,6 +14,7 @@ import optax
 from tqdm.auto import tqdm
 
 from cfjax._checks import check_finite, check_key, is_traced
+from cfjax._devices import full_precision, over_rows
 
 Params = Any
 Data = tuple[Any, ...]  # an array, and then arrays or pytrees of them
@@ -86,6 +87,7 @@ class _State(NamedTuple):
     stopped: jax.Array
 
 
+@full_precision()
 def train(
     key: jax.Array,
     model: nn.Module,
@@ -115,16 +117,16 @@ def train(
         DivergenceError: If the loss stops being finite. Under `jit` or `vmap` nothing can be
             raised, so every parameter of that model is NaN instead.
     """
-    keys, data, validation = _add_seed_axis(key, (key, data, validation))
 
     def unstack(params: Params) -> Params:
         return params if key.ndim else jax.tree.map(lambda leaf: leaf[0], params)
 
-    if training is None:
-        params = _initialise(model, keys, data)
-        for leaf in jax.tree.leaves(params):
-            check_finite(f"the fit of {type(model).__name__}", leaf)
-    else:
+    def run(keys: jax.Array, data: Data, validation: Data | None) -> Params:
+        if training is None:
+            params = _initialise(model, keys, data)
+            for leaf in jax.tree.leaves(params):
+                check_finite(f"the fit of {type(model).__name__}", leaf)
+            return params
         if validation is None:
             data, validation = _hold_out(keys, data)
         static = dataclasses.replace(training, epochs=1)  # runs of any length share a compilation
@@ -146,8 +148,9 @@ def train(
                 f"{np.asarray(state.epoch)[np.argmax(state.diverged)]}: the loss is not finite; "
                 "scale the columns or lower the learning rate"
             )
-        params = state.best_params
-    return unstack(params)
+        return state.best_params
+
+    return unstack(over_rows(run, *_add_seed_axis(key, (key, data, validation))))
 
 
 def _in_chunks(

@@ -8,6 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy import special
 
+from cfjax._devices import full_precision
 from cfjax.nn import monotone, ordered
 from cfjax.proxies import mechanisms
 from cfjax.proxies.design import Design
@@ -52,7 +53,7 @@ def _equation(design: Design, name: str, mechanism: Mechanism, *inputs: jax.Arra
     if causes:
         states = {p: design[p].read(value) for p, value in zip(parents, causes, strict=False)}
         seen = design.inputs(name, states, jnp.array(causes[len(parents) :], float))
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             heads = seen @ network.weights.skip + heads if plain else network(seen)
     if curves is None:
         return jnp.asarray(variable.values)[_label(heads, u)]

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from cfjax._checks import check_count, check_key
+from cfjax._devices import full_precision
 from cfjax.inference import expectation
 from cfjax.proxies import caveats, identification, responses, twists
 from cfjax.proxies.model import Proxy
@@ -40,6 +41,7 @@ class Range:
         return f"{self.low:.4g} to {self.high:.4g}{error} ({'; '.join(notes)})"
 
 
+@full_precision()
 def bounds(
     key: jax.Array,
     proxy: Proxy,

@@ -11,6 +11,7 @@ import pandas as pd
 from jax.typing import ArrayLike
 
 from cfjax._checks import check_choice, check_key
+from cfjax._devices import full_precision
 from cfjax.inference import abduction
 from cfjax.proxies import caveats, graphs, units
 from cfjax.proxies.model import Proxy
@@ -97,6 +98,7 @@ def _values(model: SCM, field: Field) -> np.ndarray:
     return np.array([levels.get(label, label) for label in field.labels], float)
 
 
+@full_precision()
 def counterfactual(
     key: jax.Array, model: SCM, frame: pd.DataFrame, do: Mapping[str, ArrayLike | str]
 ) -> pd.DataFrame:

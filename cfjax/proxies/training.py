@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from scipy import stats
 
+from cfjax._devices import full_precision
 from cfjax.nn import Training
 from cfjax.nn.training import Params, train
 from cfjax.proxies import adversarial, diagnostics, overlap
@@ -72,6 +73,7 @@ def _encode(design: Design, key: jax.Array, states: States) -> tuple[States, Sta
     return x, {v.name: v.features(states[v.name]) for v in design.variables}
 
 
+@full_precision()
 def fit(
     key: jax.Array,
     design: Design,

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax._chunks import in_chunks
+from cfjax._devices import full_precision
 from cfjax.proxies import diagnostics, graphs, mechanisms
 from cfjax.proxies.design import Design, States
 from cfjax.proxies.mechanisms import Mechanisms
@@ -49,7 +50,7 @@ def replay(
 def _replay(
     design: Design, fitted: Mechanisms, states: States, forced: States, uniform: jax.Array
 ) -> tuple[States, States, jax.Array]:
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         return jax.vmap(functools.partial(_row, design, fitted))(states, forced, uniform)
 
 

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, Uniform
 
 from cfjax._checks import check_choice, check_count, check_key, is_traced
+from cfjax._devices import full_precision
 from cfjax.scm import domains as domain_levels
 from cfjax.scm.domains import Domain
 from cfjax.scm.equations import Definition, read
@@ -128,6 +129,7 @@ class SCM:
                     )
         return {name: values[name] for name in self.variables}
 
+    @full_precision()
     def _sample(self, key: jax.Array, num_samples: int, forced: Values) -> Values:
         return self._sampler(key, num_samples, forced)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax._chunks import in_chunks
+from cfjax._devices import full_precision
 from cfjax.generators import registry
 from cfjax.generators.base import Generator
 from cfjax.generators.ild_flow import ILDFlow
@@ -118,5 +119,5 @@ def _move(generator: Generator, params: Params, *arrays: jax.Array) -> tuple[jax
             call(code, method="features")
         )
 
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         return jax.vmap(move_row)(*arrays)

@@ -1,0 +1,87 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+
+import cfjax
+from tests import shared_work
+from tests.slurm import free_port
+
+ROOT = Path(__file__).parents[1]
+
+
+def start(devices, *args):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+    environment["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-m", *args], cwd=ROOT, env=environment, **pipes)
+
+
+def finish(*processes):
+    try:
+        outputs = [process.communicate(timeout=900) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert not any(process.returncode for process in processes), [x for _, x in outputs]
+    return [text for text, _ in outputs]
+
+
+def joined(count):
+    address = f"--coordinator=127.0.0.1:{free_port()}"
+    return [(address, f"--processes={count}", f"--process={i}") for i in range(count)]
+
+
+def test_two_processes_with_two_devices_each_agree_with_one(tmp_path, unoptimised):
+    folders = [tmp_path / "first", tmp_path / "second"]
+    pairs = zip(joined(2), folders, strict=True)
+    processes = [start(2, "tests.shared_work", *flags, f"--out={out}") for flags, out in pairs]
+    expected, outputs = shared_work.answers(), finish(*processes)
+    for text in outputs:
+        (found,) = (json.loads(line) for line in text.splitlines() if line.startswith("{"))
+        for name, values in expected.items():
+            atol = 1e-5 * (name == "seeds")
+            np.testing.assert_allclose(found[name], values, rtol=1e-3, atol=atol, err_msg=name)
+    assert ["from the first" in text for text in outputs] == [True, False]
+    assert [folder.exists() for folder in folders] == [True, False]
+    steps = pd.read_csv(folders[0] / "results.csv")
+    assert steps["process"].tolist() == [0, 1, 0, 1, 0]
+    assert steps["retry"].tolist() == [False, False, True, True, True]
+
+
+@pytest.mark.long
+def test_the_main_job_agrees_on_one_device_on_four_and_in_two_processes(tmp_path):
+    means = []
+    for place, (devices, flags) in enumerate([(1, [()]), (4, [()]), (1, joined(2))]):
+        out = tmp_path / str(place)
+        finish(*(start(devices, "experiments.pcf", *own, f"--out={out}") for own in flags))
+        assert json.loads((out / "settings.json").read_text())["devices"] == devices * len(flags)
+        results = pd.read_csv(out / "results.csv").drop(columns="dataset")
+        means.append(results.groupby(["generator", "method"]).mean())
+    gaps = [abs(other - means[0]).max().max() for other in means[1:]]
+    print(f"The largest gaps: {gaps}")
+    assert max(gaps) < 0.005
+
+
+@pytest.mark.parametrize(("chosen", "used"), [(None, "highest"), ("bfloat16", "bfloat16")])
+def test_models_run_at_full_precision_unless_the_user_chose(key, chosen, used, unoptimised):
+    seen = []
+    model = cfjax.SCM(
+        {"u": dist.Bernoulli(0.5)},
+        {"y": lambda u: seen.append(jax.config.jax_default_matmul_precision) or u},
+    )
+    for ask in (
+        lambda: model.sample(key, 2),
+        lambda: cfjax.probability(key, model, cfjax.Var("y") == 1),
+    ):
+        seen.clear()
+        with jax.default_matmul_precision(chosen):
+            ask()
+        assert set(seen) == {used}
