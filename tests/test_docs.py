@@ -10,6 +10,8 @@ from absl import flags
 
 from cfjax.cli import arguments
 from experiments import _flags
+from launch import __main__ as launch
+from launch import sweep
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -27,7 +29,7 @@ def test_examples_run(page):
 
 def test_commands_parse():
     text = "\n".join(text for _, text in PAGES.values())
-    commands = re.findall(r"-m (experiments\.\w+)((?: --[\w=,.]+)*)", text)
+    commands = re.findall(r"-m (experiments\.\w+)((?: --[\w=,.:]+)*)", text)
     assert commands
     for name, argv in commands:
         module = importlib.import_module(name)
@@ -35,6 +37,18 @@ def test_commands_parse():
         getattr(module, "resolve", id)(settings)
     for line in re.findall(r"^cfjax ((?:audit|counterfactual|predict) .*)", text, re.MULTILINE):
         assert arguments.parser().parse_args(shlex.split(line)).sensitive
+    for line in re.findall(r"^python -m launch (.*)", text, re.MULTILINE):
+        assert launch.parser().parse_args(shlex.split(line)).action
+
+
+def test_sweeps_have_the_jobs_that_the_docs_say(tmp_path):
+    text = PAGES["batch.md"][1]
+    (tmp_path / "sweep.toml").write_text(*re.findall(r"```toml\n(.*?)```", text, re.DOTALL))
+    assert len(sweep.read(str(tmp_path / "sweep.toml")).jobs) == 6
+    listed = {}
+    for names, counts in re.findall(r"^\| (`.*`) \| ([\d, ]+) \|", text, re.MULTILINE):
+        listed |= zip(re.findall(r"\w+", names), map(int, counts.split(",")), strict=True)
+    assert listed == {name: len(sweep.read(name).jobs) for name in sweep.READY}
 
 
 @pytest.mark.parametrize("page", PAGES)
