@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import hashlib
 import io
 import os
@@ -21,6 +22,7 @@ from cfjax import _devices
 from cfjax._files import replacing
 
 Tables = dict[str, pd.DataFrame]
+_MAPS = Path("/proc/self/maps")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Job:
             print(f"Resuming after {len(done)} steps, from {self.checkpoints}", file=sys.stderr)
 
         def run(path: Path) -> bytes:
+            _make_room()
             return _pack(step(*paths[path]))
 
         left = [path for path in paths if path.name not in done]
@@ -118,6 +121,13 @@ def _publish(files: list[Path], target: Path) -> None:
     for file in files:
         file.replace(target / file.name)
     print(f"\nWrote {', '.join(file.name for file in files)} to {target}")
+
+
+def _make_room() -> None:
+    """Each CPU kernel takes memory maps, and XLA crashes at Linux's limit of 65,530 of them."""
+    if _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def _digest(*values: object) -> str:

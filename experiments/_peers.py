@@ -138,9 +138,8 @@ def graph(rows: int = 10**6) -> Rows:
 
     moved, cost = timed(ours)
     yield {"way": "cfjax", **cost, **error(moved)}
-    for quality in ("GOOD", "BETTER"):
-        start, moved = time.perf_counter(), _dowhy.fit(frame, causes, quality)(frame, "b")
-        yield {"way": f"DoWhy, {quality}", "seconds": time.perf_counter() - start, **error(moved)}
+    start, moved = time.perf_counter(), _dowhy.fit(frame, causes, "GOOD")(frame, "b")
+    yield {"way": "DoWhy", "seconds": time.perf_counter() - start, **error(moved)}
 
 
 def pcf(table: str, rows: int = 100_000) -> Rows:
