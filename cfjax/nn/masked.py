@@ -73,10 +73,11 @@ class MaskedNetworks(nn.Module):
         )
         return weights, heads
 
-    def penalty(self, stderr: jax.Array, shy: np.ndarray) -> jax.Array:
+    def penalty(self, stderr: jax.Array, shy: np.ndarray, known: ArrayLike = False) -> jax.Array:
         """Drops variables from networks and from single units, which favours additive functions.
 
-        Outputs that are `shy` need more evidence to depend on the hidden units.
+        Outputs that are `shy` need more evidence to depend on the hidden units. The linear
+        weights that are `known` to be needed, by input and output, are not shrunk.
         """
         (variables, networks), whole = self.sees.shape, self.together
         by_source = np.eye(variables)[self.sources].T
@@ -85,7 +86,7 @@ class MaskedNetworks(nn.Module):
         return (
             lasso(to_unit, stderr, 1, 1.5)
             + lasso(to_network, stderr, 1, 10)
-            + lasso(by_source @ whole.skip**2, stderr, 2, 3)
+            + lasso(by_source @ jnp.where(known, 0, whole.skip**2), stderr, 2, 3)
             + lasso(to_output, stderr, np.where(shy, 2, 0.2), np.where(shy, 10, 100))
         )
 

@@ -124,9 +124,13 @@ class Flow(nn.Module):
         return jax.lax.stop_gradient(self.get_variable("params", name))
 
     def _penalty(self) -> jax.Array:
-        stderr, shy = self._fixed("stderr"), np.arange(len(self.wiring.owners))
+        """The graph vouches for its edges, so their slopes are not shrunk."""
+        stderr, layout, (_, roles) = self._fixed("stderr"), self.wiring.layout, self.wiring.inputs
+        heads = np.arange(len(self.wiring.owners))
+        locations = np.isin(heads, np.flatnonzero(layout.mask("continuous")))
+        known = np.outer(roles[roles != POWER] == PLAIN, locations)
         return (
-            self.networks.penalty(stderr, shy=shy >= self.wiring.layout.size)
+            self.networks.penalty(stderr, shy=heads >= layout.size, known=known)
             + self.units.penalty(stderr)
             + lasso(self.powers**2, stderr, 3, 3)
             + lasso(jnp.sum(self.bends**2, axis=-1), stderr, 2, 5)
