@@ -17,7 +17,8 @@ from jax.experimental import multihost_utils
 
 from cfjax._checks import is_traced
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class _Team(NamedTuple):
@@ -52,7 +53,7 @@ def sharded() -> Iterator[None]:
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     """Keeps accelerators from rounding matrix products, unless the user has chosen a precision."""
-    with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+    with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
         yield
 
 

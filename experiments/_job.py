@@ -90,7 +90,7 @@ def start(settings: object, out: str) -> Iterator[Job]:
     """
     target = Path(out).expanduser()
     flags = dataclasses.replace(settings, out="")  # type: ignore[type-var]
-    versions = cfjax.__version__, jax.__version__, jax.config.jax_enable_x64
+    versions = cfjax.__version__, jax.__version__, jax.config.read("jax_enable_x64")
     checkpoints = target / f".unfinished-{_digest(flags, versions)}"
 
     def prepare() -> None:

@@ -13,8 +13,12 @@ import cfjax
 from cfjax.scm import Event
 
 HALF_WIDTH = 0.01
-# In each world: what is forced, the variable that is seen, and its value.
-WORLDS = (({}, "x3", 0.5), ({"x1": 1.0}, "x3", 1.3), ({"x2": 0.0}, "x4", 2.9))
+# In each world: what is forced, the variable that is seen, and its value, about the median.
+WORLDS: tuple[tuple[dict[str, float], str, float], ...] = (
+    ({}, "x3", 0.0),
+    ({"x1": 1.0}, "x3", 1.25),
+    ({"x2": 0.0}, "x4", 2.0),
+)
 _STEPS, _PARTICLES, _DRAWS, _CHUNK = 1000, 64, 2**23, 2**16
 
 

@@ -48,7 +48,7 @@ def _ask(model: cfjax.SCM, event: cfjax.scm.Event, **options: object) -> Work:
 
 def variables(count: int) -> Work:
     """A far tail of the last variable in a nonlinear chain, in two worlds."""
-    links = {
+    links: dict = {
         f"x{i}": ([f"x{i - 1}", f"u{i}"], lambda x, u: jnp.tanh(x) + u) for i in range(1, count)
     }
     noise = {f"u{i}": dist.Normal() for i in range(count)}

@@ -42,7 +42,7 @@ def gather(folder: Folder) -> str:
 
 def _with_flags(results: pd.DataFrame, plan: Plan) -> tuple[pd.DataFrame, list[str]]:
     """Adds a column for each flag that varies, unless the results have it already."""
-    flags, varied = pd.DataFrame(plan.jobs).fillna("default"), []
+    flags, varied = pd.DataFrame(plan.jobs).fillna("default"), list[str]()
     for name in flags.columns[flags.nunique() > 1]:
         values = results["job"].map(flags[name])
         if name in results and (results[name].astype(str) != values).any():
