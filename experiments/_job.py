@@ -104,7 +104,7 @@ def start(settings: object, out: str) -> Iterator[Job]:
         with tempfile.TemporaryDirectory(dir=checkpoints if first else None) as scratch:
             yield Job(Path(scratch), checkpoints)
             if first:
-                _publish(sorted(Path(scratch).iterdir()), target)
+                _publish(list(Path(scratch).iterdir()), target)
         if first:
             shutil.rmtree(checkpoints)
     finally:
@@ -113,6 +113,8 @@ def start(settings: object, out: str) -> Iterator[Job]:
 
 
 def _publish(files: list[Path], target: Path) -> None:
+    """The settings go last, so they show that the rest is there."""
+    files = sorted(files, key=lambda file: (file.name == "settings.json", file.name))
     for file in files:
         if (target / file.name).is_dir():
             raise IsADirectoryError(f"{target / file.name} is a folder; nothing was replaced")

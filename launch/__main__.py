@@ -65,6 +65,7 @@ def _run(flags: argparse.Namespace) -> bool:
         raise ValueError(f"{commands[0][0]} is not installed, or not on the PATH")
     folder.create()
     if flags.slurm and left:
+        folder.requeue(left)
         print(f"Submitting {len(left)} of {len(folder.plan.jobs)} jobs.", flush=True)
         return not subprocess.run(commands[0], check=False).returncode
     for index, own in work.items():

@@ -8,8 +8,10 @@ import fcntl
 import json
 import os
 import shlex
+import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
@@ -75,12 +77,25 @@ class Folder(NamedTuple):
 
     def state(self, index: int) -> State:
         """A job is waiting if it has not started, or was killed along with its launcher."""
-        if (status := self.job(index) / "exit").exists():
-            return "finished" if status.read_bytes() == b"0\n" else "failed"
         if not (self.job(index) / "log.txt").exists():
             return "waiting"
-        with self._log(index) as log:
-            return "waiting" if log else "running"
+        with self._log(index, fcntl.LOCK_SH) as log:
+            return self._outcome(index) if log else "running"
+
+    def _outcome(self, index: int) -> State:
+        """A job that outlives its launcher has no `exit`, but it publishes its settings last."""
+        if (status := self.job(index) / "exit").exists():
+            return "finished" if status.read_bytes() == b"0\n" else "failed"
+        return "finished" if (self.job(index) / "settings.json").exists() else "waiting"
+
+    def requeue(self, indices: Sequence[int]) -> None:
+        """Makes failed jobs wait again."""
+        for index in (i for i in indices if self.state(i) == "failed"):
+            self._reset(index)
+
+    def _reset(self, index: int) -> None:
+        for name in ("settings.json", "exit"):
+            (self.job(index) / name).unlink(missing_ok=True)
 
     def having(self, *states: State) -> list[int]:
         return [index for index in range(len(self.plan.jobs)) if self.state(index) in states]
@@ -88,12 +103,14 @@ class Folder(NamedTuple):
     def run(self, index: int, commands: Sequence[Sequence[str]]) -> None:
         """Runs a job's commands up to the first that fails, unless it is finished or running."""
         self.job(index).mkdir(parents=True, exist_ok=True)
-        with self._log(index) as log:
+        with self._log(index, fcntl.LOCK_EX, tries=20) as log:  # `state` holds it for a moment
             status, code = self.job(index) / "exit", 0
-            if log is None or (status.exists() and self.state(index) == "finished"):
+            if log is None or self._outcome(index) == "finished":
                 return
-            status.unlink(missing_ok=True)
-            for command in commands:
+            self._reset(index)
+            for place, command in enumerate(commands):
+                if place:  # it copies results, and a kill would leave some of them
+                    _write(status, str(-signal.SIGKILL))
                 log.write(os.fsencode(f"$ {shlex.join(command)}\n"))
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                 if code := subprocess.run(command, check=False, **streams).returncode:  # type: ignore[call-overload]
@@ -101,15 +118,18 @@ class Folder(NamedTuple):
             _write(status, str(code))
 
     @contextlib.contextmanager
-    def _log(self, index: int) -> Iterator[BinaryIO | None]:
+    def _log(self, index: int, lock: int, tries: int = 1) -> Iterator[BinaryIO | None]:
         """The log, unless a job holds it. The lock lasts while any of its processes lives."""
         with (self.job(index) / "log.txt").open("ab", buffering=0) as log:
-            try:
-                fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                yield None
-            else:
+            for attempt in range(tries):
+                time.sleep(0.05 * bool(attempt))
+                try:
+                    fcntl.flock(log, lock | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    continue
                 yield log
+                return
+            yield None
 
     def report(self) -> str:
         """How many jobs are in each state, and which failed."""

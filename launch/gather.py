@@ -15,7 +15,7 @@ def gather(folder: Folder) -> str:
         raise ValueError(f"no job has finished: {folder.report()}")
     files = {index: folder.job(index) / "results.csv" for index in finished}
     parts = {i: pd.read_csv(file) for i, file in files.items()}
-    results = pd.concat(parts, names=["job"]).reset_index("job").reset_index(drop=True)
+    results = pd.concat(parts, names=["index"]).reset_index("index").reset_index(drop=True)
     results, varied = _with_flags(results, folder.plan)
     summary: _output.Summary = sweep.experiment(folder.plan.experiment).SUMMARY
     by = [name for name in (*varied, *summary.by) if name in results]
@@ -25,7 +25,7 @@ def gather(folder: Folder) -> str:
     table = groups.agg(["mean", "sem"]).set_axis(
         [f"{metric}{end}" for metric in summary.metrics for end in ("", "_stderr")], axis=1
     )
-    table = table.assign(rows=groups.size()).reset_index()
+    table = table.assign(repeats=groups.size()).reset_index()
     for name, frame in (("results", results), ("table", table)):
         with replacing(folder.path / f"{name}.csv") as file:
             frame.to_csv(file, index=False)
@@ -36,7 +36,7 @@ def gather(folder: Folder) -> str:
             _plot(table, shown, metric, title).savefig(file)
     return (
         f"{table.to_string(index=False, float_format='{:.4g}'.format, na_rep='?')}\n\n"
-        f"Means over rows, with standard errors. Wrote the tables and plots to {folder.path}"
+        f"Means over the repeats, with standard errors. Wrote the tables and plots to {folder.path}"
     )
 
 
@@ -44,7 +44,7 @@ def _with_flags(results: pd.DataFrame, plan: Plan) -> tuple[pd.DataFrame, list[s
     """Adds a column for each flag that varies, unless the results have it already."""
     flags, varied = pd.DataFrame(plan.jobs).fillna("default"), list[str]()
     for name in flags.columns[flags.nunique() > 1]:
-        values = results["job"].map(flags[name])
+        values = results["index"].map(flags[name])
         if name in results and (results[name].astype(str) != values).any():
             name = f"{name}_flag"
         if name not in results:

@@ -40,6 +40,7 @@ def tpu(
     """Runs on all the VM's workers, and copies the results back from the one that wrote them."""
     digest = hashlib.sha256(repr((str(folder.path), folder.plan)).encode()).hexdigest()[:16]
     remote, gcloud = f"cfjax-runs/{digest}/{index}", ["gcloud", "compute", "tpus", "tpu-vm"]
+    python = f"./{python[2:]}" if python.startswith("~/") else python  # ssh starts at home
     command = shlex.join(folder.plan.command(index, python, remote, processes))
     paths = f"{name}:{remote}", str(folder.job(index).parent)
     copies = [

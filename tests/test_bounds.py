@@ -54,6 +54,12 @@ def test_rows_keep_their_hidden_causes(key, proxy):
     assert abs(found.mean() - exact.value) < 4 * np.hypot(found.sem(), exact.stderr)
 
 
+def test_a_generator_says_that_hidden_causes_leave_it_open(proxy):
+    rows = pd.DataFrame(np.random.default_rng(0).integers(2, size=(60, 4)), columns=list("xyab"))
+    with pytest.warns(UserWarning, match="hidden causes of 'a', 'b'"):
+        cfjax.CounterfactualGenerator("a", scm=proxy).fit(rows)
+
+
 def test_bad_queries_are_refused(key, proxy):
     with pytest.raises(ValueError, match="one query; got a batch"):
         cfjax.bounds(key, proxy, y.do(x=np.arange(2)))

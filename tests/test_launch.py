@@ -31,7 +31,8 @@ simulation_seed = [0, 1]
 EXPERIMENT = """#!/bin/sh
 for word; do case $word in --out=*) out=${word#*=};; --simulation*) seed=${word#*=};; esac; done
 echo "$seed" >> "$CALLS"; [ "$seed" = "$FAIL" ] && exit 3
-mkdir -p "$out"; echo generator,method,seed,error,te,te0,te1 > "$out/results.csv"
+mkdir -p "$out"; touch "$out/settings.json"
+echo generator,method,seed,error,te,te0,te1 > "$out/results.csv"
 for row in 0 2; do echo "oracle,pcf,$row,$((seed + row)),0,0,0" >> "$out/results.csv"; done
 """
 # Stands in for gcloud, with a folder as the VM. Only its second worker has the results.
@@ -103,7 +104,7 @@ def test_finished_jobs_are_skipped_and_failed_ones_listed(toy, calls, monkeypatc
     assert calls() == ["0", "1"]
     assert main(argv) == main(argv) == main(["gather", str(out)]) == 0
     assert calls() == ["0", "1", "0"]
-    table = pd.read_csv(out / "table.csv")[["simulation_seed", "error", "error_stderr", "rows"]]
+    table = pd.read_csv(out / "table.csv")[["simulation_seed", "error", "error_stderr", "repeats"]]
     assert table.to_numpy().tolist() == [[0, 1, 1, 2], [1, 2, 1, 2]]
     assert (out / "te.png").read_bytes().startswith(b"\x89PNG")
 
@@ -111,6 +112,30 @@ def test_finished_jobs_are_skipped_and_failed_ones_listed(toy, calls, monkeypatc
     assert "made with other settings" in main(argv)
     assert "not a sweep's folder" in main([*argv, f"--out={out / 'jobs'}"])
     assert len(calls()) == 3
+
+
+@pytest.mark.parametrize("name", ["table_speed", "ild"])
+def test_columns_may_share_the_names_of_flags(tmp_path, name):
+    (file := tmp_path / "s.toml").write_text(f'experiment = "{name}"\ngrid.rows = [2000, 3000]')
+    folder, summary = (
+        Folder(tmp_path / "out", sweep.read(str(file))),
+        sweep.experiment(name).SUMMARY,
+    )
+    folder.create()
+    for index in range(2):
+        folder.run(index, [])
+        results = pd.DataFrame(index, [0, 1], [*summary.by, *summary.metrics])
+        results.to_csv(folder.job(index) / "results.csv", index=False)
+    assert main(["gather", str(folder.path)]) == 0
+    assert pd.read_csv(folder.path / "table.csv")[summary.metrics[0]].tolist() == [0, 1]
+
+
+def test_a_job_that_outlived_its_launcher_is_finished(toy, calls):
+    argv, out = toy
+    assert main(argv) == 0
+    (out / "jobs/0/exit").unlink()
+    assert main(argv) == 0
+    assert calls() == ["0", "1"]
 
 
 def test_a_dry_run_prints_what_is_submitted(toy, calls, tmp_path, capsys):

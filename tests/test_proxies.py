@@ -13,7 +13,7 @@ from scipy import stats
 
 import cfjax
 from cfjax.nn import Training, monotone
-from cfjax.proxies import diagnostics, training
+from cfjax.proxies import diagnostics, training, variables
 from tests.helpers import assert_mean
 
 SAVED = Path(__file__).parent / "saved" / "proxy_v1.safetensors"
@@ -135,6 +135,7 @@ def test_no_overlap_is_noticed_and_dates_stay_dates(key, proxy):
     rng = np.random.default_rng(0)
     age, start = rng.normal(50, 10, 1000), pd.Timestamp("2020-01-01")
     rows = pd.DataFrame({"age": age, 0: age > 50, "coin": rng.random(1000) < 0.1})
+    rows["coin"] = np.where(rows["coin"], 2.2, 1.0)
     days = 10 * age + 100 * rows[0] + rng.normal(0, 30, 1000)
     rows["end"] = start + pd.to_timedelta(days.round(), "D")
     graph = {0: ["age"], "end": ["age", 0, "coin"]}
@@ -147,6 +148,8 @@ def test_no_overlap_is_noticed_and_dates_stay_dates(key, proxy):
         moved = cfjax.counterfactual(key, fitted, rows, {0: True})["end"]
     assert moved.equals(moved.dt.normalize())
     assert (cfjax.counterfactual(key, fitted, rows, {"end": rows["end"][0]})["end"].nunique()) == 1
+    assert (cfjax.counterfactual(key, fitted, rows, {"coin": 1.0})["coin"] == 1).all()
+    assert_mean(rows["coin"], cfjax.expectation(key, fitted, cfjax.Var("coin")).value)
     with pytest.raises(ValueError, match="another index"):
         cfjax.counterfactual(key, fitted, rows, {"age": rows["age"].sort_values()})
 
@@ -160,6 +163,7 @@ def test_no_overlap_is_noticed_and_dates_stay_dates(key, proxy):
         ({"frame": table(60).replace({"shop": {"a": None}})}, r"'shop' has \d+ missing cells"),
         ({"frame": table(60).assign(price=1)}, "'price', which cannot be modelled.* constant"),
         ({"frame": table(60).eval("price = price + 1e9")}, "'price' varies by too little"),
+        ({"frame": table(60).assign(price=[10**9, 10**9 + 1] * 30)}, "'price' are too close"),
         ({"confounded": ["price", "shop"]}, "must list pairs"),
         ({"confounded": [("price", "shop")], "method": "flow"}, "cannot model hidden causes"),
     ],
@@ -178,6 +182,11 @@ def test_adversarial_training_learns_a_strong_effect(key):
     fitted = cfjax.fit_scm(key, rows, {"y": "x"}, method="adversarial", training=settings)
     assert fitted.method == "adversarial"
     assert abs(cfjax.effects.ate(key, fitted, "x", "y").value - 0.8) < 0.2
+
+
+def test_a_value_goes_to_the_nearest_level():
+    found = variables.nearest(np.array([5000002, 5000001, 7]), np.array([5000001, 5000002]))
+    assert found.tolist() == [1, 0, -1]
 
 
 def test_unbend_inverts_bend():

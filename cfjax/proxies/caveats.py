@@ -76,7 +76,7 @@ def listed(names: Collection[str]) -> str:
 
 def outside(variable: Variable, low: float, high: float, what: str) -> list[str]:
     """A caveat if `low` is below all the data, or `high` is above."""
-    if not variable.knots:
+    if not variable.knots or variable.field.labels:
         return []
     least, most = variable.restore(np.array(variable.knots)[[0, -1]])
     slack = 1e-4 * variable.spread

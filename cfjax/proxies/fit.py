@@ -65,6 +65,13 @@ def fit_scm(
     check_size(*frame.shape)
     design, left_out = _plan(columns, graphs.read(graph, confounded, list(columns)), method)
     for variable in design.variables:
+        labels = variable.field.labels
+        numeric = labels and not any(isinstance(label, str) for label in labels)
+        if numeric and not np.array_equal(variable.values, labels):  # type: ignore[arg-type]
+            raise ValueError(
+                f"the levels of {variable.name!r} are too close for their size. Subtract a "
+                "constant, or make them text"
+            )
         if abs(variable.centre) * jnp.finfo(jnp.result_type(float)).eps > 1e-3 * variable.spread:
             raise ValueError(
                 f"column {variable.name!r} varies by too little beside its mean, "

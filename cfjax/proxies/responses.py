@@ -20,6 +20,7 @@ from cfjax.proxies import diagnostics, identification
 from cfjax.proxies.caveats import FEW_ROWS
 from cfjax.proxies.design import Design
 from cfjax.proxies.model import Proxy
+from cfjax.proxies.variables import nearest
 from cfjax.scm.binding import Bound
 
 _MOST_UNKNOWNS, _MOST_UNITS = 20_000, 1_000_000
@@ -171,10 +172,9 @@ def _units(query: Bound, parts: list[District]) -> tuple[list, np.ndarray, np.nd
         design = district.design
         for parent, source in identification.parent_nodes(design.graph, program, node).items():
             values, which = np.unique(evaluate(source), return_inverse=True)
-            matches = np.isclose(values[:, None], design[parent].values, rtol=1e-6, atol=0)  # type: ignore[arg-type]
-            if not matches.any(axis=1).all():
+            levels[parent] = nearest(values, design[parent].values)[which]  # type: ignore[arg-type]
+            if np.any(levels[parent] < 0):
                 return None
-            levels[parent] = matches.argmax(axis=1)[which]
         own = np.asarray(jnp.asarray(design[name].values))
         known[node] = own[district.respond(name, joints[i], levels)]
         places[i] = district.place(list(district.context), levels) * district.shape[1] + joints[i]

@@ -16,6 +16,7 @@ from cfjax.inference import abduction
 from cfjax.proxies import caveats, graphs, units
 from cfjax.proxies.model import Proxy
 from cfjax.proxies.units import Numbers
+from cfjax.proxies.variables import nearest
 from cfjax.scm import SCM, Graph, domains
 from cfjax.scm.model import as_constant
 from cfjax.tables import cells
@@ -79,13 +80,13 @@ def translate(model: SCM, source: Field, target: Field, numbers: np.ndarray) -> 
     values = _values(model, source)[numbers.astype(int)] if source.labels else numbers
     if not target.labels:
         return values
-    matches = np.isclose(values[:, None], _values(model, target), rtol=1e-6, atol=0)
-    if not matches.any(axis=1).all():
+    places = nearest(values, _values(model, target))
+    if np.any(places < 0):
         raise ValueError(
-            f"{target.name!r} takes the value {values[~matches.any(axis=1)][0]:g}, which is none "
+            f"{target.name!r} takes the value {values[places < 0][0]:g}, which is none "
             f"of the levels {target.labels}"
         )
-    return matches.argmax(axis=1).astype(float)
+    return places.astype(float)
 
 
 def _values(model: SCM, field: Field) -> np.ndarray:
@@ -177,7 +178,7 @@ def _forced(model: SCM, field: Field, given: object, count: int) -> np.ndarray:
     if values.shape not in ((), (count,)) or not np.isfinite(values).all():
         raise ValueError(f"do needs one finite value for {name!r}, or one for each of {count} rows")
     values = np.broadcast_to(values, count).astype(float)
-    if isinstance(model, Proxy) and not field.labels:
+    if isinstance(model, Proxy):
         for caveat in caveats.outside(model._design[name], values.min(), values.max(), "do"):
             warnings.warn(f"{caveat}.", stacklevel=3)
     return translate(model, dataclasses.replace(field, labels=()), field, values)

@@ -108,8 +108,8 @@ class Variable:
         labels = self.field.labels
         if labels and not any(isinstance(label, str) for label in labels):
             own = np.array(labels)
-            if np.array_equal(own.astype(np.float32), own):
-                return own
+            if len(set(own.astype(np.float32))) == len(own):
+                return own if abs(own.astype(float)).max() < 2**31 else own.astype(float)
         return self.numbers.astype(int) if self.whole and self.numbers is not None else self.numbers
 
     @property
@@ -192,3 +192,9 @@ class Variable:
             slope = b + inside * (2 * c + inside * 3 * d)
             found.append(a + inside * (b + inside * (c + inside * d)) + slope * (state - inside))
         return jnp.stack(found, axis=-1)
+
+
+def nearest(values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Each value's place among the levels, up to rounding; or −1."""
+    places = abs(values.astype(float)[:, None] - levels).argmin(axis=1)
+    return np.where(np.isclose(values, levels[places], rtol=1e-6, atol=0), places, -1)

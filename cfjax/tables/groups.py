@@ -63,6 +63,8 @@ class Groups:
 
     def targets(self, to: object, a: np.ndarray) -> np.ndarray:
         """Each row's new group. A mapping changes only the columns that it names."""
+        if isinstance(to, pd.Series | np.ndarray) and to.ndim:
+            raise TypeError("to names one group for all the rows; got an array")
         if not isinstance(to, Mapping):
             labels = to if isinstance(to, tuple | list) else [to]
             return np.full_like(a, self._index(tuple(map(cells.plain, labels))))

@@ -66,7 +66,7 @@ def _histogram(effects: np.ndarray) -> str:
     axes, top = _axes(), 1.05 * np.quantile(effects, 0.995) or 1.0
     weights = np.full(len(effects), 1 / len(effects))
     axes.hist(np.minimum(effects, top), bins=50, range=(0, top), weights=weights, color=_COLOURS[0])
-    axes.axvline(min(effects.mean(), top), color=_COLOURS[1], label="mean: the total effect")
+    axes.axvline(min(effects.mean(), top), color=_COLOURS[1], label="mean")
     axes.set(xlabel="change in a row's prediction (the last bar holds all larger ones)")
     axes.set(ylabel="share of rows")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -93,7 +93,7 @@ def _trade_off(trade_off: pd.DataFrame, classifier: bool) -> str:
             f"strength {point.strength:g}", place, (0, 8), textcoords="offset points", ha="center"
         )
     axes.margins(x=0.12, y=0.3)
-    axes.set(xlabel="total effect that remains", xlim=(0, None))
+    axes.set(xlabel="effect that remains", xlim=(0, None))
     axes.set(ylabel="share misclassified" if classifier else "root mean squared error")
     axes.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
     return _embed(axes)

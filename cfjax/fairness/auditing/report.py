@@ -16,6 +16,7 @@ class Report:
 
     Attributes:
         total_effect: The mean change in a row's prediction, had it been in another group.
+            It leaves out what passes through a generator's `allowed` columns.
         total_effect_interval: A 95% interval for the chance in the rows and in the generator's fit.
             It takes the generator's assumptions as true.
         permuted_effect: What the same fit finds when the groups are dealt at random, with the model
@@ -74,6 +75,10 @@ class Report:
         return names_of(self.generator.allowed)
 
     @property
+    def _title(self) -> str:
+        return "Path-specific effect" if self._allowed else "Total effect"
+
+    @property
     def _subject(self) -> str:
         if len(self._classes) == 2:
             return f"the predicted probability of {self._classes[1]!r}"
@@ -96,7 +101,7 @@ class Report:
         show = self._figure
         given = f", except through {', '.join(self._unaffected)}" if self._unaffected else ""
         lines = [
-            f"Total effect of {self._attribute} on {self._subject}: {show(self.total_effect)}",
+            f"{self._title} of {self._attribute} on {self._subject}: {show(self.total_effect)}",
             "  95% interval:                 {} to {}".format(
                 *map(show, self.total_effect_interval)
             ),
@@ -104,6 +109,7 @@ class Report:
             f" ± {show(self.permuted_spread)}",
             f"  {self._range_title.lower() + ':':30}" + " to ".join(map(show, self.effect_range)),
             f"Assumes that every association with {self._attribute} is its effect{given}.",
+            *(f"Leaves out the allowed effect through {name}." for name in self._allowed),
             *(f"Leaves out any effect through {what}." for what in self._left_out),
         ]
         tables = {

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 from sklearn.pipeline import Pipeline
 
 from cfjax.fairness.models import UserModel
@@ -45,7 +46,9 @@ def candidates(generator: CounterfactualGenerator, rows: Rows, seed: int) -> lis
     """The generator, and then its rivals, fitted to `rows`."""
     found, fitted = [Candidate.of(generator)], generator._fitted
     if fitted.moves and fitted.causal and not fitted.causal.is_comparable:
-        whole = fitted.complete(rows, seed)
+        # On the very same rows, so near a rival would repeat the generator's errors of fit.
+        resampled = np.random.default_rng(seed).integers(len(rows.a), size=len(rows.a))
+        whole = fitted.complete(rows, seed).take(resampled)
         looser = Causal.fit(seed, fitted.schema, whole, fitted.causal.looser_graph)
         rival = dataclasses.replace(fitted, causal=looser)
         return [*found, Candidate("graph with more edges", rival, None)]

@@ -58,7 +58,9 @@ def _deal(
     rng: np.random.Generator, sample: Sample, model: Outputs, fitted: Fitted, rows: Rows
 ) -> float:
     """The effect by the same fit to groups dealt at random. The model still sees the real ones."""
-    dealt = check.choose_groups(rng, fitted.weights(rows))
+    # A graph's mechanisms do not adjust for all the columns that stay, so its deal ignores them.
+    weights = fitted.weights(rows)
+    dealt = check.choose_groups(rng, rng.permutation(weights) if fitted.causal else weights)
     dealt[rng.permutation(len(dealt))[: 2 * fitted.num_groups]] = (
         np.arange(2 * fitted.num_groups) // 2
     )

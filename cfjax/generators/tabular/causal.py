@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from cfjax.inference import abduction
-from cfjax.proxies import fit, graphs, training
+from cfjax.proxies import caveats, fit, graphs, training
 from cfjax.proxies.design import Design
 from cfjax.proxies.model import Proxy
 from cfjax.proxies.rows import Replay, check_scalar
@@ -90,6 +90,20 @@ class Causal:
         graph, stays = self.replay.graph, self.replay.forced
         more = (pair for pair in itertools.combinations(graph.variables, 2) if pair[1] not in stays)
         return dataclasses.replace(graph, edges=tuple(sorted({*graph.edges, *more})))
+
+    def doubts(self, allowed: Collection[str]) -> list[str]:
+        """What the data leave in doubt about a proxy's rows."""
+        if not isinstance(proxy := self.model, Proxy):
+            return []
+        sensitive, moving = self.schema.groups.names, set(proxy.variables) - set(self.replay.forced)
+        found = [*proxy.doubts, *caveats.without_overlap(proxy._findings, {*sensitive, *allowed})]
+        for district in proxy._design.districts:
+            if {*sensitive, *allowed}.intersection(district) and moving.intersection(district):
+                found.append(
+                    f"the data may not identify the effect: it rests on how the proxy models the "
+                    f"hidden causes of {caveats.listed(district)}, which no interval here covers"
+                )
+        return found
 
     def run(self, rows: Rows, to: np.ndarray, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of rows with no gaps in the groups `to`, and their noise."""

@@ -19,7 +19,6 @@ from cfjax.generators.tabular import causal, check, stages
 from cfjax.generators.tabular.choice import Plan, Planner
 from cfjax.generators.tabular.fitted import Fitted, hashes
 from cfjax.generators.tabular.rows import stratified
-from cfjax.proxies import Proxy
 from cfjax.proxies.graphs import GraphLike, Pairs
 from cfjax.scm import SCM, Graph
 from cfjax.tables import Layout
@@ -198,13 +197,13 @@ class CounterfactualGenerator(BaseEstimator):
                 + " Try method='triangular'."
                 * (self.method_ != "triangular" and not self._fitted.causal)
             )
-        if isinstance(model := getattr(self, "scm_", None), Proxy):
-            caveats += [f"{doubt[0].upper()}{doubt[1:]}." for doubt in model.doubts]
-        if model is not None:
+        if causal := self._fitted.causal:
+            doubts = causal.doubts(names_of(self.allowed))
+            caveats += [f"{doubt[0].upper()}{doubt[1:]}." for doubt in doubts]
             caveats += [
                 f"Column {field.name!r} is not in the SCM, so it is taken as unaffected."
                 for field in self._fitted.schema.fields
-                if field.name not in (*model.variables, *names_of(self.unaffected))
+                if field.name not in (*causal.model.variables, *names_of(self.unaffected))
             ]
         return caveats
 
