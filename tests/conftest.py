@@ -23,7 +23,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that the workers finish together."""
     slow = ("docs", "importance", "generator_accuracy", "simulations", "proposal", "main_job")
-    slow += ("table_accuracy", "estimators", "proxies", "graph_fairness", "bounds")
+    slow += ("table_accuracy", "estimators", "proxies", "graph_fairness", "bounds", "devices")
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in slow)
 
 

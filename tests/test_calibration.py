@@ -8,7 +8,7 @@ from experiments import _gaussian, benchmark, calibration
 
 
 def test_intervals_cover_the_exact_answers(tmp_path):
-    calibration.main(calibration.Settings(models=2, queries=40, noises=(1,), out=str(tmp_path)))
+    calibration.main(calibration.Settings(models=1, queries=80, noises=(1,), out=str(tmp_path)))
     results = pd.read_csv(tmp_path / "results.csv").query("study == 'random'")
     assert results["exact"].min() < 1e-9
     assert results["reliable"].mean() >= 0.9
@@ -31,5 +31,5 @@ def test_the_benchmark_reports_an_answer_beside_its_speed(tmp_path, key):
     benchmark.main(benchmark.Settings(("draws",), (50_000,), out=str(tmp_path)))
     (row,) = pd.read_csv(tmp_path / "results.csv").itertuples()
     units = cfjax.scm.benchmark("simpson_nlin").sample(key, 50_000)
-    assert row.value == pytest.approx(np.mean(units["x4"] > 2.2), abs=4 * (0.5 / 50_000) ** 0.5)
+    assert abs(row.value - np.mean(units["x4"] > 2.2)) < 4 * (0.5 / 50_000) ** 0.5
     assert row.peak_mib > 0

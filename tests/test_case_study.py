@@ -5,6 +5,7 @@ from cfjax import datasets
 from experiments import _kusner
 
 
+@pytest.mark.long
 def test_kusners_figures_are_reproduced():
     law = datasets.law()
     predictors = _kusner.fit(law[::2], law["zfya"][::2])

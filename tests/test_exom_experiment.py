@@ -74,6 +74,7 @@ def test_an_ablation_is_plotted_for_each_choice_that_varies(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"accuracy.png", "mask.png"}
 
 
+@pytest.mark.long
 def test_table_2s_terms_add_up_to_the_effects(key):
     model = cfjax.scm.benchmark("fairness")
     terms = _proxies.terms(model, "ctf_de")

@@ -48,6 +48,7 @@ def test_ild_recovers_a_changed_mechanism_that_a_shift_cannot(key):
     assert error(key, ILDFlow(layout), truth) < error(key, Shift(layout), truth) / 50
 
 
+@pytest.mark.long
 def test_ild_beats_a_shift_on_its_own_benchmark(key):
     keys, layout = jax.random.split(key, 3), Layout.continuous(6)
     truth = jax.vmap(lambda key: datasets.ild_benchmark(key, rows_per_group=3000))(keys)

@@ -174,6 +174,7 @@ def test_bad_input_is_named(key, change, message):
 
 
 @pytest.mark.filterwarnings("ignore:The mechanism for")
+@pytest.mark.long
 def test_adversarial_training_learns_a_strong_effect(key):
     rng = np.random.default_rng(0)
     x = rng.random(2000) < 0.5

@@ -65,6 +65,7 @@ def test_a_resampled_pair_shares_only_its_latent(dataset):
         np.testing.assert_allclose(changes(simulation)[:, -2:].mean(axis=0), 2, atol=0.4)
 
 
+@pytest.mark.long
 def test_every_estimate_costs_cfr_its_fairness(tmp_path, monkeypatch):
     true = truth("law", "shared")
     small = true._replace(simulation=jax.tree.map(lambda leaf: leaf[:2000], true.simulation))

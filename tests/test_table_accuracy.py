@@ -35,6 +35,7 @@ def test_auto_finds_the_structure_and_beats_quantiles(name, method, most, tmp_pa
     assert results["te"]["oracle"] == 0
 
 
+@pytest.mark.long
 def test_the_true_order_removes_95_percent():
     train, test = (_tables.simulate(_tables.TABLES["chain"], RNG, 10_000) for _ in range(2))
     generator = cfjax.CounterfactualGenerator("group", order=train.order)

@@ -174,6 +174,9 @@ def _flows(design: Design, rows: int) -> Iterator[tuple[Flow, Training]]:
             yield Flow(Wiring(design, targets)), training
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(
+    jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
+)
 def _apart(flow: Flow, params: Params) -> Mechanisms:
+    """It only slices the weights, which is not worth the time to optimise."""
     return flow.apply(params, method="apart")  # type: ignore[return-value]
