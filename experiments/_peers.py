@@ -4,10 +4,12 @@ import functools
 import math
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 import pandas as pd
+from joblib.externals import loky
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 import cfjax
@@ -19,6 +21,7 @@ from experiments._resources import timed
 
 Rows = Iterator[dict[str, object]]
 _SEEDS, _GOAL = 5, 0.01  # the latter is a relative standard error
+_MOST_DRAWS = 10**6
 
 
 def cvae() -> Rows:
@@ -51,29 +54,24 @@ def cvae() -> Rows:
 
 
 def _mean(name: str, values: np.ndarray) -> dict[str, object]:
-    return {"accuracy": name, "value": values.mean(), "stderr": pd.Series(values).sem()}
+    series = pd.Series(np.asarray(values, float))
+    return {"accuracy": name, "value": series.mean(), "stderr": series.sem()}
 
 
 def rare() -> Rows:
     """Estimates a probability to 1%. The peers' times follow from their rate and their variance."""
     model, event, key = cfjax.scm.benchmark("simpson_nlin"), _rare.event(), jax.random.key(0)
 
-    def ask(**options: object) -> tuple[cfjax.Estimate, dict[str, float]]:
-        return timed(lambda: cfjax.probability(key, model, event, **options), 3)  # type: ignore[arg-type]
-
-    def to_goal(way: str, **options: object) -> dict[str, object]:
-        draws, (found, first) = 1000, ask(num_samples=1000, **options)
-        cost = first
-        while not (found.reliable and found.stderr <= _GOAL * found.value):
-            found, cost = ask(num_samples=(draws := 2 * draws), **options)
-        cost["setup_seconds"] = first["setup_seconds"]
-        return {
-            "way": way,
-            **cost,
-            "accuracy": "estimate",
-            "value": found.value,
-            "stderr": found.stderr,
-        }
+    def to_goal(way: str, **options: Any) -> dict[str, object]:  # noqa: ANN401
+        """Doubles the draws until the answer passes its checks, and then times that many."""
+        ask = functools.partial(cfjax.probability, key, model, event, **options)
+        found, first = timed(functools.partial(ask, num_samples=(draws := 1000)))
+        while not (found.reliable and found.stderr <= _GOAL * found.value) and draws < _MOST_DRAWS:
+            found = ask(num_samples=(draws := 2 * draws))
+        seconds = timed(functools.partial(ask, num_samples=draws), 3)[1]["seconds"]
+        answer = {"accuracy": "estimate", "value": found.value, "stderr": found.stderr}
+        checks = {"draws": draws, "flagged": found.reason}
+        return {"way": way, **first, "seconds": seconds, **answer, **checks}
 
     yield (untrained := to_goal("cfjax"))
     start, proposal = time.perf_counter(), cfjax.fit_proposal(key, model)
@@ -140,6 +138,7 @@ def graph(rows: int = 10**6) -> Rows:
     yield {"way": "cfjax", **cost, **error(moved)}
     start, moved = time.perf_counter(), _dowhy.fit(frame, causes, "GOOD")(frame, "b")
     yield {"way": "DoWhy", "seconds": time.perf_counter() - start, **error(moved)}
+    loky.get_reusable_executor().shutdown()  # or this process waits minutes for DoWhy's workers
 
 
 def pcf(table: str, rows: int = 100_000) -> Rows:

@@ -28,7 +28,7 @@ def slurm(
         f"--ntasks={processes}",
         "--requeue",
         f"--chdir={folder.path}",
-        "--output=slurm-%A_%a.log",
+        f"--output={str(folder.path).replace('%', '%%')}/slurm-%A_%a.log",
         *options,
         f'--wrap=exec {shlex.join(task)} "$SLURM_ARRAY_TASK_ID"',
     ]
