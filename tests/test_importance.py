@@ -91,6 +91,12 @@ def test_a_box_too_thin_for_float32_needs_float64(key):
         assert_right(probability(key, model, event, num_samples=4000), 0.006 * norm.pdf(0))
 
 
+def test_rounding_in_one_part_is_harmless_where_another_rules_the_event_out(key):
+    model, event = pair(lambda v: 100 + 0.01 * v), (y > 100) & (x > 3)
+    estimate = probability(key, model, event, num_samples=10**6, method="rejection")
+    assert_right(estimate, norm.sf(3) / 2, within=0.1)
+
+
 def test_a_rare_event_given_a_rare_event(key):
     estimate = probability(key, pair(lambda v: v), y > 9, given=y > 7, num_samples=4000)
     assert_right(estimate, norm.sf(9) / norm.sf(7))

@@ -1,5 +1,6 @@
 """Runs a program on one unit. Every estimator decides its hits here, by running the model."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -21,7 +22,7 @@ class Outcome(NamedTuple):
     given: jax.Array
     value: jax.Array  # the target, as a float
     rounding: jax.Array  # the rounding error of `value`
-    close: jax.Array  # positive if an inequality nearly turned on rounding
+    close: jax.Array  # positive if rounding in an inequality nearly changed the answer
     culprit: jax.Array  # the first node that is NaN, or −1
 
 
@@ -52,13 +53,13 @@ def judge(
             met = held | is_close(node) | (program.margin(values, node) == 0)
             known[node] = met if program.nodes[node].op == "==" else ~met
         values = program.evaluate(noise, constants, values, known)
-    close, pinned = jnp.zeros(()), {side for x in solved or () for side in program.nodes[x].args}
+    close, pinned = {}, {side for x in solved or () for side in program.nodes[x].args}
     for node in program.find("<", "<="):
         _, (left, right), discrete = program.nodes[node]
         tied = equal(values[left], values[right]) if discrete else program.margin(values, node) == 0
         # Of a density that is close, one part in CLOSE is in doubt. Of a mass, all of it is.
         is_mass = discrete or left in pinned or right in pinned
-        close = jnp.maximum(close, (is_close(node) & ~tied) * (CLOSE if is_mass else 1))
+        close[node] = (is_close(node) & ~tied) * (CLOSE if is_mass else 1.0)
 
     given, value = values[program.given], values[program.target].astype(float)
     culprit = jnp.where(given & jnp.isinf(value), program.target, -1)
@@ -67,7 +68,23 @@ def judge(
         if values[node].dtype.kind == "f" and program.nodes[node].op != "constant":
             broken = jnp.isnan(values[node]).any() & (given | (node in evidence))
             culprit = jnp.where(broken, node, culprit)
-    return Outcome(given, value, errors[program.target], close, culprit), values
+    doubt = _downstream(program, values, close)
+    return Outcome(given, value, errors[program.target], doubt, culprit), values
+
+
+def _downstream(
+    program: Program, values: Mapping[int, jax.Array], close: Mapping[int, jax.Array]
+) -> jax.Array:
+    """The closeness that reaches the answer. A part that is beyond doubt can decide & or |."""
+    found = dict(close)
+    for node in sorted(values):
+        op, args, _ = program.nodes[node]
+        if doubts := [found[x] for x in (node, *args) if x in found]:
+            found[node] = functools.reduce(jnp.maximum, doubts)
+            for arg in args if op in ("&", "|") else ():
+                decides = (values[arg] == (op == "|")) & (found.get(arg, 0) == 0)
+                found[node] = jnp.where(decides, 0, found[node])
+    return jnp.maximum(*(found.get(x, 0.0) for x in (program.given, program.target)))
 
 
 def _evaluate(
