@@ -58,6 +58,19 @@ def test_pcf_is_the_weighted_mean_over_the_worlds(generator):
     np.testing.assert_array_equal(fair.set_params(strength=0).predict(X), truth(X))
 
 
+def test_draws_that_repeat_count_fully_but_cost_one_call():
+    rows, calls = pd.DataFrame({"a": A, "flag": U[:, 0] + A > 0.5}), []
+    fair = cfjax.PCF(lambda rows: calls.append(len(rows)) or 1.0 * rows["flag"], "a").fit(rows)
+    calls.clear()
+    predictions = fair.predict(rows)
+    assert 2 * len(rows) < sum(calls) <= 3 * len(rows)
+    shares = rows.groupby("a")[
+        "flag"
+    ].mean()  # a flag that is on in group 1 stays so at their ratio
+    exact = A.mean() + (1 - A.mean()) * shares[0] / shares[1]
+    np.testing.assert_allclose(predictions[(A == 1) & rows["flag"]], exact, atol=0.01)
+
+
 @pytest.mark.parametrize("method", [cfjax.CDA, cfjax.CFE, cfjax.CFR])
 def test_retrained_methods_are_fair_and_accurate(generator, method):
     estimator = LinearRegression()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from cfjax.generators.tabular.fitted import Fitted
+from cfjax.generators.tabular.fitted import Fitted, hashes
 from cfjax.tables.schema import Rows
 
 _BATCH_CELLS = 2_000_000
@@ -45,9 +45,20 @@ def average(
     for batch in table.batches(draws * others):
         own = table.take(batch)
         row, step, draw = np.indices((len(batch), others, draws)).reshape(3, -1)
-        copies, to = own.take(row), (own.rows.a[row] + 1 + step) % fitted.num_groups
-        values = function(copies.become(fitted, fitted.move(copies.rows, to, draw)))
+        to = (own.rows.a[row] + 1 + step) % fitted.num_groups
+        moved = fitted.move(own.rows.take(row), to, draw)
+        first, which = _distinct(moved, draws)
+        values = function(own.take(row[first]).become(fitted, moved.take(first)))[which]
         values = values.T * weights[batch[row], to] / draws
         total = values.reshape(*values.shape[:-1], len(batch), -1).sum(axis=-1)
         parts.append((total + function(own).T * weights[batch, own.rows.a]).T)
     return np.concatenate(parts)
+
+
+def _distinct(rows: Rows, draws: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that repeat no earlier one in their run of draws, and each row's place in those."""
+    keys = (hashes(rows) if draws > 1 else rows.a).reshape(-1, draws)
+    twin = (keys[..., None] == keys[:, None]).argmax(axis=-1)
+    is_first = twin == np.arange(draws)
+    places = is_first.cumsum().reshape(twin.shape) - 1
+    return np.flatnonzero(is_first), np.take_along_axis(places, twin, axis=1).ravel()

@@ -77,11 +77,12 @@ class Field:
         changed, positions = (numbers != before) & ~np.isnan(before), np.arange(len(column))
         if not changed.any():
             return column.reset_index(drop=True)
-        distinct, which = np.unique(numbers[changed], return_inverse=True)
         if self.form == "label":
+            which, distinct = pd.factorize(numbers[changed], sort=True)
             new = cells.label_cells([self.labels[int(i)] for i in distinct], column)
         else:
-            new = cells.number_cells(distinct, self.form, column)
+            new = cells.number_cells(numbers[changed], self.form, column)
+            which = np.arange(len(new))
         positions[changed] = len(column) + which
         return cells.splice(column, new, positions)
 

@@ -79,7 +79,7 @@ class Groups:
 
     def write(self, place: int, column: pd.Series, a: np.ndarray) -> pd.Series:
         """The sensitive column at this place, for rows in the groups `a`."""
-        present, which = np.unique(a, return_inverse=True)
+        which, present = pd.factorize(a, sort=True)
         labels = [self.members[group][place] for group in present]
         distinct = list(dict.fromkeys(labels))
         positions = np.array([distinct.index(label) for label in labels], int)[which]

@@ -97,7 +97,9 @@ def move(
         own, affected = coordinates(layout, generator.layout), generator.layout.affected
         context = moved[:, own] if place else None
         arrays = x[:, own], a, to, noise[:, used : used + generator.noise_size], context
-        rows, code = in_chunks(functools.partial(_move, generator, jax.device_put(params)), *arrays)
+        run = functools.partial(_move, generator, jax.device_put(params))
+        # A narrow table needs longer chunks to keep several cores busy.
+        rows, code = in_chunks(run, *arrays, size=4096 if layout.size <= 32 else 1024)
         moved[:, np.flatnonzero(own)[affected]] = rows[:, affected]
         codes.append(code[:, affected] if place else code)
         used += generator.noise_size
