@@ -5,6 +5,7 @@ any array and branch on it. Nothing is shared outside `sharded`.
 """
 
 import contextlib
+import functools
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -55,6 +56,23 @@ def full_precision() -> Iterator[None]:
     """Keeps accelerators from rounding matrix products, unless the user has chosen a precision."""
     with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
         yield
+
+
+def jit_small_sums(function: Callable[..., Result], static: int = 1) -> Callable[..., Result]:
+    """`jax.jit`, for a function full of tiny sums, whose first `static` arguments are static.
+
+    On a CPU, JAX 0.10 hands even those to a threaded library, which can double the time.
+    """
+    jit = functools.partial(jax.jit, function, static_argnums=tuple(range(static)))
+    option = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    usual, tuned = jit(), jit(compiler_options=option)
+
+    def call(*arguments: object) -> Result:
+        helps = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
+        nested = is_traced(arguments[static:])  # a `jit` inside another takes no options
+        return (tuned if helps and not nested else usual)(*arguments)
+
+    return call
 
 
 def count() -> int:

@@ -20,6 +20,7 @@ from cfjax.tables import Column
 
 _SEGMENTS, _REACH, _WAVES = 32, 3.2, 10
 _BENT = 6.0  # the noise is bent within this distance of 0
+_MOST_SORTED = 50_000  # rows; XLA sorts slowly on a CPU
 _FAR = 50.0  # stands for infinity
 _INSIDE = 1e-3  # keeps a value off the edges of its step
 
@@ -65,6 +66,8 @@ class Units(nn.Module):
 
     def place_knots(self, x: jax.Array) -> jax.Array:
         """Quantiles of the rows `x`; or the edges of the steps, continued to the same length."""
+        if len(x) > _MOST_SORTED:
+            x = x[np.random.default_rng(0).choice(len(x), _MOST_SORTED, replace=False)]
         scores = _scores(self._segments + 1)
         edges = np.zeros((len(self.columns), len(scores)))
         for i in np.flatnonzero(self.stepped):

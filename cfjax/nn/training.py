@@ -14,14 +14,12 @@ import optax
 from tqdm.auto import tqdm
 
 from cfjax._checks import check_finite, check_key, is_traced
-from cfjax._devices import full_precision, over_rows
+from cfjax._devices import full_precision, jit_small_sums, over_rows
 
 Params = Any
 Data = tuple[Any, ...]  # an array, and then arrays or pytrees of them
 
 _PROGRESS_UPDATES = 50
-# On a CPU, JAX 0.10 hands even tiny sums to a threaded library, which can double a step's time.
-_PLAIN_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 
 class DivergenceError(FloatingPointError):
@@ -131,10 +129,7 @@ def train(
             data, validation = _hold_out(keys, data)
         static = dataclasses.replace(training, epochs=1)  # runs of any length share a compilation
         state = _start(model, static, keys, data, training.epochs)
-        # A `jit` inside another takes no options.
-        tuned = jax.__version_info__ < (0, 11) and not is_traced(state)
-        compiled = _compiled(tuned and jax.default_backend() == "cpu")
-        advance = functools.partial(compiled, model, static, keys, data, validation)
+        advance = functools.partial(_advance, model, static, keys, data, validation)
         if is_traced(state) or (progress, callback, training.seconds) == (None, None, None):
             state = advance(state, training.epochs)
         else:
@@ -230,12 +225,7 @@ def _start(
     return jax.vmap(start)(_initialise(model, keys, data))
 
 
-@functools.cache
-def _compiled(plain_sums: bool) -> Callable[..., _State]:
-    options = _PLAIN_SUMS if plain_sums else None
-    return jax.jit(_advance, static_argnums=(0, 1), compiler_options=options)
-
-
+@functools.partial(jit_small_sums, static=2)
 def _advance(
     model: nn.Module,
     training: Training,

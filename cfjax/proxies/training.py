@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from scipy import stats
 
-from cfjax._devices import full_precision
+from cfjax._devices import full_precision, jit_small_sums
 from cfjax.nn import Training
 from cfjax.nn.training import Params, train
 from cfjax.proxies import adversarial, diagnostics, overlap
@@ -64,7 +64,7 @@ class _Table(NamedTuple):
         return jax.tree.map(lambda column: column[rows], self)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit_small_sums
 def _encode(design: Design, key: jax.Array, states: States) -> tuple[States, States]:
     uniforms = jax.random.uniform(key, (len(states), *states[design.variables[0].name].shape))
     x = {

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax._chunks import in_chunks
-from cfjax._devices import full_precision
+from cfjax._devices import full_precision, jit_small_sums
 from cfjax.proxies import diagnostics, graphs, mechanisms
 from cfjax.proxies.design import Design, States
 from cfjax.proxies.mechanisms import Mechanisms
@@ -24,6 +24,7 @@ def noise_size(design: Design) -> int:
     return sum(variable.field.column.size + 1 for variable in design.variables)
 
 
+@full_precision()
 def replay(
     design: Design, fitted: Mechanisms, numbers: Numbers, forced: Numbers, uniform: np.ndarray
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -38,7 +39,8 @@ def replay(
     """
     states = [{n: design[n].standardise(x) for n, x in v.items()} for v in (numbers, forced)]
     run = functools.partial(_replay, design, jax.device_put(fitted))
-    moved, stays, codes = in_chunks(run, *states, uniform)
+    # Longer chunks are faster, but a hidden cause takes hundreds of points for each row.
+    moved, stays, codes = in_chunks(run, *states, uniform, size=1024 if design.latents else 4096)
     if not all(np.isfinite(x).all() for x in moved.values()):
         raise FloatingPointError("the fitted model gave values that are not finite")
     return {
@@ -46,12 +48,11 @@ def replay(
     }, codes
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit_small_sums
 def _replay(
     design: Design, fitted: Mechanisms, states: States, forced: States, uniform: jax.Array
 ) -> tuple[States, States, jax.Array]:
-    with full_precision():
-        return jax.vmap(functools.partial(_row, design, fitted))(states, forced, uniform)
+    return jax.vmap(functools.partial(_row, design, fitted))(states, forced, uniform)
 
 
 def _row(

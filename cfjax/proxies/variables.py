@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from scipy import special, stats
+from scipy import special
 
 from cfjax.scm.domains import Domain
 from cfjax.tables import fields, scales
@@ -67,8 +67,8 @@ class Variable:
         states = np.sort(numbers - scale.centre) / scale.spread
         shares = np.r_[0, special.ndtr(_SCORES), 1]
         knots, places = np.unique(np.quantile(states, shares, method="lower"), return_index=True)
-        ranks = (stats.rankdata(states) - 0.5) / len(states)
-        scores = special.ndtri(ranks[np.searchsorted(states, knots)])
+        below, through = states.searchsorted(knots), states.searchsorted(knots, side="right")
+        scores = special.ndtri((below + through) / 2 / len(states))
         root = np.linalg.qr(np.vander(states, 4, increasing=True) / len(states) ** 0.5, mode="r")
         powers = np.linalg.inv(root).T[2:] if len(places) > 4 else np.empty((0, 4))
         least, low, middle = np.quantile(numbers, [0, 0.01, 0.5])

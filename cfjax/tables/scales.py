@@ -126,11 +126,12 @@ def smooth(values: np.ndarray, *, times: bool = False) -> Smooth:
     distinct = np.unique(values)
     low, high, depth = distinct[0], distinct[-1], min(2, len(distinct) // 50)
 
-    def divides(unit: float) -> bool:
-        error = abs(distinct - np.round(distinct / unit) * unit)
-        return bool(np.all(error <= np.minimum(1e-6 * abs(distinct), 1e-3 * min(unit, 1))))
+    def divides(unit: float, some: np.ndarray) -> bool:
+        error = abs(some - np.round(some / unit) * unit)
+        return bool(np.all(error <= np.minimum(1e-6 * abs(some), 1e-3 * min(unit, 1))))
 
-    unit = next((unit for unit in _UNITS if (times or unit <= 1) and divides(unit)), 0)
+    likely = (unit for unit in _UNITS if (times or unit <= 1) and divides(unit, distinct[:100]))
+    unit = next((unit for unit in likely if divides(unit, distinct)), 0)
     inner = float(distinct[depth]), float(distinct[-1 - depth])
     spread = (high - low) * np.std((values - low) / (high - low))  # squares could overflow
     return Smooth(float(values.mean()), float(spread), float(low), float(high), inner, unit)
