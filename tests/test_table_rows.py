@@ -127,9 +127,11 @@ def test_a_generator_saves_and_loads(generator, as_men, tmp_path):
 
 
 def test_a_generator_of_format_1_still_gives_the_same_rows():
+    """The input is saved too: a row's draw turns on its last bit, and `exp` varies with the CPU."""
     folder = Path(__file__).parent / "saved"
+    rows = pd.read_parquet(folder / "generator_v1_input.parquet")
     expected = pd.read_csv(folder / "generator_v1.csv", index_col=0, parse_dates=["hired"])
-    moved = cfjax.load(folder / "generator_v1.safetensors").counterfactual(X[:20], to="M")
+    moved = cfjax.load(folder / "generator_v1.safetensors").counterfactual(rows, to="M")
     pd.testing.assert_frame_equal(moved, expected.astype(X.dtypes), rtol=1e-3, atol=1e-4)
 
 
