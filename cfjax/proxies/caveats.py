@@ -9,7 +9,7 @@ from cfjax.proxies.design import Design
 from cfjax.proxies.training import Findings
 from cfjax.proxies.variables import Variable
 from cfjax.scm.binding import Bound
-from cfjax.scm.program import COMPARISONS
+from cfjax.scm.program import COMPARISONS, Program
 
 FEW_ROWS = 5  # data say little about what fewer rows than this would show
 
@@ -50,13 +50,18 @@ def common(design: Design, findings: Findings, queries: Sequence[Bound]) -> tupl
 
 def forced(design: Design, query: Bound) -> set[str]:
     """The variables that some equation sees at values which it did not take by itself."""
-    program, found = query.program, set()
-    for node in program.find("equation"):
-        for name, source in identification.parent_nodes(design.graph, program, node).items():
-            op, _, detail = program.nodes[source]
-            if op != "equation" or detail != name:
-                found.add(name)
+    found = set()
+    for name, source in _inputs(design, query.program):
+        op, _, detail = query.program.nodes[source]
+        if op != "equation" or detail != name:
+            found.add(name)
     return found
+
+
+def _inputs(design: Design, program: Program) -> Iterator[tuple[str, int]]:
+    """Each parent of each equation, and the node that gives its value."""
+    for node in program.find("equation"):
+        yield from identification.parent_nodes(design.graph, program, node).items()
 
 
 def without_overlap(findings: Findings, names: Collection[str]) -> list[str]:
@@ -95,10 +100,9 @@ def _beyond(design: Design, query: Bound) -> Iterator[str]:
         op, _, detail = program.nodes[node]
         return query.constants[detail[0]][0].astype(float) if op == "constant" else None
 
-    for node in program.find("equation"):
-        for name, source in identification.parent_nodes(design.graph, program, node).items():
-            if (value := constant(source)) is not None:
-                yield from outside(design[name], value.min(), value.max(), "an intervention")
+    for name, source in _inputs(design, program):
+        if (value := constant(source)) is not None:
+            yield from outside(design[name], value.min(), value.max(), "an intervention")
     for op, args, _ in (program.nodes[node] for node in program.find(*COMPARISONS)):
         for side, (own, other) in enumerate((args, args[::-1])):
             kind, _, name = program.nodes[own]

@@ -144,10 +144,16 @@ def counterfactual(
     if isinstance(model, Proxy):
         for caveat in caveats.without_overlap(model._findings, do):
             warnings.warn(f"{caveat}.", stacklevel=2)
+    # A row that already has the forced values is its own counterfactual.
+    changes = np.flatnonzero(np.any([forced[name] != numbers[name] for name in do], axis=0))
+    if not changes.size:
+        return frame.copy()
     replay = Replay(model, fields, tuple(do))
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     uniform = rng.uniform(1e-6, 1 - 1e-6, (len(frame), replay.noise_size))
-    for name, values in (replay(numbers, forced, uniform)[0] | forced).items():
+    before, new = ({name: x[changes] for name, x in v.items()} for v in (numbers, forced))
+    for name, moved in (replay(before, new, uniform[changes])[0] | new).items():
+        (values := numbers[name].copy())[changes] = moved
         columns[name] = fields[name].write(columns[name], numbers[name], values)
     return pd.DataFrame(columns).set_axis(frame.columns, axis=1).set_axis(frame.index)
 

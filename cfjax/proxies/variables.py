@@ -60,10 +60,9 @@ class Variable:
             return cls(field)
         numbers = numbers.clip(field.scale.low, field.scale.high)
         options = {"times": field.form in ("date", "duration"), "ranks": bool(field.labels)}
-        if isinstance(scales.choose(numbers, **options), Grid):
+        if isinstance(scale := scales.choose(numbers, **options), Grid):
             grid = scales.choose(numbers, ranks=True, steps=_STEPS)
-            field = dataclasses.replace(field, scale=grid)
-        scale = scales.smooth(numbers)
+            field, scale = dataclasses.replace(field, scale=grid), scales.smooth(numbers)
         states = np.sort(numbers - scale.centre) / scale.spread
         shares = np.r_[0, special.ndtr(_SCORES), 1]
         knots, places = np.unique(np.quantile(states, shares, method="lower"), return_index=True)
