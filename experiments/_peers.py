@@ -142,7 +142,10 @@ def graph(rows: int = 10**6) -> Rows:
 
 
 def pcf(table: str, rows: int = 100_000) -> Rows:
-    """Predicts with PCF over 100 boosted trees, beside the part of that time spent in the model."""
+    """Predicts with PCF over 100 boosted trees, beside the part of that time spent in the model.
+
+    PCF skips draws that repeat, so the last row is what the model would cost if it did not.
+    """
     data = _tables.simulate(_tables.TABLES[table], np.random.default_rng(0), rows)
     labels = data.observed.select_dtypes(exclude=["number", "bool"])
     frame, inside = data.observed.astype(dict.fromkeys(labels, "category")), [0.0]
@@ -160,3 +163,7 @@ def pcf(table: str, rows: int = 100_000) -> Rows:
     fair = cfjax.PCF(watched, "group").fit(frame[:10_000])
     yield {"way": "cfjax", **timed(predict, 3)[1]}
     yield {"way": "its calls of the model", "seconds": np.median(inside[2:])}
+    fitted = fair.generator_._fitted
+    copies = 1 + fitted.draws * (fitted.num_groups - 1)
+    once = timed(functools.partial(model.predict, frame), 3)[1]["seconds"]
+    yield {"way": "the model on every draw, extrapolated", "seconds": copies * once}

@@ -64,8 +64,18 @@ def worlds(count: int) -> Work:
 
 def queries(count: int) -> Work:
     """A batch of tails of that variable, with 4,096 draws each."""
-    tails = cfjax.Var("x4").do(x1=0.0) > np.linspace(2, 4, count)
-    return _ask(cfjax.scm.benchmark("simpson_nlin"), tails, num_samples=4096)
+    return _ask(cfjax.scm.benchmark("simpson_nlin"), _tails(count), num_samples=4096)
+
+
+def trained_queries(count: int) -> Work:
+    """The same tails, with 1,000 draws each from a proposal that the first call trains."""
+    model = cfjax.scm.benchmark("simpson_nlin")
+    trained = functools.cache(lambda: cfjax.fit_proposal(jax.random.key(0), model, worlds=2))
+    return lambda: _ask(model, _tails(count), num_samples=1000, proposal=trained())()
+
+
+def _tails(count: int) -> cfjax.scm.Event:
+    return cfjax.Var("x4").do(x1=0.0) > np.linspace(2, 4, count)
 
 
 def draws(count: int) -> Work:

@@ -29,7 +29,8 @@ _SIZES: dict[str, tuple[float, ...]] = {
     "columns": (10, 30),
     "variables": (4, 20, 100),
     "worlds": (1, 3, 10),
-    "queries": (10, 1000, 100_000),
+    "queries": (10, 1000),
+    "trained_queries": (1000, 100_000),
     "draws": (10**6, 10**8),
     "cold_start": (2.0, 4.0),
 }
