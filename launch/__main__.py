@@ -60,6 +60,8 @@ def _run(flags: argparse.Namespace) -> bool:
     if flags.dry_run:
         for command in commands:
             print(" ".join(map(_quoted, command)))
+        if not commands:
+            print(f"Nothing to run. {folder.report()}", file=sys.stderr)
         return True
     if commands and not shutil.which(commands[0][0]):
         raise ValueError(f"{commands[0][0]} is not installed, or not on the PATH")

@@ -57,6 +57,8 @@ class Folder(NamedTuple):
 
     def check(self) -> None:
         """Refuses a folder that holds anything but this sweep."""
+        if self.path.is_file():
+            raise ValueError(f"--out must name a folder, but {self.path} is a file")
         if not any(self.path.glob("[!.]*")):
             return
         if (old := self.open(self.path).plan) != self.plan:

@@ -111,6 +111,7 @@ def test_finished_jobs_are_skipped_and_failed_ones_listed(toy, calls, monkeypatc
     Path(argv[1]).write_text(TOY.replace("seeds = 2", "seeds = 3"))
     assert "made with other settings" in main(argv)
     assert "not a sweep's folder" in main([*argv, f"--out={out / 'jobs'}"])
+    assert "is a file" in main([*argv, f"--out={argv[1]}", "--dry-run"])
     assert len(calls()) == 3
 
 
