@@ -10,7 +10,8 @@ import numpy as np
 def in_chunks(function: Callable, *arrays: Any, size: int = 1024) -> Any:  # noqa: ANN401
     """Every call has `size` rows, so that it compiles once and rounds alike. All may be pytrees."""
     count = len(jax.tree.leaves(arrays)[0])
-    last = np.arange(count - (count - 1) % size - 1, count + -count % size).clip(max=count - 1)
-    chunks = [*(np.s_[start : start + size] for start in range(0, last[0], size)), last]
+    *starts, last = range(0, count, size)
+    padded = np.arange(last, last + size).clip(max=count - 1)
+    chunks = [*(np.s_[start : start + size] for start in starts), padded]
     results = [function(*jax.tree.map(lambda x, r=rows: x[r], arrays)) for rows in chunks]
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)

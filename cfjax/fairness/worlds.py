@@ -57,7 +57,9 @@ def average(
 
 def _distinct(rows: Rows, draws: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows that repeat no earlier one in their run of draws, and each row's place in those."""
-    keys = (hashes(rows) if draws > 1 else rows.a).reshape(-1, draws)
+    if draws == 1:
+        return (every := np.arange(len(rows.a))), every
+    keys = hashes(rows).reshape(-1, draws)
     twin = (keys[..., None] == keys[:, None]).argmax(axis=-1)
     is_first = twin == np.arange(draws)
     places = is_first.cumsum().reshape(twin.shape) - 1

@@ -45,4 +45,7 @@ def encode(name: object, levels: Levels, value: np.ndarray, *, member: bool) -> 
         if (unknown := value[~np.isin(exact, known.astype(exact.dtype.char))]).size:
             valid = ", ".join(map(repr, levels))
             raise ValueError(f"{unknown[0].item()!r} is an unknown level of {name}: use {valid}")
-    return np.vectorize(levels.get, otypes=[float])(value) if labelled else value
+    if not labelled:
+        return value
+    distinct, which = np.unique(value, return_inverse=True)
+    return np.array([levels[label] for label in distinct], float)[which].reshape(value.shape)

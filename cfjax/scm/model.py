@@ -206,7 +206,7 @@ def as_constant(value: object) -> np.ndarray:
         column = pd.Series(array.ravel())
         if (form := cells.form_of(column)) in ("date", "duration"):
             array = cells.read_numbers(column, form).reshape(array.shape)
-    if array.dtype == object and all(isinstance(item, str) for item in array.flat):
+    if array.dtype == object and pd.api.types.infer_dtype(array, skipna=False) == "string":
         array = array.astype(str)  # as pandas holds them
     if array.dtype.kind not in "biufU":
         raise TypeError(f"expected numbers or labels; got {value!r}")
