@@ -9,8 +9,8 @@ import pandas as pd
 
 def fit(
     frame: pd.DataFrame, graph: nx.DiGraph, quality: str = "BETTER"
-) -> Callable[[pd.DataFrame, str], pd.DataFrame]:
-    """A function that moves rows to a group. The mechanisms are chosen as DoWhy's guide advises.
+) -> Callable[[pd.DataFrame, Callable[[str], str]], pd.DataFrame]:
+    """A function that moves rows, given each group's new one. DoWhy chooses the mechanisms.
 
     Raises:
         NotImplementedError: If a caused column has labels, whose noise `gcm` cannot infer.
@@ -25,13 +25,13 @@ def fit(
     gcm.auto.assign_causal_mechanisms(model, frame, quality=gcm.auto.AssignmentQuality[quality])
     gcm.fit(model, frame)
 
-    def move(rows: pd.DataFrame, group: str) -> pd.DataFrame:
-        moved = gcm.counterfactual_samples(model, {"group": lambda _: group}, observed_data=rows)
-        return moved[rows.columns]
+    def move(rows: pd.DataFrame, to: Callable[[str], str]) -> pd.DataFrame:
+        return gcm.counterfactual_samples(model, {"group": to}, observed_data=rows)[rows.columns]
 
     return move
 
 
 def pcf(move: Callable, predict: Callable, shares: pd.Series, rows: pd.DataFrame) -> np.ndarray:
     """The mean prediction over the groups."""
-    return shares.to_numpy() @ np.array([predict(move(rows, group)) for group in shares.index])
+    worlds = (move(rows, lambda _, to=group: to) for group in shares.index)
+    return shares.to_numpy() @ np.array([predict(world) for world in worlds])

@@ -121,23 +121,25 @@ def proposal() -> Rows:
 
 
 def graph(rows: int = 10**6) -> Rows:
-    """Fits the chain table's graph, and moves every row to one group."""
+    """Fits the chain table's graph, and moves every row to the other group."""
     table = _tables.simulate(_tables.TABLES["chain"], np.random.default_rng(0), rows)
     frame, causes, key = table.observed, _table_models.graph("chain"), jax.random.key(0)
-
-    def error(moved: pd.DataFrame) -> dict[str, object]:
-        gaps = (moved[table.order] - table.worlds[1][table.order]) / frame[table.order].std()
-        squares = (gaps[table.a != 1] ** 2).mean(axis=1)
-        value = math.sqrt(squares.mean())
-        return {"accuracy": "RMSE / sd", "value": value, "stderr": squares.sem() / (2 * value)}
+    other, worlds = {"a": "b", "b": "a"}, [world[table.order] for world in table.worlds]
+    truth = worlds[0].where(frame["group"] == "b", worlds[1], axis=0)
 
     def ours() -> pd.DataFrame:
-        return cfjax.counterfactual(key, cfjax.fit_scm(key, frame, causes), frame, {"group": "b"})
+        do = {"group": frame["group"].map(other)}
+        return cfjax.counterfactual(key, cfjax.fit_scm(key, frame, causes), frame, do)
 
-    moved, cost = timed(ours)
-    yield {"way": "cfjax", **cost, **error(moved)}
-    start, moved = time.perf_counter(), _dowhy.fit(frame, causes, "GOOD")(frame, "b")
-    yield {"way": "DoWhy", "seconds": time.perf_counter() - start, **error(moved)}
+    def theirs() -> pd.DataFrame:
+        return _dowhy.fit(frame, causes, "GOOD")(frame, other.__getitem__)
+
+    for way, work in (("cfjax", ours), ("DoWhy", theirs)):
+        moved, cost = timed(work, 3)
+        squares = (((moved[table.order] - truth) / frame[table.order].std()) ** 2).mean(axis=1)
+        value = math.sqrt(squares.mean())
+        error = {"accuracy": "RMSE / sd", "value": value, "stderr": squares.sem() / (2 * value)}
+        yield {"way": way, **cost, **error}
     loky.get_reusable_executor().shutdown()  # or this process waits minutes for DoWhy's workers
 
 

@@ -1,6 +1,7 @@
 """Measures time and memory. Work in a process of its own starts cold, and has its own peak."""
 
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -32,5 +33,11 @@ def timed(work: Callable[[], Result], repeats: int = 1) -> tuple[Result, dict[st
 
 def apart(measure: Callable[..., Result], *arguments: object) -> Result:
     """What `measure` gives in a new process, which has no compilation cache."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _forget) as pool:
         return pool.submit(measure, *arguments).result()
+
+
+def _forget() -> None:
+    """Turns off any cache that the user has named, here and in the processes that this starts."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"

@@ -4,7 +4,7 @@ import functools
 import operator
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ import numpyro.distributions as dist
 import pandas as pd
 
 import cfjax
+from experiments._resources import timed
 
 Work = Callable[[], object]
 _FIRST_ANSWER = """
@@ -84,7 +85,9 @@ def draws(count: int) -> Work:
     return _ask(cfjax.scm.benchmark("simpson_nlin"), event, num_samples=count, method="rejection")
 
 
-def cold_start(threshold: float) -> Work:
-    """A new Python that imports cfjax and answers one query, which is rare if this is high."""
-    command = [sys.executable, "-c", _FIRST_ANSWER.format(threshold)]
-    return lambda: subprocess.run(command, check=True).returncode
+def cold_start() -> Iterator[dict[str, object]]:
+    """Times a new Python that imports cfjax and answers one query."""
+    for way, threshold in (("a common event", 2.0), ("a rare event", 4.0)):
+        command = [sys.executable, "-c", _FIRST_ANSWER.format(threshold)]
+        run = functools.partial(subprocess.run, command, check=True)
+        yield {"way": way, "seconds": timed(run)[1]["seconds"]}

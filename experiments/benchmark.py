@@ -23,8 +23,9 @@ _COMPARISONS: dict[str, tuple[Callable[..., _peers.Rows], tuple, tuple[str, ...]
     "graph": (_peers.graph, (), ("dowhy",)),
     "pcf_continuous": (_peers.pcf, ("chain",), ()),
     "pcf_mixed": (_peers.pcf, ("payroll",), ()),
+    "cold_start": (_scaling.cold_start, (), ()),
 }
-_SIZES: dict[str, tuple[float, ...]] = {
+_SIZES: dict[str, tuple[int, ...]] = {
     "rows": (10**4, 10**5, 10**6),
     "columns": (10, 30),
     "variables": (4, 20, 100),
@@ -32,7 +33,6 @@ _SIZES: dict[str, tuple[float, ...]] = {
     "queries": (10, 1000),
     "trained_queries": (1000, 100_000),
     "draws": (10**6, 10**8),
-    "cold_start": (2.0, 4.0),
 }
 _PARTS = (*_COMPARISONS, *_SIZES)
 SUMMARY = _output.Summary(("part", "size", "way"), ("seconds", "setup_seconds"))
@@ -47,16 +47,16 @@ class Settings:
     out: str = flag("results/benchmark", "The folder to write to.")
 
 
-def _measure(part: str, size: float | None) -> pd.DataFrame:
+def _measure(part: str, size: int | None) -> pd.DataFrame:
     if size is None:
         function, arguments, _ = _COMPARISONS[part]
         table = pd.DataFrame(function(*arguments))
         return table.assign(ratio=table["seconds"] / table["seconds"][0])
     work = getattr(_scaling, part)(size)
-    result, cost = _resources.timed(work)
+    with cfjax.sharded():
+        result, cost = _resources.timed(work)
     record: dict[str, Any] = {"way": "cfjax", "size": size, **cost}
-    if part != "cold_start":
-        record["peak_mib"] = _resources.peak_mib()
+    record["peak_mib"] = _resources.peak_mib()
     if isinstance(result, cfjax.Estimate):
         error = np.median(result.stderr / result.value)
         record |= {"reliable": np.mean(result.reliable), "relative_stderr": error}
@@ -64,7 +64,7 @@ def _measure(part: str, size: float | None) -> pd.DataFrame:
     return pd.DataFrame([record])
 
 
-def _step(part: str, size: float | None) -> pd.DataFrame:
+def _step(part: str, size: int | None) -> pd.DataFrame:
     table = _resources.apart(_measure, part, size)
     table.insert(0, "part", part)
     return table
@@ -72,6 +72,8 @@ def _step(part: str, size: float | None) -> pd.DataFrame:
 
 def main(run: Settings) -> None:
     """Writes `results.csv` and `settings.json`. Each comparison or size starts cold."""
+    if run.size and not set(run.part) & set(_SIZES):
+        raise ValueError(f"--size needs a --part that grows: {', '.join(_SIZES)}")
     needed = (name for part in run.part if part in _COMPARISONS for name in _COMPARISONS[part][2])
     if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         raise ValueError(
