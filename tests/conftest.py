@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 
 import jax
 import pytest
@@ -12,6 +13,10 @@ def pytest_configure(config):
         flags += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # the workers inherit this, for one run
+        config.add_cleanup((cache := tempfile.TemporaryDirectory()).cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
     gc.set_threshold(100_000, 50, 100)  # tracing makes millions of objects that stay alive
     if hasattr(config, "workerinput") and hasattr(os, "sched_setaffinity"):
         # Workers share out the cores, so that their thread pools do not compete.
