@@ -8,9 +8,9 @@ import pytest
 
 def pytest_configure(config):
     """Compiling is most of the suite's time, so it optimises less, unless `XLA_FLAGS` is set."""
-    flags = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
-    if jax.__version_info__ < (0, 11):
-        flags += " --xla_cpu_use_fusion_emitters=false"
+    flags = "--xla_llvm_disable_expensive_passes=true"
+    if jax.__version_info__ < (0, 11):  # at level 1, JAX 0.12.2 can crash in LLVM
+        flags += " --xla_backend_optimization_level=1 --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", flags)
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # the workers inherit this, for one run
