@@ -39,7 +39,8 @@ def joined(count):
     return [(address, f"--processes={count}", f"--process={i}") for i in range(count)]
 
 
-def test_two_processes_with_two_devices_each_agree_with_one(tmp_path, unoptimised):
+def test_two_processes_with_two_devices_each_agree_with_one(tmp_path, unoptimised, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
     folders = [tmp_path / "first", tmp_path / "second"]
     pairs = zip(joined(2), folders, strict=True)
     processes = [start(2, "tests.shared_work", *flags, f"--out={out}") for flags, out in pairs]

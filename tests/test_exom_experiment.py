@@ -46,6 +46,7 @@ def test_the_metrics_are_the_papers():
     )
 
 
+@pytest.mark.long
 def test_the_exact_reference_agrees_with_rejection_sampling(key):
     boxes = jax.device_get(
         exom.sample_boxes(key, benchmark("fairness_xw"), exom.Bernoulli(1), 32, 0.01)

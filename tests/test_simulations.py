@@ -53,7 +53,7 @@ def test_amplifying_adds_to_both_affected_columns():
     assert np.allclose(changes(amplified) - changes(plain), [0] * 8 + [2, 2], atol=1e-5)
 
 
-@pytest.mark.parametrize("dataset", ["law", "adult"])
+@pytest.mark.parametrize("dataset", ["law", pytest.param("adult", marks=pytest.mark.long)])
 def test_a_resampled_pair_shares_only_its_latent(dataset):
     simulation = truth(dataset, "resampled").simulation
     np.testing.assert_array_equal(simulation.a, semisynthetic.real_arrays(dataset)[1][1])
