@@ -220,9 +220,7 @@ def test_an_unaffected_column_that_cannot_be_used_is_told():
         cfjax.CounterfactualGenerator("sex", unaffected="town").fit(X[["sex", "town"]])
 
 
-def test_too_many_rows_and_arrays_are_refused(monkeypatch):
-    with pytest.raises(TypeError, match="must be a pandas DataFrame"):
-        cfjax.CounterfactualGenerator("sex").fit(X.to_numpy())
+def test_too_many_rows_are_refused(monkeypatch):
     monkeypatch.setattr(schema, "MOST_ROWS", 100)
     with pytest.raises(ValueError, match="more than 100 rows"):
         cfjax.CounterfactualGenerator("sex").fit(X)

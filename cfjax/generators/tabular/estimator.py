@@ -21,7 +21,8 @@ from cfjax.generators.tabular.fitted import Fitted, hashes
 from cfjax.generators.tabular.rows import stratified
 from cfjax.proxies.graphs import GraphLike, Pairs
 from cfjax.scm import SCM, Graph
-from cfjax.tables import Layout
+from cfjax.tables import Layout, frames
+from cfjax.tables.frames import TableLike
 from cfjax.tables.schema import Rows, Schema, by_name, names_of
 
 Names = Hashable | Sequence[Hashable]
@@ -86,8 +87,14 @@ class CounterfactualGenerator(BaseEstimator):
         self.random_state = random_state
         self.progress = progress
 
-    def fit(self, X: pd.DataFrame, y: object = None) -> Self:
-        """Fits to a table that includes the sensitive column and not the label. `y` is ignored."""
+    def fit(self, X: TableLike, y: object = None, sample_weight: object = None) -> Self:
+        """Fits to a table that includes the sensitive column and not the label.
+
+        `y` is ignored. A row with a `sample_weight` of 2 counts as two rows.
+        """
+        X = frames.as_pandas(X)
+        if sample_weight is not None:
+            X = X.iloc[frames.repeats(sample_weight, len(X))]
         if not callable(self.method):
             check_choice("method", self.method, ["auto", *stages.METHODS])
         if self.order is not None and self.method not in ("auto", "triangular"):
@@ -125,7 +132,7 @@ class CounterfactualGenerator(BaseEstimator):
             warnings.warn(caveat, stacklevel=2)
         return self
 
-    def counterfactual(self, X: pd.DataFrame, to: object) -> pd.DataFrame:
+    def counterfactual(self, X: TableLike, to: object) -> TableLike:
         """What each row would have been in the group `to`, with X's columns, dtypes and index.
 
         A discrete column has a counterfactual distribution, of which this is one draw, fixed by the
@@ -138,12 +145,11 @@ class CounterfactualGenerator(BaseEstimator):
                 column to label, which leaves the other sensitive columns as they are.
         """
         check_is_fitted(self)
-        schema = self._fitted.schema
-        rows = schema.read(X)
-        draw = hashes(rows, X.index if self._repeats else None)
-        return schema.write(
-            X, rows, self._fitted.move(rows, schema.groups.targets(to, rows.a), draw)
-        )
+        schema, frame = self._fitted.schema, frames.as_pandas(X)
+        rows = schema.read(frame)
+        draw = hashes(rows, frame.index if self._repeats else None)
+        moved = self._fitted.move(rows, schema.groups.targets(to, rows.a), draw)
+        return frames.like(schema.write(frame, rows, moved), X)
 
     @property
     def scm_(self) -> SCM:
