@@ -36,11 +36,17 @@ def panels(title: str, rows: int, columns: int) -> tuple[Figure, list[Axes]]:
 
 def trade_off(ax: Axes, results: pd.DataFrame, task: str) -> list[Line2D]:
     """Draws a point for each generator (colour) and method (shape), and returns a legend."""
-    colours = _colours(results)
+    colour = colours(results)
     for (generator, method), runs in results.groupby(["generator", "method"], sort=False):
-        _point(ax, runs["te"], runs["error"], str(method), colours[str(generator)])
+        _point(ax, runs["te"], runs["error"], str(method), colour[str(generator)])
     ax.set(xlabel="TE", ylabel=ERRORS[task])
-    by_colour = [Line2D([], [], color=c, lw=4, label=n) for n, c in colours.items() if n != "none"]
+    return legend(results)
+
+
+def legend(results: pd.DataFrame) -> list[Line2D]:
+    """The generators' colours, and then the methods' shapes."""
+    named = colours(results).items()
+    by_colour = [Line2D([], [], color=c, lw=4, label=n) for n, c in named if n != "none"]
     by_shape = [
         Line2D([], [], marker=MARKERS[name], color="black", mfc="none", ls="", label=name)
         for name in results["method"].unique()
@@ -50,17 +56,18 @@ def trade_off(ax: Axes, results: pd.DataFrame, task: str) -> list[Line2D]:
 
 def by_method(ax: Axes, results: pd.DataFrame, effect: str) -> None:
     """Gives each method a band of its own, which separates points that `trade_off` piles up."""
-    colours, methods = _colours(results), results["method"].unique().tolist()
+    colour, methods = colours(results), results["method"].unique().tolist()
     for band, method in enumerate(methods):
         runs = results[results["method"] == method].groupby("generator", sort=False)[effect]
         for place, (generator, values) in enumerate(runs):
             height = pd.Series([band + 0.7 * ((place + 0.5) / len(runs) - 0.5)])
-            _point(ax, values, height, method, colours[str(generator)], size=5)
+            _point(ax, values, height, method, colour[str(generator)], size=5)
     ax.set_yticks(range(len(methods)), methods)
     ax.set(xlabel=EFFECTS[effect], ylim=(len(methods) - 0.5, -0.5))
 
 
-def _colours(results: pd.DataFrame) -> dict[str, str]:
+def colours(results: pd.DataFrame) -> dict[str, str]:
+    """Each generator's colour."""
     generators = [name for name in results["generator"].unique() if name != "none"]
     return dict(zip(generators, COLOURS, strict=False)) | {"none": "black"}
 

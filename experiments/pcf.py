@@ -4,21 +4,23 @@ python -m experiments.pcf --dataset=law
 """
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any, get_args
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
 from cfjax import datasets, fairness, generators
 from cfjax._checks import check_choice, check_share
 from cfjax.datasets.published import PAPER_GENERATORS, Protocol
-from cfjax.datasets.semisynthetic import default_amplification
+from cfjax.datasets.semisynthetic import Sensitive, default_amplification, real_arrays
 from cfjax.fairness.comparison import BASELINES, METHODS, Compare
 from cfjax.fairness.predictors import Predict
 from cfjax.generators.registry import GENERATORS
-from experiments import _flags, _job, _output, _plots
+from experiments import _flags, _job, _output, _pcf_plots
 from experiments._flags import flag
 
 # Each dataset's task, and a toy dataset's form.
@@ -31,7 +33,9 @@ _DATASETS: dict[str, tuple[Any, Any]] = {
     "toy_cubic_binary": ("classification", "cubic"),
 }
 _PREDICTORS = {"regression": ("ridge", "linear", "mlp"), "classification": ("logistic", "mlp")}
-SUMMARY = _output.Summary(("dataset", "method", "generator"), ("error", "te", "te0", "te1"))
+SUMMARY = _output.Summary(
+    ("dataset", "sensitive", "method", "generator"), ("error", "te", "te0", "te1")
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +43,12 @@ class Settings:
     """The flags. None is a default that depends on the others."""
 
     dataset: str = flag("law", "The simulation.", _DATASETS)
+    sensitive: tuple[str, ...] = flag(
+        None,
+        "The attributes, each with a simulation of its own. By default sex,race on Law, and sex "
+        "on Adult or if resampled.",
+        get_args(Sensitive),
+    )
     generator: tuple[str, ...] = flag(
         None,
         "Sources of counterfactuals. By default oracle,shift,cvae,ild.",
@@ -86,7 +96,9 @@ def resolve(given: Settings) -> Settings:
     task, toy = _DATASETS[given.dataset]
     resampled, exact = given.protocol == "resampled", given.predictor == "exact"
     later_estimator = ("dcevae",) if resampled and given.dataset == "adult" else ()
+    both = given.dataset == "law" and not resampled
     defaults: dict[str, Any] = {
+        "sensitive": ("group",) if toy else ("sex", "race") if both else ("sex",),
         "generator": ("oracle", "shift", "cvae", *later_estimator, "ild"),
         "method": ("dummy", "erm", "pcf") if exact else METHODS,
         "predictor": "mlp" if resampled else _PREDICTORS[task][0],
@@ -102,6 +114,8 @@ def resolve(given: Settings) -> Settings:
     if toy:
         check_choice(f"--protocol {where}", run.protocol, ["shared"])
         check_choice(f"--settings {where}", run.settings, ["ours"])
+    if toy and given.sensitive:
+        raise ValueError("--sensitive applies to --dataset=law and adult alone")
     if run.amplify and run.dataset != "law":
         raise ValueError("--amplify applies to --dataset=law alone")
     for name in run.method if exact else ():
@@ -118,14 +132,31 @@ def resolve(given: Settings) -> Settings:
     return run
 
 
-def _simulate(key: jax.Array, run: Any) -> datasets.Simulation:  # noqa: ANN401
+def _simulate(key: jax.Array, run: Any, sensitive: Any) -> datasets.Simulation:  # noqa: ANN401
     task, form = _DATASETS[run.dataset]
-    label = "fitting the true model"
+    label = f"fitting the true model for {sensitive}"
+    common = {"sensitive": sensitive, "protocol": run.protocol, "progress": label}
     if run.dataset == "law":
-        return datasets.law_sim(key, protocol=run.protocol, amplify=run.amplify, progress=label)
+        law = datasets.law_sim(key, amplify=run.amplify, **common)
+        return law if sensitive == "sex" else _padded(law)
     if run.dataset == "adult":
-        return datasets.adult_sim(key, protocol=run.protocol, progress=label)
+        return datasets.adult_sim(key, **common)
     return datasets.toy(key, form, task)
+
+
+def _padded(law: datasets.Simulation) -> datasets.Simulation:
+    """Gives race's simulation the layout of sex's, so that nothing need be compiled for it again.
+
+    They differ only in the unaffected first column, where a flag now takes two of eight levels.
+    """
+    layout, _ = real_arrays("law", "sex")
+
+    def pad(rows: jax.Array) -> jax.Array:
+        levels = jax.nn.one_hot(rows[..., 0].astype(int), layout.columns[0].size)
+        return jnp.concatenate([levels, rows[..., 1:]], axis=-1)
+
+    worlds, oracle_worlds = jax.tree.map(pad, (law.worlds, law.oracle_worlds))
+    return law.replace(layout=layout, worlds=worlds, oracle_worlds=oracle_worlds)
 
 
 def _generator(name: str, run: Any, simulation: datasets.Simulation) -> Any:  # noqa: ANN401
@@ -147,31 +178,30 @@ def _predictor(run: Settings) -> fairness.Predictor:
     return predictors[run.predictor]
 
 
-def _plot(path: Path, results: pd.DataFrame, run: Settings) -> None:
-    title = f"{run.dataset} with {run.predictor}: lower is better, and bars are standard errors"
-    figure, (first, *others) = _plots.panels(title, 2, 2)
-    legend = _plots.trade_off(first, results, _DATASETS[run.dataset][0])
-    for ax, effect in zip(others, _plots.EFFECTS, strict=True):
-        _plots.by_method(ax, results, effect)
-    figure.legend(handles=legend, loc="outside right center", frameon=False)
-    figure.savefig(path)
+def _plot(folder: Path, results: pd.DataFrame, sweeps: pd.DataFrame, run: Settings) -> None:
+    setting, task = f"{run.dataset} with {run.predictor}", _DATASETS[run.dataset][0]
+    _pcf_plots.error_vs_te(sweeps, setting, task).savefig(folder / "error_vs_te.png")
+    _pcf_plots.te_by_method(results, setting).savefig(folder / "te_by_method.png")
 
 
 def main(settings: Settings) -> None:
-    """Writes `results.csv`, `sweeps.csv`, `error_vs_te.png` and `settings.json`."""
+    """Writes `results.csv`, `sweeps.csv`, two plots and `settings.json`."""
     run = resolve(settings)
     simulation_key, benchmark_key = jax.random.split(jax.random.key(run.simulation_seed))
     with _job.start(run, run.out) as job:
-        simulation, predictor = _simulate(simulation_key, run), _predictor(run)
-        sources = {name: _generator(name, run, simulation) for name in run.generator}
+        simulation = functools.cache(functools.partial(_simulate, simulation_key, run))
+        predictor = _predictor(run)
         baselines = tuple(method for method in run.method if method in BASELINES)
         others = tuple(method for method in run.method if method not in BASELINES)
 
-        def score(generators: tuple[str, ...], methods: tuple[str, ...]) -> pd.DataFrame:
-            return fairness.benchmark(
+        def sources(sensitive: str, names: tuple[str, ...]) -> dict[str, Any]:
+            return {name: _generator(name, run, simulation(sensitive)) for name in names}
+
+        def score(sensitive: str, names: tuple[str, ...], methods: tuple[str, ...]) -> pd.DataFrame:
+            table = fairness.benchmark(
                 benchmark_key,
-                simulation,
-                {name: sources[name] for name in generators},
+                simulation(sensitive),
+                sources(sensitive, names),
                 methods=methods,
                 predictor=predictor,
                 seeds=run.seeds,
@@ -180,17 +210,23 @@ def main(settings: Settings) -> None:
                 compare=run.compare,  # type: ignore[arg-type]
                 progress=True,
             )
+            table.insert(0, "sensitive", sensitive)
+            return table
 
         steps = [((), baselines), *(((name,), others) for name in run.generator)]
-        sweeps = job.table(score, [step for step in steps if step[1]], together=True)
+        cases = [(sensitive, *step) for sensitive in run.sensitive for step in steps if step[1]]
+        sweeps = job.table(score, cases, together=True)
         sweeps.insert(0, "dataset", run.dataset)
         results = sweeps.query("share == 1 and strength == 1").drop(columns=["share", "strength"])
-        print(f"\n{_output.summary(results, ['generator', 'method'], SUMMARY.metrics)}")
+        print(
+            f"\n{_output.summary(results, ['sensitive', 'generator', 'method'], SUMMARY.metrics)}"
+        )
         print("The seeds split one simulated table; --simulation_seed draws another.")
         results.to_csv(job.folder / "results.csv", index=False)
         sweeps.to_csv(job.folder / "sweeps.csv", index=False)
-        _plot(job.folder / "error_vs_te.png", results, run)
-        _output.write_settings(job.folder, run, sources | {"predictor": predictor})
+        _plot(job.folder, results, sweeps, run)
+        models = sources(run.sensitive[0], run.generator) | {"predictor": predictor}
+        _output.write_settings(job.folder, run, models)
 
 
 if __name__ == "__main__":

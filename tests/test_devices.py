@@ -62,9 +62,10 @@ def test_the_main_job_agrees_on_one_device_on_four_and_in_two_processes(tmp_path
     means = []
     for place, (devices, flags) in enumerate([(1, [()]), (4, [()]), (1, joined(2))]):
         out = tmp_path / str(place)
-        finish(*(start(devices, "experiments.pcf", *own, f"--out={out}") for own in flags))
+        command = "experiments.pcf", "--sensitive=sex", f"--out={out}"
+        finish(*(start(devices, *command, *own) for own in flags))
         assert json.loads((out / "settings.json").read_text())["devices"] == devices * len(flags)
-        results = pd.read_csv(out / "results.csv").drop(columns="dataset")
+        results = pd.read_csv(out / "results.csv").drop(columns=["dataset", "sensitive"])
         means.append(results.groupby(["generator", "method"]).mean())
     gaps = [abs(other - means[0]).max().max() for other in means[1:]]
     print(f"The largest gaps: {gaps}")

@@ -1,10 +1,15 @@
+import itertools
+
+import numpy as np
 import pandas as pd
 import pytest
 from absl import flags
 
-from cfjax import fairness
+from cfjax import datasets, fairness
+from cfjax.datasets.semisynthetic import real_arrays
 from cfjax.nn import DivergenceError
-from experiments import _flags, ild, pcf
+from experiments import _flags, _pcf_plots, ild, pcf
+from launch import sweep
 
 
 def parse(module, *argv):
@@ -20,12 +25,14 @@ def parse(module, *argv):
         ("--seeds=2.5", "whole number"),
         ("--seeds", "Missing value"),
         ("--amplify=nan", "must be a number"),
-        ("--datset=law", "one of --dataset, --generator"),
+        ("--datset=law", "one of --dataset, --sensitive"),
         ("--predictor=logistic", "one of ridge, linear, mlp"),
         ("--dataset=adult --predictor=ridge", "one of logistic, mlp"),
         ("--dataset=adult --amplify=2", "law alone"),
         ("--dataset=adult --generator=ild_flow", "ild, ild_vae, triangular; got"),
         ("--dataset=toy_cubic --predictor=exact --method=cfr", "one of dummy, erm, pcf"),
+        ("--sensitive=age", "one of sex, race"),
+        ("--dataset=toy_cubic --sensitive=sex", "law and adult alone"),
         ("--strengths=0.5,2", "between 0 and 1"),
     ],
 )
@@ -39,6 +46,39 @@ def test_the_resampled_protocol_brings_its_own_defaults():
     run = pcf.resolve(parse(pcf, "--protocol=resampled"))
     assert (run.amplify, run.predictor, run.settings) == (2, "mlp", "paper")
     assert pcf.resolve(parse(pcf, "--protocol=resampled", "--amplify=0")).amplify == 0
+
+
+def test_law_has_both_attributes_unless_a_paper_is_reproduced():
+    assert pcf.resolve(parse(pcf)).sensitive == ("sex", "race")
+    for plan in map(sweep.read, ("pcf_workshop", "pcf_later")):
+        for index in range(len(plan.jobs)):
+            assert pcf.resolve(parse(pcf, *plan.flags(index))).sensitive in [("sex",), ("group",)]
+
+
+def test_both_of_laws_attributes_get_one_layout_and_so_one_compilation():
+    layout, (x, a, y) = real_arrays("law", "race")
+    race = datasets.Simulation(layout, "regression", np.stack([x, x], 1), a, y, x)
+    padded, (wide, (rows, sex, _)) = pcf._padded(race), real_arrays("law", "sex")
+    assert padded.layout == wide
+    np.testing.assert_array_equal(padded.x[:, :8], np.eye(8)[sex])
+    np.testing.assert_array_equal(padded.x[:, 8:], rows[:, 8:])
+
+
+def test_the_plot_has_pcfs_path_for_each_attribute():
+    runs = itertools.product(["sex", "race"], ["shift"], ["pcf"], [1], [0, 0.5, 1], [0, 1])
+    columns = ["sensitive", "generator", "method", "share", "strength", "seed"]
+    sweeps = pd.DataFrame(runs, columns=columns)
+    size = sweeps["sensitive"].map({"sex": 0.1, "race": 1})
+    sweeps["te"] = size * (1 - 0.8 * sweeps["strength"])
+    sweeps["error"] = sweeps["seed"] + size * sweeps["strength"] ** 2
+    _, sex, _, race = _pcf_plots.error_vs_te(sweeps, "law", "regression").axes
+    path = np.array([[1, 0], [0.6, 0.25], [0.2, 1]])
+    np.testing.assert_allclose(race.lines[0].get_xydata(), path)
+    np.testing.assert_allclose(sex.lines[0].get_xydata(), path / 10)
+    *strengths, verdict = (text.get_text() for text in race.texts)
+    assert strengths == ["0", "0.5", "1"]
+    assert "leaves 20% of the TE, and adds\n1.000" in verdict
+    assert len(_pcf_plots.error_vs_te(sweeps.assign(method="cda"), "law", "regression").axes) == 2
 
 
 def test_the_exact_toy_run_and_a_failure_after_it(tmp_path, monkeypatch):

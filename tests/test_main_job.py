@@ -61,11 +61,17 @@ def test_pcf_is_fair_on_law(site, tmp_path):
     assert json.loads((out / "settings.json").read_text())["models"]["ild"]["type"] == "ILDFlow"
 
     results = pd.read_csv(out / "results.csv")
-    assert ",".join(results) == "dataset,generator,method,seed,error,te,te0,te1"
-    assert len(results) == len(results.dropna().groupby(["generator", "method", "seed"])) == 110
-    means = results.groupby(["generator", "method"])[["error", "te"]].mean()
-    error, effect = means["error"], means["te"]
-    assert max(effect["oracle", "pcf"], effect["oracle", "cfr"]) < 1e-5
-    for name in ("cvae", "ild"):
-        assert error[name, "pcf"] < 1.01 * error["oracle", "pcf"]
-        assert effect[name, "pcf"] < max(effect["none", "erm"] / 4, 1.5 * effect["shift", "pcf"])
+    assert ",".join(results) == "dataset,sensitive,generator,method,seed,error,te,te0,te1"
+    runs = ["sensitive", "generator", "method"]
+    assert len(results) == len(results.dropna().groupby([*runs, "seed"])) == 220
+    means = results.groupby(runs)[["error", "te"]].mean()
+    for sensitive in ("sex", "race"):
+        error, effect = means["error"][sensitive], means["te"][sensitive]
+        assert max(effect["oracle", "pcf"], effect["oracle", "cfr"]) < 1e-5
+        for name in ("cvae", "ild"):
+            assert error[name, "pcf"] < 1.01 * error["oracle", "pcf"]
+            assert effect[name, "pcf"] < max(
+                effect["none", "erm"] / 4, 1.5 * effect["shift", "pcf"]
+            )
+    assert means["te"]["race", "none", "erm"] > 5 * means["te"]["sex", "none", "erm"]
+    assert means["error"]["race", "oracle", "pcf"] > means["error"]["race", "none", "erm"] + 0.005

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cfjax.datasets import published, semisynthetic
+from cfjax.datasets import published, real, semisynthetic
 from cfjax.fairness.estimation_error import ORACLE, PANELS
 from cfjax.nn import Training
 from experiments import estimation_error
@@ -37,6 +37,16 @@ def test_a_simulation_resembles_its_table_and_redraws_the_group(dataset):
     np.testing.assert_allclose(simulation.x.mean(axis=0), x.mean(axis=0), atol=0.04)
     assert float(simulation.y.mean()) == pytest.approx(y.mean(), abs=0.04)
     assert not changes(simulation)[:, ~simulation.layout.affected].any()
+
+
+@pytest.mark.parametrize(("dataset", "others"), [("law", 1), ("adult", 3)])
+def test_race_as_the_attribute_leaves_the_rows_and_sex_stays_fixed(dataset, others):
+    layout, (x, a, _) = semisynthetic.real_arrays(dataset, "race")
+    table = getattr(real, dataset)()
+    np.testing.assert_array_equal(a, table["race"] == "White")
+    np.testing.assert_array_equal(x[:, 0], table["sex"] == "Male")
+    assert not {"race", "white"} & {column.name for column in layout.columns}
+    assert np.flatnonzero(~layout.affected).tolist() == list(range(others))
 
 
 def test_a_law_pair_shares_its_noise_and_its_latent_comes_from_the_real_row():

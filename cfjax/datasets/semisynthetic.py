@@ -1,12 +1,12 @@
 """Law-Sim and Adult-Sim: simulations from a VAE fitted to the real table."""
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 
-from cfjax._checks import check_finite
+from cfjax._checks import check_choice, check_finite
 from cfjax.datasets import real
 from cfjax.datasets.published import Dataset, Protocol, paper_generator
 from cfjax.datasets.simulation import Simulation, Task, observe
@@ -16,6 +16,8 @@ from cfjax.nn import observation
 from cfjax.nn.training import Params, train
 from cfjax.tables import Column, Layout
 from cfjax.tables.encoding import encode
+
+Sensitive = Literal["sex", "race"]
 
 
 class Truth(NamedTuple):
@@ -29,14 +31,16 @@ class Truth(NamedTuple):
 def law_sim(
     key: jax.Array,
     *,
+    sensitive: Sensitive = "sex",
     protocol: Protocol = "shared",
     amplify: float | None = None,
     progress: str | None = None,
 ) -> Simulation:
-    """Law-Sim. Sex (0 female, 1 male) affects LSAT and UGPA but not race; the label is ZFYA.
+    """Law-Sim. Sex or race affects LSAT and UGPA, but not the other of the two. The label is ZFYA.
 
     Args:
         key: Fits the true model and draws the rows.
+        sensitive: "sex" (0 female, 1 male), as in the papers, or "race" (1 White, 0 any other).
         protocol: "shared" infers u from the real rows, draws the group from its marginal, and
             gives a pair all of its noise in common. "resampled" is the authors' later variant:
             u from the prior, the real groups, and new observation noise in each world.
@@ -44,17 +48,21 @@ def law_sim(
             "shared" and 2 under "resampled".
         progress: The label of a progress bar.
     """
-    return make_truth(key, "law", protocol, amplify, progress).simulation
+    return make_truth(key, "law", protocol, amplify, progress, sensitive).simulation
 
 
 def adult_sim(
-    key: jax.Array, *, protocol: Protocol = "shared", progress: str | None = None
+    key: jax.Array,
+    *,
+    sensitive: Sensitive = "sex",
+    protocol: Protocol = "shared",
+    progress: str | None = None,
 ) -> Simulation:
-    """Adult-Sim. Sex affects six flags, but not age, race or country; the label is income.
+    """Adult-Sim. Sex or race affects six flags, but nothing else set at birth. The label is income.
 
     The arguments are those of `law_sim`. Under "resampled" the true model is a DCEVAE.
     """
-    return make_truth(key, "adult", protocol, None, progress).simulation
+    return make_truth(key, "adult", protocol, None, progress, sensitive).simulation
 
 
 def make_truth(
@@ -63,12 +71,13 @@ def make_truth(
     protocol: Protocol = "shared",
     amplify: float | None = None,
     progress: str | None = None,
+    sensitive: Sensitive = "sex",
 ) -> Truth:
     """Fits the true model to a real table, and simulates one row for each real one."""
     if amplify is None:
         amplify = default_amplification(dataset, protocol)
     check_finite("amplify", amplify)
-    layout, data = real_arrays(dataset)
+    layout, data = real_arrays(dataset, sensitive)
     model = _simulator(layout, dataset, protocol)
     fit_key, draw_key = jax.random.split(key)
     params = train(fit_key, model, model.rows.training, data, progress=progress)
@@ -80,18 +89,21 @@ def default_amplification(dataset: str, protocol: str) -> float:
     return 2.0 if (dataset, protocol) == ("law", "resampled") else 0.0
 
 
-def real_arrays(dataset: Dataset) -> tuple[Layout, tuple[jax.Array, jax.Array, jax.Array]]:
+def real_arrays(
+    dataset: Dataset, sensitive: Sensitive = "sex"
+) -> tuple[Layout, tuple[jax.Array, jax.Array, jax.Array]]:
     """The layout, and the rows, groups and labels, of a real table as the papers use it."""
+    check_choice("sensitive", sensitive, get_args(Sensitive))
     if dataset == "law":
-        frame = real.law()
-        layout, x = encode(frame[["race", "lsat", "ugpa"]], unaffected=["race"])
-        y = frame["zfya"]
+        frame = real.law().drop(columns="first_pf")
+        y, race, white = frame.pop("zfya"), "race", frame["race"] == "White"
     else:
         frame = real.adult(binary=True)
-        unaffected = ["age_over_37", "white", "born_in_us"]
-        layout, x = encode(frame.drop(columns=["sex", "income"]), unaffected)
-        y = frame["income"] == ">50K"
-    a = frame["sex"] == "Male"
+        y, race, white = frame.pop("income") == ">50K", "white", frame["white"]
+    frame["sex"] = frame["sex"] == "Male"
+    a, column = (frame["sex"], "sex") if sensitive == "sex" else (white, race)
+    at_birth = ["sex", race, "age_over_37", "born_in_us"]
+    layout, x = encode(frame.drop(columns=column), unaffected=at_birth)
     return layout, (jnp.asarray(x), jnp.asarray(a.to_numpy(int)), jnp.asarray(y.to_numpy(float)))
 
 
