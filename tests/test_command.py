@@ -1,13 +1,22 @@
 """The command, on a table whose answers are known."""
 
+import io
 import re
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from lightgbm import LGBMRegressor
 from scipy import stats
+from sklearn.compose import make_column_transformer
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from xgboost import XGBClassifier, XGBRegressor
 
 import cfjax
 from cfjax.cli import arguments, main
@@ -47,9 +56,17 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_audit_command_with_a_default_classifier(folder, capsys):
-    command("audit", "rows.csv", "--target=label", "--ignore=y")
-    found = float(re.search(r"class probabilities: (\S+)", capsys.readouterr().out)[1])
+def test_the_audit_command_with_a_default_classifier_and_an_ascii_terminal(folder, monkeypatch):
+    pd.read_csv("rows.csv").rename(columns={"p": "staż"}).to_csv("rows.csv", index=False)
+    line = "cfjax audit rows.csv --sensitive=a --target=label --ignore=y --quiet"
+    monkeypatch.setattr(sys, "argv", line.split())
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    monkeypatch.setattr(main.runtime, "configure", lambda: None)
+    main.main()
+    printed = sys.stdout.buffer.getvalue().decode()
+    assert r"sta\u017c" in printed
+    assert "staż" in Path("audit.html").read_text(encoding="utf-8")
+    found = float(re.search(r"class probabilities: (\S+)", printed)[1])
     cuts = np.quantile(Y, [1 / 3, 2 / 3])[:, None]
     below = stats.norm.cdf(cuts - truth(world(0)).array) - stats.norm.cdf(
         cuts - truth(world(1)).array
@@ -85,6 +102,93 @@ def test_a_second_file_is_read_as_the_first(folder):
     assert set(written["note"]) == {"1.10"}
 
 
+@pytest.fixture
+def predict(folder, monkeypatch):
+    def predict(model, *flags):
+        monkeypatch.setitem(sys.modules, "scoring", types.SimpleNamespace(model=model))
+        command("predict", "rows.csv", "--model=scoring:model", "--method=shift", *flags)
+        return pd.read_csv("predictions.csv")
+
+    return predict
+
+
+def staff():
+    """As text, with codes, a gap called None, dates, stray spaces and a name that repeats."""
+    days = pd.Timestamp("2020") + pd.to_timedelta((100 * X["p"]).round(), "D")
+    columns = {
+        "a": np.where(A, " M", " F"),
+        "home region": np.where(U[:, 1] + A > 0.5, "07", "12"),
+        "job": np.array(["cook", "None", "clerk"])[U.argmax(axis=1)],
+        "hired": days.dt.strftime("%d/%m/%Y"),
+        "p": X["p"],
+    }
+    return pd.concat([pd.DataFrame(columns), X["<b>q"].rename("p")], axis=1)[:600]
+
+
+def test_a_model_sees_what_pandas_reads(predict):
+    staff().to_csv("rows.csv", index=False)
+    seen, calls = pd.read_csv("rows.csv"), []
+
+    def model(rows):
+        calls.append(rows)
+        return pd.to_datetime(rows["hired"], format="%d/%m/%Y").dt.year + rows["p.1"]
+
+    predict(model)
+    pd.testing.assert_frame_equal(calls[0].reset_index(drop=True), seen)
+    for name in "a", "home region":
+        assert set(pd.concat(calls)[name]) == set(seen[name])
+    before, after = (
+        Path(name).read_text().splitlines() for name in ("rows.csv", "predictions.csv")
+    )
+    assert [line.rpartition(",")[0] for line in after] == before
+
+    year = predict(lambda rows: rows["hired"].dt.year, "--dates=hired", "--strength=0")
+    assert year["fair_prediction"].tolist() == seen["hired"].str[-4:].astype(int).tolist()
+
+
+def test_spaces_after_commas_reach_only_a_model_that_was_trained_on_them(predict):
+    Path("rows.csv").write_text(staff()[["job", "a"]].to_csv(index=False).replace(",a", ", a"))
+    seen = pd.read_csv("rows.csv")
+    encoder = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), [" a"]))
+    trained = make_pipeline(encoder, LinearRegression()).fit(seen, A[:600])
+    for model in trained, lambda rows: 1.0 * (rows["a"] == "M"):
+        found = predict(model, "--strength=0")["fair_prediction"]
+        np.testing.assert_allclose(found, A[:600], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        XGBRegressor(n_estimators=30, enable_categorical=True, n_jobs=1),
+        LGBMRegressor(n_estimators=60, verbose=-1, n_jobs=1),
+        FixedThresholdClassifier(XGBClassifier(n_estimators=5, enable_categorical=True, n_jobs=1)),
+    ],
+)
+def test_native_categories_keep_their_codes(predict, model):
+    staff().to_csv("rows.csv", index=False)
+    kinds = {  # in orders that the file does not show, and with a level that it lacks
+        "job": pd.CategoricalDtype(["pilot", "cook", "clerk"]),
+        "home region": pd.CategoricalDtype([12, 7]),
+        "a": pd.CategoricalDtype([" M", " F"]),
+    }
+    seen = pd.read_csv("rows.csv")[list(kinds)].astype(kinds)
+    y = (seen["job"] == "cook") + 2.0 * (seen["home region"] == 7) + 4.0 * A[:600]
+    model.fit(seen, y % 3 == 0 if hasattr(model, "threshold") else y)
+    own = predict(model, "--strength=0")["fair_prediction"]
+    np.testing.assert_allclose(own.astype(float), model.predict(seen), atol=1e-6)
+    if not hasattr(model, "threshold"):
+        fair = predict(model)["fair_prediction"].groupby(A[:600]).mean()
+        assert abs(fair[1] - fair[0]) < 4 * 0.1  # of 4.8
+
+
+def test_groups_are_named_as_the_file_spells_them(folder):
+    rows = pd.DataFrame({"A": np.where(A, "07", "12"), "p": X["p"]})[:200]
+    rows.to_csv("rows.csv", index=False)
+    for to in "07", "7":
+        command("counterfactual", "rows.csv", f"--to={to}", "--method=shift")
+        assert set(pd.read_csv("counterfactual.csv", dtype=str)["A"]) == {"07"}
+
+
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
@@ -94,6 +198,7 @@ def test_a_second_file_is_read_as_the_first(folder):
         ("audit rows.csv --target=y --out=rows.csv", "would overwrite the input"),
         ("audit rows.csv --target=y --out=absent/page.html", "there is no folder"),
         ("counterfactual rows.csv --to=2", "--to must be one of 0, 1"),
+        ("counterfactual rows.csv --to=1 --out=rows.xlsx", "--out can be a .csv"),
         ("predict absent.csv --target=y", "absent.csv is not a file"),
     ],
 )

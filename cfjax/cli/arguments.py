@@ -29,13 +29,13 @@ def parser() -> argparse.ArgumentParser:
         )
         _add_task(command, name, out)
         _add_generator(command.add_argument_group("the generator"))
-        _add_dialect(command.add_argument_group("reading a CSV file"))
+        _add_reading(command.add_argument_group("reading a CSV file or a workbook"))
     return top
 
 
 def _add_task(command: argparse.ArgumentParser, name: str, out: str) -> None:
     add = command.add_argument
-    add("file", type=Path, help="a CSV file, or one that ends in .parquet")
+    add("file", type=Path, help="a CSV file, or one that ends in .gz, .xlsx or .parquet")
     add("--sensitive", required=True, help="the attribute's columns", **_COLUMNS)
     add("--target", metavar="COLUMN", help="the label, which is kept out of the inputs")
     add("--ignore", help="other columns to keep out of the inputs", **_COLUMNS)
@@ -58,19 +58,21 @@ def _add_generator(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--method", default="auto", choices=["auto", *METHODS], metavar="NAME",
                        help=f"auto (the default), {', '.join(METHODS)}")  # fmt: skip
     group.add_argument("--order", help="the other columns, causes first", **_COLUMNS)
-    group.add_argument("--unaffected", help="what the attribute cannot change", **_COLUMNS)
+    group.add_argument("--unaffected", help="what the attribute cannot change; default: columns "
+                       "set at birth; --unaffected= for none", **_COLUMNS)  # fmt: skip
     group.add_argument("--seed", type=int, default=0, help="default: 0")
 
 
-def _add_dialect(group: argparse._ArgumentGroup) -> None:
+def _add_reading(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
-    add("--sep", default=",", type=lambda sep: "\t" if sep in ("tab", r"\t") else sep,
-        help="between cells: a character, or 'tab'; default: a comma")  # fmt: skip
-    add("--decimal", default=".", choices=".,", metavar="MARK", help="'.' (the default) or ','")
-    add("--thousands", default="", metavar="MARK", help="between groups of digits; default: none")
-    add("--encoding", default="utf-8-sig", help="default: UTF-8")
-    add("--skip-rows", type=int, default=0, metavar="N", help="the lines above the header")
+    add("--sep", type=lambda sep: "\t" if sep in ("tab", r"\t") else sep,
+        help="between cells: a character, or 'tab'; default: as in the header")  # fmt: skip
+    add("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ',', if the file cannot show")
+    add("--thousands", metavar="MARK", help="between groups of digits")
+    add("--encoding", default="utf-8", help="default: UTF-8")
+    add("--skip-rows", type=int, default=0, metavar="N", help="lines to leave out at the top")
+    add("--sheet", metavar="NAME", help="of a workbook; default: the one with the attribute")
     add("--missing", action="append", default=[], metavar="TEXT", help="a cell that is missing")
     add("--text", help="labels, even if they look like numbers", **_COLUMNS)
-    add("--dates", help="dates, which are otherwise labels", **_COLUMNS)
-    add("--date-format", metavar="FORMAT", help="as for strptime; default: ISO 8601")
+    add("--dates", help="dates that --model gets as dates, not as text", **_COLUMNS)
+    add("--date-format", metavar="FORMAT", help="as for strptime, if the file cannot show")

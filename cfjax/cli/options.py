@@ -1,0 +1,51 @@
+"""What the user says about a file, where the file cannot say it itself."""
+
+import codecs
+import dataclasses
+import unicodedata
+from collections.abc import Sequence
+
+import pandas as pd
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The flags of the same names. None leaves a choice to the file."""
+
+    sensitive: Sequence[str]
+    target: str | None = None
+    sep: str | None = None
+    decimal: str | None = None
+    thousands: str | None = None
+    encoding: str = "utf-8"
+    skip_rows: int = 0
+    sheet: str | None = None
+    missing: Sequence[str] = ()
+    text: Sequence[str] = ()
+    dates: Sequence[str] = ()
+    date_format: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.sep is not None and (len(self.sep) != 1 or self.sep in '"\r\n'):
+            raise ValueError(f"--sep must be one character, or 'tab'; got {self.sep!r}")
+        if self.decimal and self.decimal == self.thousands:
+            raise ValueError("--decimal and --thousands must differ")
+        if self.skip_rows < 0:
+            raise ValueError(f"--skip-rows cannot be negative; got {self.skip_rows}")
+        codecs.lookup(self.encoding)
+
+
+def fold(name: object) -> str:
+    """A name or a label without its case and its spacing."""
+    return " ".join(unicodedata.normalize("NFC", str(name)).casefold().split())
+
+
+def resolve(name: str, known: Sequence[str]) -> str:
+    """The one known name that this is, but for case and spacing; or else the name as it is."""
+    found = [other for other in known if fold(other) == fold(name)]
+    return found[0] if len(found) == 1 else name
+
+
+def where(cells: pd.Series) -> str:
+    """Points to the first of these cells, which are indexed by line."""
+    return f"line {cells.index[0]}: column {cells.name!r} has {cells.iloc[0][:60]!r}"
