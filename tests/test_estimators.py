@@ -1,19 +1,27 @@
-"""PCF, CDA, CFE, CFR and the audit, on a table whose answers are known."""
+"""PCF, CDA, CFE and CFR, on a table whose answers are known."""
 
-import html.parser
 import pickle
-import re
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
+from sklearn import config_context
 from sklearn.base import clone, is_classifier
 from sklearn.exceptions import NotFittedError
-from sklearn.linear_model import LinearRegression, LogisticRegression
-from sklearn.model_selection import cross_val_score
+from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge, RidgeClassifier
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    GridSearchCV,
+    TunedThresholdClassifierCV,
+    cross_val_score,
+)
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
-from sklearn.svm import LinearSVC
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.svm import SVC, LinearSVC
+from sklearn.tree import DecisionTreeClassifier
 
 import cfjax
 
@@ -172,44 +180,6 @@ def test_bad_models_are_named(generator, model, settings, error, message):
         cfjax.PCF(model, generator=generator, **settings).fit(X)
 
 
-@pytest.fixture(scope="module")
-def report(generator):
-    return cfjax.audit(truth, X, Y, generator=generator)
-
-
-def test_the_audit_finds_the_effect_and_what_carries_it(report):
-    low, high = report.total_effect_interval
-    assert low < 3 < high
-    assert high - low == pytest.approx(NOISE, rel=0.4)  # it counts the fit, as no row differs
-    assert report.permuted_effect < NOISE
-    np.testing.assert_allclose(report.effect_range, 3, atol=NOISE)
-    np.testing.assert_allclose(report.by_group["mean_change"], [3, -3], atol=NOISE)
-    np.testing.assert_allclose(
-        report.by_column["effect"][["p", "a", "<b>q"]], [2, 1, 0], atol=NOISE
-    )
-    assert report.by_column["effect"].sum() == pytest.approx(report.total_effect)
-    assert report.top_rows["effect"].iloc[0] == report.row_effects.max()
-    assert f"{report.total_effect:.2f}" in str(report).splitlines()[0]
-
-
-def test_pcf_is_never_graded_by_its_own_generator(report, generator):
-    assert generator.method_ not in set(report.trade_off["graded_by"])
-    curve = report.trade_off.groupby("strength")[["error", "effect"]].mean()
-    np.testing.assert_allclose(curve["error"][[0, 1]], [1, 1.7], rtol=0.05)
-    assert 1e-3 < curve["effect"][1] < NOISE
-    again = cfjax.audit(cfjax.PCF(truth, generator=generator).fit(X), X, sensitive="a")
-    assert generator.method_ not in again.by_generator.index
-    assert 1e-3 < again.total_effect < NOISE
-    assert "by construction" in str(again)
-
-
-def test_the_audit_notices_drift_and_unequal_gaps(generator):
-    rows = X.assign(p=(X["p"] + 3 * A).mask((A == 1) & (U[:, 2] > 1)))
-    text = str(cfjax.audit(lambda rows: rows["p"].fillna(0), rows, generator=generator))
-    assert "generator does not fit these rows" in text
-    assert "Leaves out any effect through whether 'p' is missing" in text
-
-
 def test_a_model_sees_each_rows_own_label(generator):
     rows = X.set_axis(X.index + 7)
     fair = cfjax.PCF(lambda part: part.index, generator=generator).fit(rows)
@@ -218,13 +188,152 @@ def test_a_model_sees_each_rows_own_label(generator):
         fair.set_params(generator__method="shift")
 
 
-def test_the_page_is_whole_and_keeps_text_as_text(report, tmp_path):
-    report.to_html(tmp_path / "page.html")
-    text, tags = (tmp_path / "page.html").read_text(encoding="utf-8"), []
-    parser = html.parser.HTMLParser()
-    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
-    parser.feed(text)
-    assert [found["src"][:14] for tag, found in tags if tag == "img"] == ["data:image/svg"] * 2
-    assert "&lt;b&gt;q" in text
-    assert not re.search(r"<b>q|<script|https?:|\bnan\b", re.sub(r'src="[^"]*"', "", text))
-    assert re.findall("<h2>(.*?)</h2>", text)[0] == "Assumptions"
+class OwnCut:
+    """Decides by a cut that no attribute reveals, and that may depend on the group."""
+
+    def __init__(self, model, cuts):
+        self.predict_proba, self.classes_, self._cuts = model.predict_proba, model.classes_, cuts
+
+    def predict(self, rows):
+        return self.predict_proba(rows)[:, 1] >= np.take(self._cuts, rows["a"])
+
+
+class LeastCost(LogisticRegression):
+    COSTS = np.array([[0, 1, 1], [6, 0, 6], [2, 1, 0]])
+
+    def predict(self, rows):
+        return self.classes_[(self.predict_proba(rows) @ self.COSTS).argmin(axis=1)]
+
+
+HIGH, THIRDS = Y + 3 * U[:, 2] > 4, pd.qcut(Y + 3 * U[:, 2], 3, labels=False)
+AT_03 = FixedThresholdClassifier(LogisticRegression(), threshold=0.3)
+STUMP = DecisionTreeClassifier(max_depth=1)
+
+
+def search(model):
+    return GridSearchCV(make_pipeline(StandardScaler(), model), {}, cv=2)
+
+
+@pytest.mark.parametrize(
+    ("train", "cut"),
+    [
+        (lambda: clone(AT_03).fit(X, HIGH), 0.3),
+        (lambda: search(clone(AT_03).set_params(estimator=STUMP)).fit(X, HIGH), 0.3),
+        (lambda: clone(AT_03).set_params(estimator=STUMP, pos_label=False).fit(X, HIGH), 0.7),
+        (lambda: TunedThresholdClassifierCV(LogisticRegression(), cv=2).fit(X, HIGH), "tuned"),
+        (lambda: OwnCut(LogisticRegression().fit(X, HIGH), [0.3, 0.3]), 0.3),
+        (lambda: OwnCut(LogisticRegression().fit(X, HIGH), [0.6, 0.2]), None),
+    ],
+)
+def test_decisions_follow_the_models_own_threshold(generator, train, cut):
+    model = train()
+    fair = cfjax.PCF(model, generator=generator, strength=0).fit(X[:2000])
+    np.testing.assert_array_equal(fair.predict(X), model.predict(X))
+    fair.set_params(strength=1)
+    decisions, other = fair.predict(X), fair.predict(generator.counterfactual(X, to=1))
+    assert np.mean(decisions != other) < 0.003
+    if cut := getattr(model, "best_threshold_", cut):
+        np.testing.assert_array_equal(decisions, fair.predict_proba(X)[:, 1] >= cut)
+
+
+@pytest.mark.parametrize("method", [cfjax.CDA, cfjax.CFE, cfjax.CFR])
+def test_retrained_methods_keep_the_threshold(generator, method):
+    fair = method(AT_03, generator=generator).fit(X, HIGH)
+    np.testing.assert_array_equal(fair.predict(X), fair.predict_proba(X)[:, 1] >= 0.3)
+
+
+def test_decisions_follow_costs(generator):
+    model = LeastCost().fit(X, THIRDS)
+    fair = cfjax.PCF(model, generator=generator, strength=0).fit(X[:2000])
+    np.testing.assert_array_equal(fair.predict(X), model.predict(X))
+    least = (fair.set_params(strength=1).predict_proba(X) @ model.COSTS).argmin(axis=1)
+    assert np.mean(least != fair.predict_proba(X).argmax(axis=1)) > 0.3
+    assert np.mean(fair.predict(X) != least) < 0.005
+
+
+@pytest.mark.filterwarnings("ignore:.*probability.*deprecated:FutureWarning")
+def test_decisions_need_not_follow_from_probabilities(generator):
+    model = SVC(probability=True, class_weight="balanced", random_state=0)
+    model.fit(X[:200], np.digitize(Y + 2 * U[:, 2], [-2, 6])[:200])
+    assert np.mean(model.predict(X) != model.predict_proba(X).argmax(axis=1)) > 0.1
+    fair = cfjax.PCF(model, generator=generator, strength=0).fit(X[:500])
+    np.testing.assert_array_equal(fair.predict(X), model.predict(X))
+    moved = generator.counterfactual(X, to=1)
+    assert np.mean(fair.set_params(strength=1).predict(X) != fair.predict(moved)) < 0.003
+
+
+@pytest.mark.parametrize(
+    ("estimator", "y"),
+    [
+        (OneVsRestClassifier(LogisticRegression()), np.c_[HIGH, U[:, 1] > 0, A].astype(int)),
+        (MultiOutputClassifier(AT_03), np.c_[HIGH, U[:, 1] > 0].astype(int)),
+        (MultiOutputClassifier(LogisticRegression()), np.c_[HIGH, THIRDS].astype(str)),
+        (RidgeClassifier(), np.c_[HIGH, U[:, 1] > 0].astype(int)),
+        (LinearRegression(), np.c_[Y, U[:, 1]]),
+    ],
+)
+def test_several_outputs_are_repaired_one_by_one(generator, estimator, y):
+    model = clone(estimator).fit(X, y)
+    fair = cfjax.PCF(model, generator=generator, strength=0).fit(X)
+    np.testing.assert_array_equal(fair.predict(X), model.predict(X))
+    if hasattr(model, "predict_proba"):
+        np.testing.assert_equal(fair.predict_proba(X), model.predict_proba(X))
+    retrained = cfjax.CFE(estimator, generator=generator).fit(X, y).predict(X)
+    single = getattr(estimator, "estimator", estimator)
+    for k, column in enumerate(y.T):
+        alone = cfjax.PCF(clone(single).fit(X, column), generator=generator).fit(X)
+        same = np.allclose if y.dtype == float else np.array_equal
+        assert same(fair.set_params(strength=1).predict(X)[:, k], alone.predict(X))
+        assert same(
+            retrained[:, k], cfjax.CFE(single, generator=generator).fit(X, column).predict(X)
+        )
+    assert 0.2 < fair.score(X, y) < 1
+
+
+def test_weights_are_repeated_rows():
+    rows, y = X[:200].round({"p": 1}), Y[:200]
+    weights = np.arange(200) % 3 + 2 * (U[:200, 0] > 0)
+    repeated, inner = np.arange(200).repeat(weights), make_pipeline(StandardScaler(), Ridge(100))
+    shift = cfjax.CounterfactualGenerator("a", method="shift")
+    for fair in (cfjax.PCF(truth, generator=shift), cfjax.CDA(inner, generator=shift)):
+        expected = clone(fair).fit(rows.iloc[repeated], y.iloc[repeated]).predict(rows)
+        with config_context(enable_metadata_routing=True):
+            pipeline = make_pipeline(
+                FunctionTransformer(), fair.set_fit_request(sample_weight=True)
+            )
+            pipeline.fit(rows, y, sample_weight=weights)
+        np.testing.assert_allclose(pipeline.predict(rows), expected)
+        exact = fair.score(rows.iloc[repeated], y.iloc[repeated])
+        assert fair.score(rows, y, weights) == pytest.approx(exact)
+
+
+@pytest.mark.parametrize("method", [cfjax.CDA, cfjax.CFR])
+def test_fractions_of_rows_reach_every_step_of_a_pipeline(generator, method):
+    weights, y = pd.Series((1 + X.index % 3) * (U[:, 2] > 0)), Y**2
+
+    def predictions(weights, penalty):
+        fair = method(make_pipeline(StandardScaler(), Ridge(penalty)), generator=generator)
+        return fair.fit(X, y, sample_weight=weights).predict(X)
+
+    np.testing.assert_allclose(predictions(weights[::-1] / 8, 100), predictions(weights, 800))
+    with pytest.raises(ValueError, match="not negative"):
+        predictions(-weights, 1)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, lambda rows: pl.DataFrame(rows.to_dict("list"))])
+def test_a_model_is_given_the_kind_of_table_that_the_user_gave(generator, kind):
+    table, shuffled = kind(X), Y.set_axis(Y.index[::-1])  # with no index, places count
+    name = 0 if isinstance(table, np.ndarray) else "a"
+
+    def strict(rows):
+        assert type(rows) is type(table)
+        return np.asarray(rows, float)
+
+    inner = make_pipeline(FunctionTransformer(strict), LinearRegression())
+    fair = cfjax.CDA(inner, name).fit(table, shuffled)
+    expected = cfjax.CDA(LinearRegression(), generator=generator).fit(X, Y)
+    np.testing.assert_allclose(fair.predict(table), expected.predict(X), atol=1e-4)
+    assert list(getattr(fair, "feature_names_in_", [])) == ([] if name == 0 else list(X))
+    fair = cfjax.PCF(lambda rows: strict(rows) @ [1, 2, 1], generator=fair.generator_).fit(table)
+    expected = cfjax.PCF(truth, generator=generator).fit(X)
+    np.testing.assert_allclose(fair.predict(table), expected.predict(X), atol=1e-4)

@@ -1,6 +1,10 @@
-"""How much a model's predictions change when rows move to other groups."""
+"""How much a model's predictions change when rows move to other groups.
+
+Every figure has a last axis with one entry for each of the model's outputs.
+"""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,39 +18,71 @@ from cfjax.generators.tabular.rows import stratified
 from cfjax.tables.schema import Rows
 
 STRENGTHS = np.linspace(0, 1, 6)
+_MOST_ROUNDS = 8
 
 
-def distance(change: np.ndarray) -> np.ndarray:
-    """The size of a change; for class probabilities, the mass that moves between classes."""
-    return abs(change) if change.ndim == 1 else abs(change).sum(axis=1) / 2
+def group_weights(a: np.ndarray) -> np.ndarray:
+    """How much each other group counts for a row of each group: in proportion to its size."""
+    sizes = np.bincount(a)
+    others = sizes * (1 - np.eye(len(sizes)))
+    return others / others.sum(axis=1, keepdims=True)
 
 
-def _other_groups(rng: np.random.Generator, a: np.ndarray, groups: int, rounds: int) -> np.ndarray:
-    """For each round, another group for each row. A row visits the other groups in turn."""
-    steps = (rng.integers(groups - 1, size=len(a)) + np.arange(rounds)[:, None]) % (groups - 1)
-    return (a + 1 + steps) % groups
+def _draw_groups(
+    rng: np.random.Generator, weights: np.ndarray, a: np.ndarray, rounds: int
+) -> np.ndarray:
+    """For each round, another group for each row, by systematic sampling."""
+    places = (rng.random(len(a)) + np.arange(rounds)[:, None]) / rounds
+    ends = np.cumsum(weights, axis=1)
+    ends = ends / ends[:, -1:] + np.arange(len(weights))[:, None]
+    return np.searchsorted(ends.ravel(), a + places, side="right") - a * len(weights)
+
+
+def _visits(
+    rng: np.random.Generator, weights: np.ndarray, a: np.ndarray
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Another group for each row, and its weight, in each round. All are visited, if few."""
+    if len(weights) - 1 > _MOST_ROUNDS:
+        share = np.full(len(a), 1 / _MOST_ROUNDS)
+        return [(to, share) for to in _draw_groups(rng, weights, a, _MOST_ROUNDS)]
+    targets = ((a + step) % len(weights) for step in range(1, len(weights)))
+    return [(to, weights[a, to]) for to in targets]
+
+
+class RowEffects(NamedTuple):
+    """What happens to each row.
+
+    Attributes:
+        own: The model's numbers for the row as it is.
+        elsewhere: Their mean over the other groups.
+        total: The mean distance between the two.
+        direct: The same when only the attribute changes.
+    """
+
+    own: np.ndarray
+    elsewhere: np.ndarray
+    total: np.ndarray
+    direct: np.ndarray
 
 
 def row_effects(
     rng: np.random.Generator, model: Outputs, fitted: Fitted, table: Table
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each row's prediction, its mean one in other groups, and its mean distance to those."""
-    # Every other group once, up to a point; on a table that is not huge, 4 draws or more.
-    others, wanted = (
-        fitted.num_groups - 1,
-        4 if fitted.draws > 1 and len(table.frame) <= 50_000 else 1,
-    )
-    rounds, parts = min(8, others * math.ceil(wanted / others)), []
+) -> RowEffects:
+    """Moves every row. On a table that is not huge, discrete cells take 4 draws or more."""
+    weights, parts = group_weights(table.rows.a), []
+    wanted = 4 if fitted.draws > 1 and len(table.frame) <= 50_000 else 1
+    draws = math.ceil(wanted / (fitted.num_groups - 1))
     for batch in table.batches():
-        part = table.take(batch)
-        targets = _other_groups(rng, part.rows.a, fitted.num_groups, rounds)
+        part, terms = table.take(batch), []
         own = model(part.frame)
-        moved = [
-            model(part.become(fitted, fitted.move(part.rows, to, rng)).frame) for to in targets
-        ]
-        parts.append((own, np.mean(moved, axis=0), np.mean([distance(v - own) for v in moved], 0)))
-    own, elsewhere, effects = (np.concatenate(values) for values in zip(*parts, strict=True))
-    return own, elsewhere, effects
+        for to, share in _visits(rng, weights, part.rows.a):
+            rows = (fitted.move(part.rows, to, rng) for _ in range(draws))
+            moved = np.array([model(part.become(fitted, new).frame) for new in rows])
+            flipped = model(part.become(fitted, Rows(part.rows.numbers, to)).frame)
+            changes = model.distance(moved - own).mean(axis=0), model.distance(flipped - own)
+            terms.append([share[:, None] * x for x in (moved.mean(axis=0), *changes)])
+        parts.append((own, *map(sum, zip(*terms, strict=True))))
+    return RowEffects(*(np.concatenate(values) for values in zip(*parts, strict=True)))
 
 
 class Sample(NamedTuple):
@@ -73,13 +109,13 @@ class Sample(NamedTuple):
         positions = stratified(rng, table.rows.a, size)
         a = table.rows.a[positions]
         weights = (np.bincount(table.rows.a) / np.bincount(a))[a] / len(table.frame)
-        to = _other_groups(rng, a, fitted.num_groups, 1)[0]
+        to = _draw_groups(rng, group_weights(table.rows.a), a, 1)[0]
         return cls(table.take(positions), positions, weights, to, seed)
 
-    def mean(self, values: np.ndarray) -> tuple[float, float]:
-        """The table's mean of a value, and its standard error."""
-        mean = self.weights @ values
-        return float(mean), float(np.linalg.norm(self.weights * (values - mean)))
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """The table's mean of some values, and its standard error, stacked."""
+        mean = np.tensordot(self.weights, values, 1)
+        return np.array([mean, np.tensordot(self.weights**2, (values - mean) ** 2, 1) ** 0.5])
 
     def moved(self, fitted: Fitted) -> Table:
         """The rows in their other groups."""
@@ -88,53 +124,65 @@ class Sample(NamedTuple):
 
     def effects(self, model: Outputs, fitted: Fitted) -> np.ndarray:
         """How far each row's prediction moves."""
-        return distance(model(self.moved(fitted).frame) - model(self.table.frame))
+        return model.distance(model(self.moved(fitted).frame) - model(self.table.frame))
 
-    def by_column(self, model: Outputs, fitted: Fitted) -> pd.DataFrame:
+    def by_column(self, model: Outputs, fitted: Fitted) -> list[pd.DataFrame]:
         """Shares the effect among the columns, by Shapley values from one random order a row."""
         rng, schema, before = np.random.default_rng(self.seed), fitted.schema, self.table.rows
         moved, last = self.moved(fitted), model(self.table.frame)
-        direction = np.sign(model(moved.frame) - last).reshape(len(last), -1) / last.ndim
+        direction = np.sign(model(moved.frame) - last)
         places = [place for place, field in enumerate(schema.fields) if field.affected]
         count = len(places) + 1  # the attribute itself comes last
         turns = rng.permuted(np.tile(np.arange(count), (len(last), 1)), axis=1)
-        credit = np.zeros(turns.shape)
+        credit = np.zeros((*turns.shape, len(model.parts)))
         for turn in range(count):
             done = np.zeros(before.numbers.shape, bool)
             done[:, places] = turns[:, :-1] <= turn
             numbers = np.where(done, moved.rows.numbers, before.numbers)
             rows = Rows(numbers, np.where(turns[:, -1] <= turn, self.to, before.a))
             now = model(self.table.become(fitted, rows).frame)
-            credit[turns == turn] = np.sum(
-                (now - last).reshape(direction.shape) * direction, axis=1
-            )
+            credit[turns == turn] = model.total((now - last) * direction)
             last = now
         names = [*(schema.fields[place].name for place in places), schema.groups.title]
-        shares = pd.DataFrame(map(self.mean, credit.T), names, ["effect", "stderr"])
-        return shares.rename_axis("column").sort_values("effect", ascending=False)
+        index = pd.Index(names, name="column")
+        return [
+            pd.DataFrame(shares, index, ["effect", "stderr"]).sort_values("effect", ascending=False)
+            for shares in self.mean(credit).T
+        ]
 
     def trade_off(
-        self, model: Outputs, repair: Fitted, graders: dict[str, Fitted], truth: np.ndarray
-    ) -> pd.DataFrame:
+        self, model: Outputs, repair: Fitted, graders: dict[str, Fitted], truth: list[np.ndarray]
+    ) -> list[pd.DataFrame]:
         """The error and the effect of PCF by `repair` at each strength, as each grader sees it."""
 
-        def mixtures(frame: pd.DataFrame) -> list[np.ndarray]:
-            table, plain = Table.read(repair, frame), model(frame)
+        def mixtures(frame: pd.DataFrame, read: Callable[[pd.DataFrame], np.ndarray]) -> np.ndarray:
+            table, strengths = Table.read(repair, frame), STRENGTHS[:, None, None]
             weights = repair.weights(table.rows)
-            fair = worlds.average(repair, table, lambda part: model(part.frame), weights)
-            return [strength * fair + (1 - strength) * plain for strength in STRENGTHS]
+            fair = worlds.average(repair, table, lambda part: read(part.frame), weights)
+            return strengths * fair + (1 - strengths) * read(frame)
 
-        own, records = mixtures(self.table.frame), []
-        errors = [self._error(predictions, truth[self.positions]) for predictions in own]
-        for name, grader in graders.items():
-            others = mixtures(self.moved(grader).frame)
-            for strength, error, here, there in zip(STRENGTHS, errors, own, others, strict=True):
-                records.append((name, strength, *error, *self.mean(distance(there - here))))
-        columns = ["graded_by", "strength", "error", "error_stderr", "effect", "effect_stderr"]
-        return pd.DataFrame(records, columns=columns)
+        def with_merits(frame: pd.DataFrame) -> np.ndarray:
+            return np.hstack([values := model(frame), model.merits(frame, values)])
 
-    def _error(self, predictions: np.ndarray, truth: np.ndarray) -> tuple[float, float]:
-        if predictions.ndim == 2:
-            return self.mean(predictions.argmax(axis=1) != truth)
+        width = sum(part.size for part in model.parts)
+        own, merits = np.split(mixtures(self.table.frame, with_merits), [width], axis=-1)
+        errors = [np.transpose([*map(self._error, model.decisions(x), truth)]) for x in merits]
+        figures = [
+            np.vstack([error, self.mean(model.distance(change))])
+            for grader in graders.values()
+            for error, change in zip(
+                errors, mixtures(self.moved(grader).frame, model) - own, strict=True
+            )
+        ]
+        index = pd.MultiIndex.from_product([[*graders], STRENGTHS], names=["graded_by", "strength"])
+        columns = ["error", "error_stderr", "effect", "effect_stderr"]
+        return [pd.DataFrame(x.T, index, columns).reset_index() for x in np.transpose(figures)]
+
+    def _error(self, predictions: np.ndarray, truth: np.ndarray) -> np.ndarray:
+        """The RMSE if the truth is floats, and otherwise the share of wrong decisions."""
+        truth = truth[self.positions]
+        if truth.dtype != float:
+            decisions = predictions.argmax(axis=1) if predictions.ndim == 2 else predictions
+            return self.mean(1.0 * (decisions.astype(object) != truth))
         squared, stderr = self.mean((predictions - truth) ** 2)
-        return squared**0.5, stderr / (2 * squared**0.5 or 1)
+        return np.array([squared**0.5, stderr / (2 * squared**0.5 or 1)])

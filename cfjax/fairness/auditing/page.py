@@ -21,19 +21,19 @@ _COLOURS, _MARKERS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7"), "osD^"
 _MOST_COLUMNS = 15
 
 
-def render(report: Report) -> str:
-    """The page."""
+def render(report: Report, *, show_index: bool = False) -> str:
+    """The page, with a part for each of the model's outputs."""
     loader = jinja2.PackageLoader(__package__, ".")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"figure": report._figure, "cell": _cell}
-    trade_off = report.trade_off
+    environment.filters["cell"] = _cell
     return environment.get_template("page.html").render(
-        report=report,
-        columns=report.by_column.head(_MOST_COLUMNS),
-        histogram=_histogram(report.row_effects.to_numpy()),
-        curve=None if trade_off is None else _trade_off(trade_off, bool(report._classes)),
+        audit=report,
+        show_index=show_index,
+        most_columns=_MOST_COLUMNS,
+        histogram=_histogram,
+        curve=_trade_off,
     )
 
 

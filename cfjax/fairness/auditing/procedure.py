@@ -1,30 +1,37 @@
 """`audit`: from a model and a table to a report."""
 
+import dataclasses
+import warnings
+
 import numpy as np
 import pandas as pd
 from scipy import stats
 from tqdm.auto import tqdm
 
-from cfjax.fairness import models
-from cfjax.fairness.auditing import measures, rivals, uncertainty
-from cfjax.fairness.auditing.measures import Sample
+from cfjax.fairness import examples
+from cfjax.fairness.auditing import omissions, rivals, uncertainty
+from cfjax.fairness.auditing.effect import Effect
 from cfjax.fairness.auditing.report import Report
 from cfjax.fairness.auditing.rivals import Candidate
-from cfjax.fairness.estimators import PCF, fitted_generator
-from cfjax.fairness.models import Outputs, UserModel
+from cfjax.fairness.base import fitted_generator
+from cfjax.fairness.decisions import UserModel, places
+from cfjax.fairness.estimators import PCF
+from cfjax.fairness.models import Output, Outputs
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular import check, estimator
 from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.scm import SCM
-from cfjax.tables.schema import Rows, by_name
+from cfjax.tables import frames
+from cfjax.tables.frames import TableLike
+from cfjax.tables.schema import Rows
 
-_FEW_ROWS, _SHOWN_ROWS, _SHOWN_COLUMNS = 30, 10, 3
+_FEW_ROWS, _SHOWN_ROWS = 30, 10
 
 
 def audit(
     model: UserModel,
-    X: pd.DataFrame,
+    X: TableLike,
     y: object = None,
     *,
     sensitive: Names = None,
@@ -34,13 +41,13 @@ def audit(
 ) -> Report:
     """Measures how much a trained model's predictions owe to a sensitive attribute.
 
-    The total effect (TE) is the mean, over rows and each row's other groups, of how far the
-    prediction moves. A classifier's probabilities are compared. It rests on the assumptions of
-    `CounterfactualGenerator`.
+    The total effect (TE) is the mean, over rows and each row's other groups in proportion to their
+    sizes, of how far the prediction moves. A classifier's probabilities are compared, and several
+    outputs are audited one by one. It rests on the assumptions of `CounterfactualGenerator`.
 
     Args:
-        model: A trained estimator, or a function from a DataFrame to predictions.
-        X: Rows that include the sensitive column.
+        model: A trained estimator, or a function from a table like X to predictions.
+        X: Rows that include the sensitive column: a pandas or polars DataFrame, or an array.
         y: Their labels. With them, the report shows what PCF would cost in error.
         sensitive: The sensitive column's name, or several. A `generator` brings its own.
         generator: Used as it is if fitted, and otherwise cloned and fitted. Give one to state an
@@ -48,13 +55,9 @@ def audit(
         random_state: Fixes every random choice.
         progress: Shows a progress bar.
     """
-    outputs = Outputs.of(model, X)
-    probe = outputs(X.iloc[:1000])
-    if probe.ndim == 2 and not models.are_probabilities(probe):
-        raise ValueError("the model gives several outputs that are not probabilities; audit each")
-    truth = None if y is None else _truth(outputs, probe, models.align(X, y))
+    outputs, frame = Outputs.of(model, X), frames.as_pandas(X)
+    truth = None if y is None else _truths(outputs, examples.align(X, y))
     seed = estimator.seed_of(random_state)
-    rng = np.random.default_rng(seed)
 
     with tqdm(total=5, desc="Fitting the generator", disable=not progress, unit="step") as bar:
 
@@ -63,8 +66,8 @@ def audit(
             bar.set_description(step)
 
         came_fitted = hasattr(generator, "method_")
-        generator = fitted_generator(generator, sensitive, X, random_state=random_state)
-        table = Table.read(generator._fitted, X)
+        generator = fitted_generator(generator, sensitive, frame, random_state=random_state)
+        table = Table.read(generator._fitted, frame)
         counts = _group_sizes(generator._fitted, table.rows)
         rows = estimator.sample_to_fit(seed, generator._fitted.schema, table.rows)
 
@@ -83,111 +86,118 @@ def audit(
         fitted = chosen.fitted
 
         begin("Measuring the effect")
-        own, elsewhere, effects = measures.row_effects(rng, outputs, fitted, table)
-        sample = Sample.draw(rng, fitted, table, seed)
-        columns = sample.by_column(outputs, fitted)
-        comparison = _compare(sample, outputs, candidates, spent, chosen, effects)
+        effect = Effect.measure(seed, outputs, table, generator, fitted)
+        sample = effect.sample
 
-        begin("Refitting, for the intervals")
-        # A generator that was fitted to other rows is as uncertain as their number makes it.
-        scale = (len(rows.a) / generator._rows[0]) ** 0.5 if chosen is candidates[0] else 1.0
-        intervals = uncertainty.intervals(
-            effects, table.rows.a, scale * uncertainty.refits(rng, sample, outputs, fitted, rows)
-        )
-        permuted = uncertainty.permuted(rng, sample, outputs, fitted, rows)
+        begin("Finding what carries it")
+        columns = sample.by_column(outputs, fitted)
+        comparisons = _compare(effect, outputs, candidates, spent, chosen)
+        left_out = omissions.find(seed, outputs, fitted, table, sample)
+        deals = uncertainty.permuted(np.random.default_rng(seed + 2), sample, outputs, fitted, rows)
 
         begin("Trading error for fairness")
-        trade_off = None
+        trade_offs = None
         if truth is not None and fitted.moves:
             own_pcf = isinstance(model, PCF)
             repair = Candidate.of(model.generator_ if own_pcf else generator)
             graders = {
                 c.method: c.fitted for c in rivals.graders(candidates, spent | {repair.family})
             }
-            trade_off = sample.trade_off(
+            trade_offs = sample.trade_off(
                 model._outputs if own_pcf else outputs, repair.fitted, graders, truth
             )
         begin("Done")
 
-    labels = pd.Index(fitted.schema.groups.labels, name="group", tupleize_cols=False)
-    each = pd.DataFrame(
-        {
-            "group": labels[table.rows.a],
-            "prediction": _one_number(own, own),
-            "counterfactual": _one_number(own, elsewhere),
-            "effect": effects,
-        }
-    )
-    top = np.argsort(-effects, kind="stable")[:_SHOWN_ROWS]
-    by_group = intervals[1:].set_axis(labels)
-    by_group.insert(0, "rows", counts)
-    if own.ndim == 1 or own.shape[1] == 2:
-        changes = each["counterfactual"] - each["prediction"]
-        by_group["mean_change"] = np.bincount(table.rows.a, changes) / counts
-    counted = comparison["fits"] | comparison["used"] | (not comparison["fits"].any())
-    fitting = comparison["effect"][counted]
-    return Report(
-        total_effect=float(effects.mean()),
-        total_effect_interval=(float(intervals["low"][0]), float(intervals["high"][0])),
-        permuted_effect=float(np.mean(permuted)),
-        permuted_spread=float(np.std(permuted, ddof=1)),
-        effect_range=(float(fitting.min()), float(fitting.max())),
-        by_group=by_group.sort_index(key=lambda index: index.map(str)),
-        by_generator=comparison,
-        by_column=columns,
-        top_rows=each.iloc[top].set_axis(X.index[top]),
-        trade_off=trade_off,
-        row_effects=pd.Series(effects, X.index, name="effect"),
-        generator=generator,
-        notes=_notes(generator, chosen, by_group, len(sample.positions)),
-        _cells=_cells(X.iloc[top], columns.index.drop(fitted.schema.groups.title)),
-        _left_out=_left_out(fitted, table),
-        _classes=_classes(outputs, own),
-        _spread=float(measures.distance(own - own.mean(axis=0)).mean()),
-    )
+    groups = pd.Index(fitted.schema.groups.labels, name="group", tupleize_cols=False)
+    notes = _notes(generator, chosen, pd.Series(counts, groups), len(sample.positions))
+    spreads = outputs.distance(effect.each.own - effect.each.own.mean(axis=0)).mean(axis=0)
+
+    def report_on(k: int, part: Output) -> Report:
+        total, interval = effect.answer(k)
+        each = _by_row(effect, outputs, k).set_axis(frame.index)
+        each.insert(0, "group", groups[table.rows.a])
+        by_group = effect.intervals[k][1:].set_axis(groups)
+        by_group.insert(0, "rows", counts)
+        if part.size <= 2:
+            changes = each["counterfactual"] - each["prediction"]
+            by_group["mean_change"] = np.bincount(table.rows.a, changes) / counts
+        return Report(
+            total_effect=total,
+            total_effect_interval=interval,
+            direct_effect=float(effect.each.direct[:, k].mean()),
+            lower_bound=effect.least(k),
+            refuted=effect.refutes(k, each["effect"].mean()),
+            left_out=left_out[k],
+            permuted_effect=float(deals[:, k].mean()),
+            permuted_spread=float(deals[:, k].std(ddof=1)),
+            effect_range=_range(comparisons[k], interval),
+            by_group=by_group.sort_index(key=lambda index: index.map(str)),
+            by_generator=comparisons[k],
+            by_column=columns[k],
+            top_rows=each.iloc[np.argsort(-each["effect"].array, kind="stable")[:_SHOWN_ROWS]],
+            trade_off=None if trade_offs is None else trade_offs[k],
+            row_effects=each["effect"],
+            output=part.name if len(outputs.parts) > 1 else None,
+            generator=generator,
+            notes=notes,
+            _classes=_classes(part),
+            _has_bound=effect.bound is not None,
+            _spread=float(spreads[k]),
+        )
+
+    reports = [report_on(k, part) for k, part in enumerate(outputs.parts)]
+    for report in reports:
+        if report.refuted:
+            warnings.warn(f"{report._headline}. {report._refutation}", stacklevel=2)
+    if len(reports) == 1:
+        return reports[0]
+    largest = max(reports, key=lambda report: report.total_effect)
+    return dataclasses.replace(largest, outputs={report.output: report for report in reports})
 
 
-def _truth(model: Outputs, probe: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """The labels as numbers, or as places among the classes."""
-    if y.ndim != 1:
-        raise ValueError(f"y must be one label for each row; got shape {y.shape}")
-    if probe.ndim == 1:
+def _truths(model: Outputs, y: np.ndarray) -> list[np.ndarray]:
+    columns = y.reshape(len(y), -1).T
+    if len(columns) != len(model.parts):
+        wanted = "one label" if len(model.parts) == 1 else f"{len(model.parts)} labels"
+        raise ValueError(f"y must be {wanted} for each row, as the model gives; got {y.shape}")
+    return [*map(_truth, model.parts, columns)]
+
+
+def _truth(part: Output, y: np.ndarray) -> np.ndarray:
+    """The labels as floats, as a classifier's objects, or as places among bare probabilities."""
+    if part.is_number:
         numbers = pd.to_numeric(y, errors="coerce").astype(float)
         if not np.isfinite(numbers).all():
             raise ValueError(
                 f"the model gives numbers, but y holds {y[~np.isfinite(numbers)].tolist()[0]!r}"
             )
         return numbers
-    classes = np.unique(y) if model.classes is None else model.classes
-    if len(classes) != probe.shape[1]:
+    if part.rule is None:
+        if len(classes := np.unique(y)) != part.size:
+            raise ValueError(
+                f"the model gives {part.size} probabilities, but y has {len(classes)} labels"
+            )
+        return places(y, classes)
+    if (unknown := places(y, part.rule.labels) < 0).any():
         raise ValueError(
-            f"the model gives {probe.shape[1]} probabilities, but y has {len(classes)} labels"
+            f"y holds {y[unknown].tolist()[0]!r}, but the model's classes are "
+            f"{part.rule.labels.tolist()}"
         )
-    matches = y.astype(object)[:, None] == classes.astype(object)
-    if not matches.any(axis=1).all():
-        raise ValueError(
-            f"y holds {y[~matches.any(axis=1)].tolist()[0]!r}, but the model's classes are "
-            f"{classes.tolist()}"
-        )
-    return matches.argmax(axis=1)
+    return y.astype(object)
 
 
-def _classes(model: Outputs, predictions: np.ndarray) -> list:
-    if predictions.ndim == 1:
+def _classes(part: Output) -> list:
+    if part.is_number:
         return []
-    return list(range(predictions.shape[1])) if model.classes is None else model.classes.tolist()
+    return list(range(part.size)) if part.classes is None else part.classes.tolist()
 
 
-def _one_number(own: np.ndarray, predictions: np.ndarray) -> np.ndarray:
-    """The prediction; or the probability of the second of two classes, or of the likeliest."""
-    if own.ndim == 1:
-        return predictions
-    return predictions[np.arange(len(own)), 1 if own.shape[1] == 2 else own.argmax(axis=1)]
-
-
-def _cells(rows: pd.DataFrame, names: pd.Index) -> pd.DataFrame:
-    columns = by_name(rows)
-    return pd.DataFrame({name: columns[name].to_numpy() for name in names[:_SHOWN_COLUMNS]})
+def _by_row(effect: Effect, model: Outputs, k: int) -> pd.DataFrame:
+    """Shows the prediction; or the probability of the second of two classes, or the likeliest."""
+    own, elsewhere = model.split(effect.each.own)[k], model.split(effect.each.elsewhere)[k]
+    shown = np.arange(len(own)), -1 if own.shape[1] <= 2 else own.argmax(axis=1)
+    columns = own[shown], elsewhere[shown], effect.each.total[:, k]
+    return pd.DataFrame(np.transpose(columns), columns=["prediction", "counterfactual", "effect"])
 
 
 def _group_sizes(fitted: Fitted, rows: Rows) -> np.ndarray:
@@ -199,43 +209,40 @@ def _group_sizes(fitted: Fitted, rows: Rows) -> np.ndarray:
 
 
 def _compare(
-    sample: Sample,
-    model: Outputs,
-    candidates: list[Candidate],
-    spent: set[str],
-    chosen: Candidate,
-    effects: np.ndarray,
-) -> pd.DataFrame:
-    records = {}
-    for candidate in candidates:
-        if candidate is chosen:
-            effect = effects.mean(), stats.sem(effects)
-        elif candidate.family not in spent:
-            effect = sample.mean(sample.effects(model, candidate.fitted))
-        else:
-            continue
-        auc = candidate.check.auc if candidate.check else pd.NA
-        records[candidate.method] = (*effect, auc, candidate.fits, candidate is chosen)
-    columns = ["effect", "stderr", "auc", "fits", "used"]
-    frame = pd.DataFrame(records.values(), pd.Index(records, name="generator"), columns)
-    return frame.astype({"auc": "Float64"})
+    effect: Effect, model: Outputs, candidates: list[Candidate], spent: set[str], chosen: Candidate
+) -> list[pd.DataFrame]:
+    """For each output, every generator's effect."""
+    shown = [c for c in candidates if c is chosen or c.family not in spent]
+    figures = [
+        (effect.each.total.mean(axis=0), stats.sem(effect.each.total))
+        if c is chosen
+        else effect.sample.mean(effect.sample.effects(model, c.fitted))
+        for c in shown
+    ]
+    index = pd.Index([c.method for c in shown], name="generator")
+    return [
+        pd.DataFrame({"effect": means, "stderr": stderrs}, index).assign(
+            auc=pd.array([c.check.auc if c.check else None for c in shown], "Float64"),
+            fits=[c.fits for c in shown],
+            refuted=[effect.refutes(k, mean) for mean in means],
+            used=[c is chosen for c in shown],
+        )
+        for k, (means, stderrs) in enumerate(np.transpose(figures))
+    ]
 
 
-def _left_out(fitted: Fitted, table: Table) -> tuple[str, ...]:
-    """What differs between the groups, or may, and is not moved by the generator."""
-    found = [f"the column {name!r}, as {why}" for name, why in fitted.schema.unmodelled.items()]
-    for field, gaps in zip(fitted.schema.fields, np.isnan(table.rows.numbers).T, strict=True):
-        if field.affected and 0 < gaps.mean() < 1:
-            counts = stats.contingency.crosstab(table.rows.a, gaps).count
-            if stats.chi2_contingency(counts).pvalue < 1e-3:
-                found.append(f"whether {field.name!r} is missing, which differs between the groups")
-    return tuple(found)
+def _range(comparison: pd.DataFrame, interval: tuple[float, float]) -> tuple[float, float]:
+    if (comparison["used"] & comparison["refuted"]).any():
+        return interval
+    counted = comparison["fits"] | comparison["used"] | (not comparison["fits"].any())
+    effects = comparison["effect"][counted & ~comparison["refuted"]]
+    return float(effects.min()), float(effects.max())
 
 
 def _notes(
     generator: CounterfactualGenerator,
     chosen: Candidate,
-    by_group: pd.DataFrame,
+    sizes: pd.Series,
     sampled: int,
 ) -> tuple[str, ...]:
     notes = generator.summary().splitlines()
@@ -247,9 +254,9 @@ def _notes(
         )
     if not chosen.fits and chosen.check is not generator.check_:
         notes.insert(0, f"The {chosen.method} generator does not fit these rows: {chosen.check}.")
-    for label, count in by_group["rows"][by_group["rows"] < _FEW_ROWS].items():
+    for label, count in sizes[sizes < _FEW_ROWS].items():
         notes.append(f"The group {label!r} has only {count} rows, so its figures are rough.")
-    if sampled < (total := by_group["rows"].sum()):
+    if sampled < (total := sizes.sum()):
         notes.append(
             f"The effect, overall and by group, is measured on all {total:,} rows, and the other "
             f"figures on a random {sampled:,}."

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Hashable
 
 import pandas as pd
 
@@ -15,29 +16,45 @@ class Report:
     """The result of `audit`. Effects are in the predictions' units, or are probabilities.
 
     Attributes:
-        total_effect: The mean change in a row's prediction, had it been in another group.
-            It leaves out what passes through a generator's `allowed` columns.
+        total_effect: The mean change in a row's prediction, had it been in another group. It
+            leaves out what passes through a generator's `allowed` columns.
         total_effect_interval: A 95% interval for the chance in the rows and in the generator's fit.
             It takes the generator's assumptions as true.
+        direct_effect: The mean change when only the attribute changes. It needs no generator.
+        lower_bound: The Wasserstein-1 distance between the groups' predictions, given the
+            unaffected columns, less what chance gives. No true total effect is under it. It is 0
+            with `allowed` columns, or a graph by which the groups may differ for other reasons.
+        refuted: Whether the generator's effect is clearly under the bound, and so wrong. Then
+            `total_effect` is the bound, its interval has no upper end, and the tables below, which
+            rest on the generator, are neither printed nor shown.
+        left_out: What the model's output depends on, and the generator cannot move. If there is
+            anything, the total effect is incomplete.
         permuted_effect: What the same fit finds when the groups are dealt at random, with the model
             still shown the real ones: the part that noise alone gives.
         permuted_spread: Its standard deviation from one deal to the next.
         effect_range: The least and the greatest effect by the generator used and those that
             fit, or by all if none does. It is no bound.
         by_group: The effect on each group's rows, its interval, and the mean signed change.
-        by_generator: Each generator's effect, and whether it passed its check.
-        by_column: Each column's Shapley share of the effect. The sensitive column's is the model's
-            direct use of it.
+        by_generator: Each generator's effect, whether it passed its check, and whether the bound
+            refutes it.
+        by_column: Each column's Shapley share of the effect. Shares are signed, and may cancel.
         top_rows: The rows that change most, under X's index.
         trade_off: If `y` was given, PCF's error and effect at each strength, graded by generators
             other than its own.
         row_effects: Every row's effect.
+        output: If the model has several outputs, the one that these figures are for. `audit` gives
+            the one with the largest total effect.
+        outputs: Then a report for each, by its name or place. Otherwise it is empty.
         generator: The fitted generator, which `PCF` can reuse.
         notes: What was chosen, and anything that weakens the figures.
     """
 
     total_effect: float
     total_effect_interval: tuple[float, float]
+    direct_effect: float
+    lower_bound: float
+    refuted: bool
+    left_out: tuple[str, ...]
     permuted_effect: float
     permuted_spread: float
     effect_range: tuple[float, float]
@@ -47,20 +64,30 @@ class Report:
     top_rows: pd.DataFrame
     trade_off: pd.DataFrame | None
     row_effects: pd.Series
+    output: Hashable
+    outputs: dict[Hashable, "Report"] = dataclasses.field(default_factory=dict)
     generator: CounterfactualGenerator
     notes: tuple[str, ...]
-    _cells: pd.DataFrame
-    _left_out: tuple[str, ...]
     _classes: list
+    _has_bound: bool
     _spread: float
 
-    def to_html(self, path: str | os.PathLike[str]) -> None:
-        """Writes one page that needs no other file. It shows a few cells of the `top_rows`."""
+    def to_html(self, path: str | os.PathLike[str], *, show_index: bool = False) -> None:
+        """Writes one page that needs no other file, and that shows no cell of the table.
+
+        Args:
+            path: Where to write it.
+            show_index: Names the `top_rows` by their index labels, which may identify people.
+        """
         from cfjax.fairness.auditing import page  # matplotlib is slow to import
 
-        text = page.render(self)
+        text = page.render(self, show_index=show_index)
         with replacing(path) as file:
             file.write(text.encode())
+
+    @property
+    def _each(self) -> list["Report"]:
+        return [*self.outputs.values()] or [self]
 
     @property
     def _attribute(self) -> str:
@@ -80,9 +107,26 @@ class Report:
 
     @property
     def _subject(self) -> str:
+        subject = "the predicted class probabilities" if self._classes else "the prediction"
         if len(self._classes) == 2:
-            return f"the predicted probability of {self._classes[1]!r}"
-        return "the predicted class probabilities" if self._classes else "the prediction"
+            subject = f"the predicted probability of {self._classes[1]!r}"
+        return subject if self.output is None else f"{subject} for output {self.output!r}"
+
+    @property
+    def _headline(self) -> str:
+        figure = "at least " * self.refuted + self._figure(self.total_effect)
+        line = f"{self._title} of {self._attribute} on {self._subject}: {figure}"
+        if self.left_out:
+            line += f" (incomplete: the model depends on {'; and on '.join(self.left_out)})"
+        return line
+
+    @property
+    def _refutation(self) -> str:
+        return (
+            "The generator's figure is wrong: the groups' predictions lie further apart than it "
+            "allows. Either the model does not respond to the moved cells, as when it returns "
+            "recorded scores, or the generator misses a way in which the groups differ."
+        )
 
     @property
     def _range_title(self) -> str:
@@ -98,25 +142,41 @@ class Report:
         return f"{round(value, decimals) + 0.0:,.{decimals}f}"
 
     def __repr__(self) -> str:
-        show = self._figure
-        given = f", except through {', '.join(self._unaffected)}" if self._unaffected else ""
+        given = ", except through the columns held fixed" if self._unaffected else ""
         lines = [
-            f"{self._title} of {self._attribute} on {self._subject}: {show(self.total_effect)}",
-            "  95% interval:                 {} to {}".format(
-                *map(show, self.total_effect_interval)
-            ),
-            f"  with the attribute permuted:  {show(self.permuted_effect)}"
-            f" ± {show(self.permuted_spread)}",
-            f"  {self._range_title.lower() + ':':30}" + " to ".join(map(show, self.effect_range)),
+            *(line for report in self._each for line in report._figures()),
             f"Assumes that every association with {self._attribute} is its effect{given}.",
+            f"Held fixed: {', '.join(self._unaffected) or 'no column'}.",
             *(f"Leaves out the allowed effect through {name}." for name in self._allowed),
-            *(f"Leaves out any effect through {what}." for what in self._left_out),
         ]
+        for report in self._each:
+            lines += [] if report.refuted else report._tables()
+        return "\n".join([*lines, "", *self.notes])
+
+    def _figures(self) -> list[str]:
+        show, figures = self._figure, {}
+        if not self.refuted:
+            figures["95% interval"] = " to ".join(map(show, self.total_effect_interval))
+            if self._has_bound:
+                figures["lower bound, by no generator"] = show(self.lower_bound)
+            figures["with the attribute permuted"] = (
+                f"{show(self.permuted_effect)} ± {show(self.permuted_spread)}"
+            )
+            figures[self._range_title.lower()] = " to ".join(map(show, self.effect_range))
+        figures["direct effect (attribute only)"] = show(self.direct_effect)
+        return [
+            self._headline,
+            *[f"  {self._refutation}"] * self.refuted,
+            *(f"  {name + ':':33}{figure}" for name, figure in figures.items()),
+        ]
+
+    def _tables(self) -> list[str]:
+        top = self.top_rows.head(5)
         tables = {
             "By group": self.by_group,
             "By generator": self.by_generator,
             "Columns that carry most of it": self.by_column.head(8),
-            "Rows that change most": self.top_rows.head(5),
+            "Rows that change most, by rank": top.set_axis(range(1, len(top) + 1)),
         }
         if self.trade_off is not None:
             effects = self.trade_off.pivot(
@@ -124,10 +184,10 @@ class Report:
             )
             title = "PCF's error, and its effect as graded by other generators"
             tables[title] = effects.rename_axis(columns=None).reset_index("error")
-        exact = dict.fromkeys(("auc", "error"), "{:.4g}".format)
+        exact, lines = dict.fromkeys(("auc", "error"), "{:.4g}".format), []
         for title, table in tables.items():
             text = table.rename_axis(index=[None] * table.index.nlevels).to_string(
-                float_format=show, formatters=exact
+                float_format=self._figure, formatters=exact
             )
-            lines += ["", title, text]
-        return "\n".join([*lines, "", *self.notes])
+            lines += ["", title + f" (output {self.output!r})" * (self.output is not None), text]
+        return lines

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.pipeline import Pipeline
 
-from cfjax.fairness.models import UserModel
+from cfjax.fairness.decisions import UserModel, layers
 from cfjax.generators.tabular import check
 from cfjax.generators.tabular.causal import Causal
 from cfjax.generators.tabular.choice import Plan, Planner
@@ -84,9 +83,5 @@ def _plans(fitted: Fitted, rows: Rows, seed: int) -> Iterator[Plan]:
 
 def inside(model: UserModel) -> list[CounterfactualGenerator]:
     """The generators that a model was made fair with, as far as they can be seen."""
-    model = getattr(model, "__self__", model)  # such as `fair.predict`
-    model = model[-1] if isinstance(model, Pipeline) else model
-    if isinstance(generator := getattr(model, "generator_", None), CounterfactualGenerator):
-        return [generator, *inside(getattr(model, "model", None))]
-    wrapped = getattr(model, "best_estimator_", None)
-    return [] if wrapped is None else inside(wrapped)
+    found = (getattr(layer, "generator_", None) for layer in layers(model))
+    return [generator for generator in found if isinstance(generator, CounterfactualGenerator)]

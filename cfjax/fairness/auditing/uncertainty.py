@@ -4,7 +4,6 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from cfjax.fairness.auditing import measures
 from cfjax.fairness.auditing.measures import Sample
 from cfjax.fairness.models import Outputs
 from cfjax.generators.tabular import check
@@ -27,7 +26,8 @@ def refits(
     for seed in rng.integers(2**30, size=_REFITS[_is_trained(fitted)]):
         refit = fitted.refit(rows.take(resample(rng, rows.a)), int(seed))
         effects = sample.effects(model, refit)
-        results.append([sample.mean(effects)[0], *np.bincount(a, effects) / np.bincount(a)])
+        by_group = (effects[a == group].mean(axis=0) for group in range(fitted.num_groups))
+        results.append([sample.mean(effects)[0], *by_group])
     return np.array(results)
 
 
@@ -45,18 +45,17 @@ def intervals(effects: np.ndarray, a: np.ndarray, refitted: np.ndarray) -> pd.Da
 
 def permuted(
     rng: np.random.Generator, sample: Sample, model: Outputs, fitted: Fitted, rows: Rows
-) -> list[float]:
+) -> np.ndarray:
     """The effects that noise alone gives. A model that was given is fitted to no noise."""
     if fitted.causal and fitted.causal.is_given:
-        return [0.0, 0.0]
-    return [
-        _deal(rng, sample, model, fitted, rows) for _ in range(_PERMUTATIONS[_is_trained(fitted)])
-    ]
+        return np.zeros((2, len(model.parts)))
+    deals = _PERMUTATIONS[_is_trained(fitted)]
+    return np.array([_deal(rng, sample, model, fitted, rows) for _ in range(deals)])
 
 
 def _deal(
     rng: np.random.Generator, sample: Sample, model: Outputs, fitted: Fitted, rows: Rows
-) -> float:
+) -> np.ndarray:
     """The effect by the same fit to groups dealt at random. The model still sees the real ones."""
     # A graph's mechanisms do not adjust for all the columns that stay, so its deal ignores them.
     weights = fitted.weights(rows)
@@ -67,4 +66,4 @@ def _deal(
     null = fitted.refit(Rows(rows.numbers, dealt), sample.seed)
     table = sample.table
     moved = table.become(null, Rows(sample.moved(null).rows.numbers, table.rows.a))
-    return sample.mean(measures.distance(model(moved.frame) - model(table.frame)))[0]
+    return sample.mean(model.distance(model(moved.frame) - model(table.frame)))[0]

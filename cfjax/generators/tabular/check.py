@@ -46,9 +46,7 @@ def trial(fit: Callable[[Rows, int], Fitted], rows: Rows, seed: int) -> tuple[Fi
     test = held_out(rng, rows.a, min(len(rows.a) // 5, _MOST_ROWS))
     if test.sum() < _FEWEST_ROWS:
         return fit(rows, seed), None
-    # Repeating rows keeps their number, so that a fit to all of them need not compile again.
-    train = np.resize(rng.permutation(np.flatnonzero(~test)), len(rows.a))
-    fitted = fit(rows.take(train), seed)
+    fitted = fit(rows.take(~test), seed)
     return fitted, _check(rng, fitted, rows.take(test))
 
 

@@ -1,0 +1,89 @@
+"""What a model reads and its generator leaves as it is, so that its effect goes unmeasured."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from cfjax.fairness.auditing.measures import Sample
+from cfjax.fairness.models import Outputs
+from cfjax.fairness.worlds import Table
+from cfjax.generators.tabular.fitted import Fitted
+from cfjax.tables.schema import by_name
+
+_FEWEST_ROWS, _MOST_ROWS = 1000, 50_000
+
+
+class _Suspect(NamedTuple):
+    """Cells that never move: in words, their column's place or None for the index, and a mask."""
+
+    words: str
+    place: int | None
+    cells: np.ndarray
+
+
+def find(
+    seed: int, model: Outputs, fitted: Fitted, table: Table, sample: Sample
+) -> list[tuple[str, ...]]:
+    """For each output, the cells that never move and whose exchange for others changes it."""
+    rng = np.random.default_rng(seed)
+    suspects = [*_suspects(model, fitted, table, sample)]
+    matter = [_matters(rng, model, table.frame, suspect) for suspect in suspects]
+    return [
+        tuple(suspect.words for suspect, found in zip(suspects, matter, strict=True) if found[k])
+        for k in range(len(model.parts))
+    ]
+
+
+def _suspects(model: Outputs, fitted: Fitted, table: Table, sample: Sample) -> Iterator[_Suspect]:
+    schema, columns, every = fitted.schema, by_name(table.frame), np.ones(len(table.frame), bool)
+    places, read = {name: i for i, name in enumerate(columns)}, set(map(str, model.columns))
+    known = {*schema.groups.names, *(field.name for field in schema.fields)}
+    if isinstance(model.template, pd.DataFrame):
+        yield _Suspect("the rows' index, as if it looked up recorded scores", None, every)
+    for name in columns:
+        if name in read - known:
+            why = f"is carried unchanged, as {schema.carried.get(name)}"
+            why = why if name in schema.carried else "was not seen in fit"
+            yield _Suspect(f"the column {name!r}, which {why}", places[name], every)
+    gaps_move = np.isnan(sample.moved(fitted).rows.numbers) != np.isnan(sample.table.rows.numbers)
+    for field, numbers, moves in zip(
+        schema.fields, table.rows.numbers.T, gaps_move.any(axis=0), strict=True
+    ):
+        if (name := field.name) not in read:
+            continue
+        gaps = columns[name].isna().to_numpy()
+        if field.labels and (unseen := ~gaps & ~(numbers >= 0)).any():
+            words = f"levels of {name!r} that were not seen in fit, in {unseen.sum():,} rows"
+            yield _Suspect(words, places[name], unseen)
+        if field.affected and not moves and 0 < gaps.mean() < 1:
+            counts = stats.contingency.crosstab(table.rows.a, gaps).count
+            if stats.chi2_contingency(counts).pvalue < 1e-3:
+                words = f"whether {name!r} is missing, which differs between the groups"
+                yield _Suspect(words, places[name], gaps)
+
+
+def _matters(
+    rng: np.random.Generator, model: Outputs, frame: pd.DataFrame, suspect: _Suspect
+) -> np.ndarray:
+    """Whether each output changes when the cells are taken from other rows."""
+    rows = rng.permutation(np.flatnonzero(suspect.cells))[:_MOST_ROWS]
+    rows = np.sort(np.resize(rows, max(len(rows), min(_FEWEST_ROWS, len(frame)))))
+    donors = rng.permutation(len(frame))[: len(rows)]
+    before, after = frame.iloc[rows], frame.iloc[rows].copy()
+    if suspect.place is None:
+        after.index = frame.index[donors]
+    else:
+        after.isetitem(suspect.place, frame.iloc[donors, suspect.place].array)
+    own = model(before)
+    try:
+        change = model.distance(model(after) - own)
+    except Exception:  # it accepts the rows only with their own cells, so it reads them
+        return np.ones(len(model.parts), bool)
+    if not change.any():
+        return np.zeros(len(model.parts), bool)
+    # A model may round differently, or be random, from one call to the next.
+    noise = model.distance(model(before) - own) + 1e-6 * model.distance(own - own.mean(axis=0))
+    return change.mean(axis=0) > 2 * noise.mean(axis=0)

@@ -1,0 +1,145 @@
+"""What PCF, CDA, CFE and CFR share as scikit-learn estimators."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, clone
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils import ClassifierTags, RegressorTags, Tags
+from sklearn.utils.validation import check_is_fitted
+
+from cfjax.fairness import examples, models
+from cfjax.fairness.decisions import UserModel
+from cfjax.fairness.models import Outputs
+from cfjax.fairness.worlds import Table
+from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState
+from cfjax.scm import SCM
+from cfjax.tables import frames
+from cfjax.tables.frames import TableLike
+from cfjax.tables.schema import names_of
+
+Read = Callable[[pd.DataFrame], np.ndarray]
+
+
+def fitted_generator(
+    generator: CounterfactualGenerator | SCM | None,
+    sensitive: Names,
+    frame: pd.DataFrame,
+    sample_weight: np.ndarray | None = None,
+    **settings: Any,  # noqa: ANN401
+) -> CounterfactualGenerator:
+    """A fitted generator as it is; or a clone, or a default with these settings, fitted now."""
+    if generator is None or isinstance(generator, SCM):
+        generator = CounterfactualGenerator(sensitive, scm=generator, **settings)
+        return generator.fit(frame, sample_weight=sample_weight)
+    if not isinstance(generator, CounterfactualGenerator):
+        raise TypeError(f"generator must be a CounterfactualGenerator or an SCM; got {generator!r}")
+    if sensitive is not None and set(names_of(sensitive)) != set(names_of(generator.sensitive)):
+        raise ValueError(
+            f"sensitive is {sensitive!r}, but the generator's is {generator.sensitive!r}"
+        )
+    if hasattr(generator, "method_"):
+        return generator
+    return clone(generator).fit(frame, sample_weight=sample_weight)
+
+
+class Method(BaseEstimator):
+    """Averages an inner model over inputs that a generator makes from each row."""
+
+    sensitive: Names
+    generator: CounterfactualGenerator | SCM | None
+    random_state: RandomState
+    _outputs: Outputs
+
+    @property
+    def _inner(self) -> UserModel:
+        raise NotImplementedError
+
+    @property
+    def classes_(self) -> np.ndarray | list[np.ndarray]:
+        if (classes := self._outputs.classes) is None:
+            raise AttributeError("the model is not a classifier")
+        return classes
+
+    def predict(self, X: TableLike) -> np.ndarray:
+        """The averaged predictions, or a classifier's decisions on them by its own rule."""
+        table = self._read(X)
+        return self._outputs.decide(self._average(table, self._outputs.merits))
+
+    def score(self, X: TableLike, y: object, sample_weight: object = None) -> float:
+        """The accuracy of a classifier, and otherwise R². Several labels must all be right."""
+        found, truth = self.predict(X), examples.align(X, y)
+        weights = examples.weights_of(X, sample_weight)
+        if not hasattr(self, "classes_"):
+            return float(r2_score(truth, found, sample_weight=weights))
+        if found.ndim == 2 and found.shape == truth.shape:
+            return float(np.average((found == truth).all(axis=1), weights=weights))
+        return float(accuracy_score(truth, found, sample_weight=weights))
+
+    def _probabilities(self, X: TableLike) -> np.ndarray | list[np.ndarray]:
+        table = self._read(X)
+        return self._outputs.probabilities(self._average(table, self._outputs))
+
+    def _average(self, table: Table, read: Read) -> np.ndarray:
+        """The mean of `read` over the inputs that the inner model gets for each row."""
+        raise NotImplementedError
+
+    def _fit_generator(self, X: TableLike, weights: np.ndarray | None) -> Table:
+        frame = frames.as_pandas(X)
+        self.generator_ = fitted_generator(
+            self.generator, self.sensitive, frame, weights, random_state=self.random_state
+        )
+        self.n_features_in_, self._columns = frame.shape[1], frame.columns
+        self.__dict__.pop("feature_names_in_", None)
+        if all(isinstance(name, str) for name in frame.columns):
+            self.feature_names_in_ = frame.columns.to_numpy(object)
+        return Table.read(self.generator_._fitted, frame)
+
+    def _read(self, X: TableLike) -> Table:
+        check_is_fitted(self, "_outputs")
+        frame = frames.as_pandas(X)
+        if not hasattr(X, "columns"):  # an array's columns are known by their places
+            if frame.shape[1] != self.n_features_in_:
+                raise ValueError(
+                    f"X has {frame.shape[1]} features, but {type(self).__name__} is expecting "
+                    f"{self.n_features_in_} features as input"
+                )
+            frame = frame.set_axis(self._columns, axis=1)
+        table = Table.read(self.generator_._fitted, frame)
+        if frame.empty:
+            raise ValueError("the table has no rows")
+        return table
+
+    @property
+    def _kept(self) -> list[str]:
+        return ["model", *["generator"] * hasattr(self.generator, "method_")]
+
+    def set_params(self, **params: object) -> Self:
+        """As in scikit-learn, but what is already trained cannot be changed from here."""
+        for name in params:
+            if (
+                "__" in name
+                and (part := name.partition("__")[0]) in self._kept
+                and part not in params
+            ):
+                raise ValueError(f"{name} would have no effect: the {part} is already trained")
+        return super().set_params(**params)
+
+    def __sklearn_clone__(self) -> Self:
+        """A copy that keeps a trained model, and a generator that is already fitted."""
+        params, kept = self.get_params(deep=False), self._kept
+        return type(self)(
+            **{k: v if k in kept else clone(v, safe=False) for k, v in params.items()}
+        )
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        tags.target_tags.required = "model" not in self.get_params(deep=False)
+        if models.classifies(self._inner) or hasattr(self, "classes_"):
+            tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+        else:
+            tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
+        return tags
