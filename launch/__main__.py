@@ -27,7 +27,7 @@ def parser() -> argparse.ArgumentParser:
     run.add_argument("--out", help="the sweep's folder; by default results/sweeps/NAME")
     run.add_argument("--dry-run", action="store_true", help="print the commands, and do nothing")
     where = run.add_mutually_exclusive_group()
-    where.add_argument("--slurm", action="store_true", help="submit a job array")
+    where.add_argument("--slurm", action="store_true", help="submit job arrays")
     where.add_argument("--tpu", metavar="NAME", help="run on this Cloud TPU VM")
     run.add_argument("--option", action="append", default=[], help="one for sbatch or gcloud")
     run.add_argument("--processes", type=int, default=1, help="Slurm tasks or TPU workers a job")
@@ -50,7 +50,7 @@ def _run(flags: argparse.Namespace) -> bool:
     folder.check()
     left = folder.having("waiting", "failed")
     if flags.slurm:
-        work = {-1: [places.slurm(folder, left, flags.processes, flags.option)]} if left else {}
+        work = {-1: places.slurm(folder, left, flags.processes, flags.option)} if left else {}
     elif flags.tpu:
         vm = flags.tpu, flags.processes, flags.python or "python3", flags.option
         work = {index: places.tpu(folder, index, *vm) for index in left}
@@ -69,7 +69,8 @@ def _run(flags: argparse.Namespace) -> bool:
     if flags.slurm and left:
         folder.requeue(left)
         print(f"Submitting {len(left)} of {len(folder.plan.jobs)} jobs.", flush=True)
-        return not subprocess.run(commands[0], check=False).returncode
+        codes = [subprocess.run(command, check=False).returncode for command in commands]
+        return not any(codes)
     for index, own in work.items():
         print(f"Job {index}: {shlex.join(folder.plan.flags(index))}", flush=True)
         folder.run(index, own)

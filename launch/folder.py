@@ -5,6 +5,7 @@ This module does not import JAX, so a job starts at once and leaves the accelera
 
 import contextlib
 import fcntl
+import io
 import json
 import os
 import shlex
@@ -111,7 +112,7 @@ class Folder(NamedTuple):
                 return
             self._reset(index)
             for place, command in enumerate(commands):
-                if place:  # it copies results, and a kill would leave some of them
+                if 0 < place == len(commands) - 1:  # it copies results, which a kill would cut
                     _write(status, str(-signal.SIGKILL))
                 log.write(os.fsencode(f"$ {shlex.join(command)}\n"))
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
@@ -122,13 +123,18 @@ class Folder(NamedTuple):
     @contextlib.contextmanager
     def _log(self, index: int, lock: int, tries: int = 1) -> Iterator[BinaryIO | None]:
         """The log, unless a job holds it. The lock lasts while any of its processes lives."""
-        with (self.job(index) / "log.txt").open("ab", buffering=0) as log:
+        mode = "rb" if lock == fcntl.LOCK_SH else "ab"  # NFS refuses a lock that the mode lacks
+        with io.FileIO(path := self.job(index) / "log.txt", mode) as log:
             for attempt in range(tries):
                 time.sleep(0.05 * bool(attempt))
                 try:
                     fcntl.flock(log, lock | fcntl.LOCK_NB)
                 except BlockingIOError:
                     continue
+                except OSError as error:
+                    raise OSError(
+                        f"cannot lock {path}: {error.strerror}. A sweep needs a disk with flock"
+                    ) from error
                 yield log
                 return
             yield None

@@ -1,3 +1,4 @@
+import errno
 import fcntl
 import os
 import shlex
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from launch import sweep
+from launch import places, sweep
 from launch.__main__ import main
 from launch.folder import Folder
 from tests import slurm
@@ -31,18 +32,37 @@ simulation_seed = [0, 1]
 EXPERIMENT = """#!/bin/sh
 for word; do case $word in --out=*) out=${word#*=};; --simulation*) seed=${word#*=};; esac; done
 echo "$seed" >> "$CALLS"; [ "$seed" = "$FAIL" ] && exit 3
+while [ -e "$HOLD" ]; do sleep 0.02; done; echo "working on $seed"
 mkdir -p "$out"; touch "$out/settings.json"
 echo generator,method,seed,error,te,te0,te1 > "$out/results.csv"
 for row in 0 2; do echo "oracle,pcf,$row,$((seed + row)),0,0,0" >> "$out/results.csv"; done
 """
-# Stands in for gcloud, with a folder as the VM. Only its second worker has the results.
+# Stands in for gcloud, with a folder as the VM. Only its second worker has the results. With
+# $HOLD, the connection drops in mid-job; and it then sends the script again and again.
 GCLOUD = """#!/bin/sh
 mkdir -p "$VM"; cd "$VM"; for last; do before=$now; now=$last; done
 case "$*" in
+*" ssh "*--scp-flag*|*" scp "*--ssh-flag*) exit 2;;
+*" ssh "*experiments*)
+    if [ -e "$HOLD" ]; then
+        sh -c "${last#--command=}" | true &
+        until [ -s "$CALLS" ]; do sleep 0.02; done
+        (sleep 0.3; rm "$HOLD") &
+    fi
+    sh -c "${last#--command=}" > /dev/null; sh -c "${last#--command=}";;
 *" ssh "*) sh -c "${last#--command=}";;
 *--worker=1*) cp -r "${before#*:}" "$last";;
 *) exit 1;;
 esac
+"""
+# Stands in for a Slurm whose arrays are small, and runs each task at once.
+SCONTROL = '#!/bin/sh\necho "$CONFIGURATION"'
+SBATCH = """#!/bin/sh
+tasks=none; for word; do case $word in --array=*) tasks=${word#*=};; esac; done
+for task in $(echo "$tasks" | tr , " "); do
+    [ "$task" = none ] || [ "$task" -lt "$LIMIT" ] || exit 1
+    SLURM_ARRAY_TASK_ID=$task sh -c "echo ${word##* }" >> "$CALLS"
+done
 """
 
 
@@ -55,7 +75,8 @@ def toy(tmp_path):
 
 @pytest.fixture
 def calls(tmp_path, monkeypatch):
-    for name, text in (("python", EXPERIMENT), ("gcloud", GCLOUD)):
+    mocks = {"python": EXPERIMENT, "gcloud": GCLOUD, "scontrol": SCONTROL, "sbatch": SBATCH}
+    for name, text in mocks.items():
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
@@ -143,7 +164,6 @@ def test_a_dry_run_prints_what_is_submitted(toy, calls, tmp_path, capsys):
     argv, out = toy
     argv += ["--slurm", "--option=--comment=a 'b' $c"]
     (tmp_path / "sbatch").write_text(f'#!/bin/sh\nprintf "%s\\n" sbatch "$@" > {tmp_path}/got')
-    (tmp_path / "sbatch").chmod(0o755)
     assert main([*argv, "--dry-run"]) == 0
     words = shlex.split(capsys.readouterr().out)
     assert not out.exists()
@@ -159,6 +179,65 @@ def test_a_mock_tpu_vm_gives_back_its_results(toy, calls):
     assert main([*argv, "--tpu=pod", "--processes=2", f"--python={sys.executable}"]) == 0
     assert main(["gather", str(out)]) == 0
     assert pd.read_csv(out / "table.csv")["error"].tolist() == [1, 2]
+
+
+def test_a_dropped_connection_never_runs_a_job_twice(toy, calls, tmp_path, monkeypatch):
+    argv, out = toy
+    argv += ["--tpu=pod", "--processes=2", f"--python={sys.executable}"]
+    argv += ["--option=--ssh-flag=-4", "--option=--scp-flag=-4"]
+    (tmp_path / "hold").touch()
+    monkeypatch.setenv("HOLD", str(tmp_path / "hold"))
+    monkeypatch.setenv("FAIL", "1")
+    assert main(argv) == 1
+    assert calls() == ["0", "1"]
+    assert "\nworking on 0\n" in (out / "jobs/0/log.txt").read_text()
+    assert "Job 1 failed with exit status 3" in Folder.open(out).report()
+    monkeypatch.delenv("FAIL")
+    assert main(argv) == 0
+    assert calls() == ["0", "1", "1"]
+
+
+@pytest.mark.parametrize(
+    ("configuration", "limit"),
+    [
+        ("MaxArraySize            = 3", 3),
+        ("MaxArraySize = 1001\nSchedulerParameters = defer,max_array_tasks=2", 2),
+        ("MaxArraySize = 0", 0),
+    ],
+)
+def test_a_sweep_may_be_longer_than_an_array(toy, calls, monkeypatch, configuration, limit):
+    argv, out = toy
+    Path(argv[1]).write_text(TOY.replace("[0, 1]", str(list(range(8)))))
+    monkeypatch.setenv("CONFIGURATION", configuration)
+    monkeypatch.setenv("LIMIT", str(limit))
+    (folder := Folder(out, sweep.read(argv[1]))).create()
+    folder.run(3, [])
+    assert main([*argv, "--slurm"]) == 0
+    assert calls() == list("0124567")
+
+
+def test_each_task_gets_the_cpus_and_the_environment_of_its_job(toy, monkeypatch):
+    argv, out = toy
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "6")
+    (command,) = places.local(Folder(out, sweep.read(argv[1])), 0, processes=2)
+    srun = command[: command.index(sys.executable)]
+    assert {"srun", "--ntasks=2", "--cpus-per-task=6", "--export=ALL"} <= set(srun)
+
+
+def test_locks_suit_nfs_and_a_disk_without_them_is_named(toy, calls, monkeypatch):
+    def lock_as_nfs(file, operation, lock=fcntl.flock):
+        if not (file.readable() if operation & fcntl.LOCK_SH else file.writable()):
+            raise OSError(errno.EBADF, "Bad file descriptor")
+        lock(file, operation)
+
+    def refuse(file, operation):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    argv, out = toy
+    monkeypatch.setattr(fcntl, "flock", lock_as_nfs)
+    assert main(argv) == main(["status", str(out)]) == 0
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert "needs a disk with flock" in main(argv)
 
 
 def test_a_job_that_is_killed_as_it_writes_resumes(tmp_path):
@@ -193,12 +272,13 @@ def test_a_real_sweep_survives_being_killed(toy, tmp_path):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_sweep_on_a_real_slurm(toy, tmp_path_factory, monkeypatch, processes):
     argv, out = toy
+    options = ["--option=--wait", f"--option=--cpus-per-task={2 // processes}"]
     port = slurm.free_port()
     monkeypatch.setenv("JAX_COORDINATOR_PORT", str(port))
     monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", f"127.0.0.1:{port}")
     with slurm.running(tmp_path_factory.mktemp("slurm")) as configuration:
         monkeypatch.setenv("SLURM_CONF", configuration)
-        assert main([*argv, "--slurm", f"--processes={processes}", "--option=--wait"]) == 0
+        assert main([*argv, "--slurm", f"--processes={processes}", *options]) == 0
     assert main(["gather", str(out)]) == 0
     assert len(list(out.glob("slurm-*.log"))) == 2
     assert f'"processes": {processes}' in (Folder.open(out).job(0) / "settings.json").read_text()
