@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import distributed
 from jax.experimental import multihost_utils
 
 from cfjax._checks import is_traced
@@ -28,6 +29,7 @@ class _Team(NamedTuple):
 
 
 _TEAM = ContextVar("team", default=_Team(1, 1))  # noqa: B039
+_PATIENCE_MS = 2**31 - 1  # 24 days
 
 
 @contextlib.contextmanager
@@ -47,7 +49,7 @@ def sharded() -> Iterator[None]:
     process must make the same calls in the block, and each gets the whole result.
     """
     with _using(_Team(jax.local_device_count(), jax.process_count())):
-        divide(bool, range(jax.process_count()))  # connects now, before any process lags behind
+        divide(bool, range(jax.process_count()))  # if they cannot connect, fails before the work
         yield
 
 
@@ -124,9 +126,19 @@ def on_first(function: Callable[[], Result]) -> Result:
 def _exchange(value: object) -> list[Any]:
     """Every process's value. It travels as bytes, since JAX would round float64 and refuse text."""
     data = np.frombuffer(pickle.dumps(value), np.uint8)
+    _wait_for_all()
     longest = int(multihost_utils.process_allgather(len(data)).max())
     padded = np.pad(data, (0, 2 ** longest.bit_length() - len(data)))  # few sizes to compile
     return [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
+
+
+def _wait_for_all() -> None:
+    """A collective times out if one process is far behind, so they first meet at the coordinator.
+
+    Its heartbeats still end the wait if one has died. JAX has no stable public call for this.
+    """
+    if client := distributed.global_state.client:  # a TPU slice can do without one
+        client.wait_at_barrier("cfjax", _PATIENCE_MS)
 
 
 def over_rows(function: Callable[..., Result], *trees: object) -> Result:

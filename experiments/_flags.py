@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, get_args, get_origin
@@ -38,11 +39,13 @@ class _Hosts:
 
     def join(self) -> None:
         numbers = self.processes, self.process
+        # That service swallows SIGTERM, for programs that then save. Ours save at every step.
+        jax.config.update("jax_enable_preemption_service", False)
         if self.coordinator in (None, "auto"):
             if numbers != (None, None):
                 raise ValueError("--processes and --process need --coordinator=HOST:PORT")
             if self.coordinator:
-                jax.distributed.initialize()
+                jax.distributed.initialize(local_device_ids=_own_gpus())
         elif None in numbers or self.process >= self.processes or ":" not in self.coordinator:
             raise ValueError("give --coordinator=HOST:PORT, --processes=N and a --process under N")
         else:
@@ -52,6 +55,20 @@ class _Hosts:
                 cluster_detection_method="deactivate",
                 coordinator_bind_address=self.coordinator,
             )
+
+
+def _own_gpus() -> list[int] | None:
+    """The GPUs that Slurm has bound to this task alone, which the task sees numbered from 0.
+
+    With None, JAX gives a node's nth task the nth GPU, which is right only if each sees them all.
+    """
+    if "SLURM_LOCALID" not in os.environ or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
+    count = len(visible.split(",")) if visible else 0
+    requests = os.environ.get("SLURM_GPUS_PER_TASK", "1").split(",")  # each is [TYPE:]COUNT
+    asked = sum(int(request.rpartition(":")[2]) for request in requests)
+    return list(range(count)) if count in (1, asked) else None
 
 
 def parse(settings: type[Settings], argv: list[str], registry: flags.FlagValues) -> Settings:
@@ -110,13 +127,21 @@ def _convert(field: dataclasses.Field, text: str) -> object:
     return convert(text)
 
 
-def run(main: Callable[[Settings], None], settings: type[Settings]) -> None:
-    """Runs `main` on the command line's flags. A problem that the user can fix takes one line."""
+def run(
+    main: Callable[[Settings], None], settings: type[Settings], *, delegates: bool = False
+) -> None:
+    """Runs `main` on the command line's flags. A problem that the user can fix takes one line.
+
+    A `main` that `delegates` its work to child processes stays on the CPU: the first process to
+    open a TPU has it alone, and the first to use a GPU takes most of its memory.
+    """
 
     def start(parsed: Settings) -> None:
         if not flags.FLAGS["verbosity"].present:
             logging.set_verbosity(logging.WARNING)
         runtime.configure()
+        if delegates:
+            jax.config.update("jax_platforms", "cpu")  # which a child does not inherit
         _read(_Hosts, flags.FLAGS).join()
         quiet = contextlib.redirect_stdout(io.StringIO() if jax.process_index() else sys.stdout)
         with cfjax.sharded(), quiet:

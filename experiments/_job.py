@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import hashlib
 import io
@@ -61,7 +62,7 @@ class Job:
                 packed = map(run, part) if together else _devices.divide(run, part)
                 for path, data in zip(part, packed, strict=True):
                     done[path.name] = data
-                    _save(path, data)
+                    _devices.on_first(functools.partial(_save, path, data))
                     bar.update()
         parts = [_unpack(done[path.name]) for path in paths]
         names = dict.fromkeys(name for part in parts for name in part)
@@ -103,8 +104,7 @@ def start(settings: object, out: str) -> Iterator[Job]:
     try:
         with tempfile.TemporaryDirectory(dir=checkpoints if first else None) as scratch:
             yield Job(Path(scratch), checkpoints)
-            if first:
-                _publish(list(Path(scratch).iterdir()), target)
+            _devices.on_first(lambda: _publish(list(Path(scratch).iterdir()), target))
         if first:
             shutil.rmtree(checkpoints)
     finally:
@@ -137,9 +137,8 @@ def _digest(*values: object) -> str:
 
 
 def _save(path: Path, data: bytes) -> None:
-    if jax.process_index() == 0:
-        with replacing(path) as file:
-            file.write(data)
+    with replacing(path) as file:
+        file.write(data)
 
 
 def _pack(tables: Tables) -> bytes:

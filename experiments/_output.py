@@ -19,14 +19,23 @@ class Summary(NamedTuple):
     metrics: tuple[str, ...]
 
 
-def write_settings(path: Path, settings: object, models: dict[str, object]) -> None:
-    """Records the flags, the settings of the models under test, and what ran them."""
+def devices() -> dict[str, object]:
+    """What this process computes on."""
+    return {"device": jax.devices()[0].device_kind, "devices": jax.device_count()}
+
+
+def write_settings(
+    path: Path, settings: object, models: dict[str, object], used: dict[str, object] | None = None
+) -> None:
+    """Records the flags, the settings of the models under test, and what ran them.
+
+    `used` is a child process's `devices()`, if children did the work.
+    """
     record = {
         "flags": dataclasses.asdict(settings),  # type: ignore[call-overload]
         "models": {name: _describe(model) for name, model in models.items()},
         "versions": {"cfjax": cfjax.__version__, "jax": jax.__version__},
-        "device": jax.devices()[0].device_kind,
-        "devices": jax.device_count(),
+        **(used or devices()),
         "processes": jax.process_count(),
     }
     (path / "settings.json").write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")

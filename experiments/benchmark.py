@@ -94,8 +94,8 @@ def main(run: Settings) -> None:
             "training of a proposal. ratio: seconds over the first row's."
         )
         results.to_csv(job.folder / "results.csv", index=False)
-        _output.write_settings(job.folder, run, {})
+        _output.write_settings(job.folder, run, {}, _resources.apart(_output.devices))
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    _flags.run(main, Settings, delegates=True)

@@ -72,9 +72,9 @@ def main(run: Settings) -> None:
     with _job.start(run, run.out) as job:
         results = job.table(_step, [*jobs, ("audit", "adult", None)])
         results.to_csv(job.folder / "results.csv", index=False)
-        _output.write_settings(job.folder, run, {})
+        _output.write_settings(job.folder, run, {}, _resources.apart(_output.devices))
         print(results.to_string(index=False, float_format="{:.1f}".format))
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    _flags.run(main, Settings, delegates=True)

@@ -3,11 +3,14 @@
 import dataclasses
 import json
 import os
+import time
+from pathlib import Path
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
+from jax.experimental import multihost_utils
 
 import cfjax
 from cfjax import generators
@@ -41,7 +44,20 @@ class Settings:
 
 
 def main(run):
+    busy = Path(run.out).with_name("busy")
+
+    def impatient(value, gather=multihost_utils.process_allgather):
+        assert not busy.exists(), "a collective would time out while the other process works"
+        return gather(value)
+
+    multihost_utils.process_allgather = impatient
+    assert not jax.config.jax_enable_preemption_service  # or SIGTERM would not end it
+
     def step(index):
+        if index == 4:
+            busy.touch()
+            time.sleep(0.5)
+            busy.unlink()
         if index == 3 and not failed:
             raise ValueError("the second process failed")
         return pd.DataFrame({"index": [index], "process": jax.process_index(), "retry": failed})

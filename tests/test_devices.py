@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import cfjax
+from experiments import _flags
 from tests import shared_work
 from tests.slurm import free_port
 
@@ -55,6 +56,59 @@ def test_two_processes_with_two_devices_each_agree_with_one(tmp_path, unoptimise
     steps = pd.read_csv(folders[0] / "results.csv")
     assert steps["process"].tolist() == [0, 1, 0, 1, 0]
     assert steps["retry"].tolist() == [False, False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("CUDA_VISIBLE_DEVICES=1 SLURM_GPUS_PER_TASK=1", [0]),
+        ("CUDA_VISIBLE_DEVICES=GPU-8932f937", [0]),
+        ("ROCR_VISIBLE_DEVICES=2,3 SLURM_GPUS_PER_TASK=mi250:2", [0, 1]),
+        ("CUDA_VISIBLE_DEVICES=0,1", None),
+        ("CUDA_VISIBLE_DEVICES=0,1 SLURM_GPUS_PER_TASK=1", None),
+        ("CUDA_VISIBLE_DEVICES=1 JAX_LOCAL_DEVICE_IDS=3", None),
+        ("", None),
+    ],
+)
+def test_a_slurm_task_takes_the_gpus_that_are_bound_to_it(monkeypatch, variables, expected):
+    calls, environment = [], dict(x.split("=") for x in f"SLURM_LOCALID=1 {variables}".split())
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
+    monkeypatch.setattr(os, "environ", environment)
+    _flags._Hosts(coordinator="auto").join()
+    assert calls == [{"local_device_ids": expected}]
+
+
+# The parent works, though its accelerator cannot be opened. Only its children try to.
+PARENT = """
+import runpy, sys
+from experiments import _output, _resources
+from launch import sweep
+
+for name in sweep.READY:
+    sweep.read(name)
+
+def apart(measure, *arguments, start=_resources.apart):
+    try:
+        start(_output.devices)
+    except RuntimeError as error:
+        sys.exit(f"In the child: {error}")
+
+_resources.apart = apart
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("command", ["benchmark --part=draws", "table_speed"])
+def test_a_parent_leaves_the_accelerator_to_its_children(tmp_path, command):
+    run = subprocess.run(
+        [sys.executable, "-c", PARENT, *f"experiments.{command}".split(), f"--out={tmp_path}"],
+        cwd=ROOT,
+        env=os.environ | {"JAX_PLATFORMS": "absent"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert "In the child: Unable to initialize backend 'absent'" in run.stderr
 
 
 @pytest.mark.long
