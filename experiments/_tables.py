@@ -22,6 +22,7 @@ class Recipe(NamedTuple):
     rows: int
     shares: tuple[float, ...]
     structure: str  # "graph" if the columns' order is causal, and otherwise "latent"
+    codes: tuple[str, ...] = ()  # numbers that a model should read as labels
 
 
 class Simulated(NamedTuple):
@@ -166,6 +167,43 @@ def survey(g: np.ndarray, u: Noise) -> Columns:
     return columns, 0.6 * (x0 + x1) + 0.4 * (x2 + x3) + 0.2 * g
 
 
+def employer(g: np.ndarray, u: Noise) -> Columns:
+    """The group tilts the choice among 300 employers, which differ in size and in what they pay."""
+    pay, size = np.random.default_rng(4).normal(size=(2, 300))
+    names = [f"firm-{i}" for i in range(300)]
+    chosen = _category(
+        " ".join(names), [0.5 * size[i] + (1.5 * g - 0.75) * pay[i] for i in range(300)], u
+    )
+    skill = 0.2 * g + u()
+    places = pd.Index(names).get_indexer(chosen.ravel()).reshape(chosen.shape)
+    return {"employer": chosen, "skill": skill}, 2 * pay[places] + 0.3 * skill
+
+
+def postcode(g: np.ndarray, u: Noise) -> Columns:
+    """Income and the group decide among three kinds of district, each with 30 integer postcodes."""
+    codes = np.random.default_rng(5).choice(np.arange(10_000, 100_000), (3, 30), replace=False)
+    income = 0.3 * g + u()
+    district = np.digitize(0.5 * income + 1.2 * g + u(), [0.2, 1.2])
+    code = codes[district, (30 * special.ndtr(u())).astype(int)]
+    return {"income": income, "postcode": code}, 1.5 * district + 0.3 * income
+
+
+def rank(g: np.ndarray, u: Noise) -> Columns:
+    """A score is seen only through its rank, in which no two rows tie."""
+    hours = 0.2 * g + u()
+    score = 0.5 * hours + g + u()
+    places = stats.rankdata(score, method="ordinal").reshape(score.shape)
+    return {"hours": hours, "rank": places}, 4 * places / places.size + 0.3 * hours
+
+
+def unreported(g: np.ndarray, u: Noise) -> Columns:
+    """The group changes who leaves their income blank, and that is what the label follows."""
+    tenure = 0.2 * g + u()
+    blank = 1.3 * g - 0.3 * tenure + u() > 1.4
+    income = np.where(blank, np.nan, np.round(30_000 * np.exp(0.2 * tenure + 0.3 * u())))
+    return {"tenure": tenure, "income": income}, 0.3 * tenure - 2.5 * blank
+
+
 # The defaults were tuned on these, and on random graphs and mixings like them.
 EARLIER = {
     "chain": Recipe(chain, 10_000, (0.5, 0.5), "graph"),
@@ -181,4 +219,12 @@ LATER = {
     "credit": Recipe(credit, 10_000, (0.85, 0.15), "graph"),
     "survey": Recipe(survey, 2_000, (0.5, 0.3, 0.2), "graph"),
 }
-TABLES = EARLIER | LATER
+# In these, the effect runs through a column that is no plain number or category.
+AWKWARD = {
+    "employer": Recipe(employer, 6_000, (0.5, 0.5), "latent"),
+    "postcode": Recipe(postcode, 4_000, (0.6, 0.4), "latent", ("postcode",)),
+    "rank": Recipe(rank, 3_000, (0.5, 0.5), "latent"),
+    "unreported": Recipe(unreported, 4_000, (0.6, 0.4), "latent"),
+}
+SETS = {"earlier": EARLIER, "later": LATER, "awkward": AWKWARD}
+TABLES = EARLIER | LATER | AWKWARD

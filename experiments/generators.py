@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
-from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import RidgeCV
 from sklearn.pipeline import Pipeline, make_pipeline
@@ -45,10 +45,16 @@ class Settings:
     out: str = flag("results/generators", "The folder to write to.")
 
 
-def _models() -> dict[str, Pipeline]:
+def _models(codes: tuple[str, ...]) -> dict[str, Pipeline]:
     """A smooth model and a stepped one, since trees magnify small errors in a row."""
-    labels = OneHotEncoder(sparse_output=False), make_column_selector(dtype_exclude="number")
-    splines = SplineTransformer(n_knots=4, knots="quantile", extrapolation="linear")
+
+    def labelled(frame: pd.DataFrame) -> list[str]:
+        return [*frame.select_dtypes(exclude="number"), *codes]
+
+    labels = OneHotEncoder(sparse_output=False, handle_unknown="ignore"), labelled
+    splines = SplineTransformer(
+        n_knots=4, knots="quantile", extrapolation="linear", handle_missing="zeros"
+    )
     return {
         "splines": make_pipeline(make_column_transformer(labels, remainder=splines), RidgeCV()),
         "trees": make_pipeline(
@@ -80,7 +86,7 @@ def _trial(run: Settings, name: str, seed: int) -> Iterator[dict]:
     recipe, rng = _tables.TABLES[name], np.random.default_rng(seed)
     train, test = (_tables.simulate(recipe, rng, n) for n in (run.rows or recipe.rows, _TEST_ROWS))
     frame = train.observed
-    models = {kind: model.fit(frame, train.y) for kind, model in _models().items()}
+    models = {kind: model.fit(frame, train.y) for kind, model in _models(recipe.codes).items()}
 
     def everywhere(predict: Callable[[pd.DataFrame], np.ndarray]) -> np.ndarray:
         return np.array([predict(world) for world in test.worlds])
@@ -112,6 +118,11 @@ def _trial(run: Settings, name: str, seed: int) -> Iterator[dict]:
         for kind, model in models.items():
             fair = cfjax.PCF(model, generator=generator).fit(frame)
             score = _score(everywhere(fair.predict), test)
+            if method == "auto" and name in _tables.AWKWARD:
+                truth = _score(np.array([model.predict(w) for w in train.worlds]), train)["te"]
+                score["audited"] = (
+                    cfjax.audit(model, frame, generator=generator).total_effect / truth
+                )
             yield {"model": kind, "generator": method, **score, **found}
 
 
@@ -147,7 +158,7 @@ def main(run: Settings) -> None:
     with _job.start(run, run.out) as job:
 
         def trial(name: str, seed: int) -> pd.DataFrame:
-            half = "later" if name in _tables.LATER else "earlier"
+            half = next(title for title, tables in _tables.SETS.items() if name in tables)
             names = {"half": half, "table": name, "seed": seed}
             return pd.DataFrame(names | record for record in _trial(run, name, seed))
 
@@ -168,6 +179,9 @@ def main(run: Settings) -> None:
         print("left: the TE over the unfair model's. rmse_ratio: the RMSE over oracle PCF's.")
         for name, runs in results[results["generator"] == "auto"].groupby("table", sort=False):
             print(f"On {name}, auto chose {', '.join(runs['used'].unique())}.")
+            if name in _tables.AWKWARD:
+                low, high = runs["audited"].agg(["min", "max"])
+                print(f"  The audit gave {low:.2f} to {high:.2f} times the true TE.")
 
 
 if __name__ == "__main__":

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars
+import pyarrow as pa
 import pytest
 from scipy import stats
 
 import cfjax
-from cfjax.tables import schema
+from cfjax.tables import frames, schema
 from cfjax.tables.schema import Schema
 from tests.helpers import assert_mean
 
@@ -56,7 +58,7 @@ MEN = X["sex"] == "M"
 def generator():
     with pytest.warns(UserWarning, match="carried through unchanged") as told:
         fitted = cfjax.CounterfactualGenerator("sex").fit(X)
-    assert sorted(str(w.message).split("'")[1] for w in told) == ["constant", "id", "town"]
+    assert sorted(str(w.message).split("'")[1] for w in told) == ["constant", "id"]
     return fitted
 
 
@@ -114,7 +116,8 @@ def test_a_row_depends_on_nothing_but_itself(generator, as_men):
 
 def test_outliers_and_new_levels_give_finite_rows(generator):
     rows = X[~MEN][:4].assign(height=[1e30, -1e30, 0, 0], gain=1e300, job="new", visits=10**9)
-    moved = generator.counterfactual(rows, to="M")
+    with pytest.warns(UserWarning, match="far outside the range.*'gain', 'height', 'visits'"):
+        moved = generator.counterfactual(rows, to="M")
     assert np.isfinite(moved[["height", "wealth", "gain", "visits"]].astype(float)).all(axis=None)
     assert (moved["job"] == "new").all()
 
@@ -133,6 +136,32 @@ def test_a_generator_of_format_1_still_gives_the_same_rows():
     expected = pd.read_csv(folder / "generator_v1.csv", index_col=0, parse_dates=["hired"])
     moved = cfjax.load(folder / "generator_v1.safetensors").counterfactual(rows, to="M")
     pd.testing.assert_frame_equal(moved, expected.astype(X.dtypes), rtol=1e-3, atol=1e-4)
+
+
+def test_other_kinds_of_table_give_the_same_rows():
+    rows = X[["height"]].assign(sex=1.0 * MEN).astype(float).reset_index(drop=True)
+
+    def move(table, sensitive="sex", **weights):
+        generator = cfjax.CounterfactualGenerator(sensitive).fit(table, **weights)
+        return generator.counterfactual(table, to=1)
+
+    expected = move(rows)
+    np.testing.assert_array_equal(move(rows.to_numpy(), sensitive=1), expected)
+    more = {"id": [None, *range(2**60, 2**60 + ROWS - 1)], "tags": [[i] for i in range(ROWS)]}
+    with pytest.warns(UserWarning, match="carried"):
+        moved = move(polars.DataFrame(rows.to_dict("list") | more))
+    assert moved.equals(polars.DataFrame(expected.to_dict("list") | more))
+
+
+def test_weights_are_the_same_as_repeated_rows():
+    rows, weights = X[["sex", "height", "id"]][:1500], np.resize([0, 1, 5], 1500)
+    with pytest.warns(UserWarning, match="'id' is carried"):
+        weighted, repeated = (
+            cfjax.CounterfactualGenerator("sex").fit(table, sample_weight=w)
+            for table, w in ((rows, weights), (rows.iloc[np.repeat(range(1500), weights)], None))
+        )
+    assert weighted.counterfactual(rows, "M").equals(repeated.counterfactual(rows, "M"))
+    assert np.bincount(frames.repeats([0.1] * 50 + [0.3] * 50, 100) // 50).tolist() == [25, 75]
 
 
 def test_a_pickled_estimator_predicts_the_same_in_a_new_process(tmp_path):
@@ -160,6 +189,14 @@ COLUMNS = {
     "boolean": lambda v: (v > 300).astype("boolean").mask(v % 9 == 0),
     "string": lambda v: (v % 4).astype("string").mask(v % 9 == 0),
     "mixed": lambda v: (v % 3).map({0: 1, 1: "1", 2: "x"}),
+    "sparse": lambda v: (v % 4).astype(pd.SparseDtype(int, 0)),
+    "sparse floats": lambda v: v.mask(v % 9 == 0).astype(pd.SparseDtype(float)),
+    "large codes": lambda v: (v % 5 + 2**60).astype("Int64").mask(v % 9 == 0),
+    "text dates": lambda v: pd.to_datetime(v, unit="D").astype(str).mask(v % 9 == 0),
+    "arrow dates": lambda v: pd.to_datetime(v, unit="D", utc=True).astype(
+        "timestamp[s, tz=Asia/Tokyo][pyarrow]"
+    ),
+    "arrow decimal": lambda v: COLUMNS["decimal"](v).astype(pd.ArrowDtype(pa.decimal128(6, 2))),
     "bands": lambda v: pd.cut(v, 5),
 }
 
@@ -170,15 +207,15 @@ def test_any_dtype_is_read_and_written_back(kind):
     frame = pd.DataFrame({0: COLUMNS[kind](values), "group": values % 2})
     frame = frame.iloc[np.argsort(frame[0].isna(), kind="stable")].reset_index(drop=True)
     found, count = Schema.infer(frame, ["group"], ()), frame[0].count()
-    order = np.r_[:count][::-1].tolist() + list(range(count, len(frame)))
+    order = np.arange(len(frame))[::-1]  # so missing cells are filled, and others emptied
     rows = found.read(frame)
     expected = frame.iloc[order].reset_index(drop=True)
     pd.testing.assert_frame_equal(found.write(frame, rows, rows.take(order)), expected)
-    x = found.expand(found.encode(rows, np.full_like(rows.numbers, 0.3), fitting=True)[:count])
-    inner = (rows.numbers[:count, 0] - np.nanmin(rows.numbers)) / np.ptp(rows.numbers[:count])
-    inner = abs(inner - 0.5) < 0.45 if found.fields[0].scale else slice(None)
-    decoded = found.decode(x, rows.take(slice(count)))
-    np.testing.assert_allclose(decoded[inner], rows.numbers[:count][inner], rtol=1e-6)
+    numbers, encoding = rows.numbers[:count], found.encoding
+    x = encoding.expand(encoding.encode(numbers, np.full_like(numbers, 0.3), fitting=True))
+    inner = abs((numbers[:, 0] - numbers.min()) / np.ptp(numbers) - 0.5) < 0.45
+    inner = inner if found.fields[0].scale else slice(None)
+    np.testing.assert_allclose(encoding.decode(x, numbers)[inner], numbers[inner], rtol=1e-6)
 
 
 def test_identical_rows_draw_apart():
@@ -216,8 +253,8 @@ def test_bad_tables_are_named(rows, settings, message):
 
 
 def test_an_unaffected_column_that_cannot_be_used_is_told():
-    with pytest.warns(UserWarning, match="'town' is not conditioned on"):
-        cfjax.CounterfactualGenerator("sex", unaffected="town").fit(X[["sex", "town"]])
+    with pytest.warns(UserWarning, match="'id' is not conditioned on"):
+        cfjax.CounterfactualGenerator("sex", unaffected="id").fit(X[["sex", "id"]])
 
 
 def test_too_many_rows_are_refused(monkeypatch):

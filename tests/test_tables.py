@@ -1,10 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 from cfjax import datasets
+from cfjax.datasets.semisynthetic import real_arrays
 from cfjax.tables import Column, Layout
-from cfjax.tables.encoding import encode
 
 
 def test_law_is_whole_and_named():
@@ -37,15 +38,12 @@ def test_binary_adult_has_the_papers_counts():
     ]  # fmt: skip
 
 
-def test_encode_lays_out_each_kind():
-    frame = pd.DataFrame(
-        {"n": [1, 2, 3], "c": pd.Categorical(list("bab")), "f": [True, False, True]}
-    )
-    layout, x = encode(frame, unaffected=["c"])
-    np.testing.assert_array_equal(x, [[-1, 0, 1, 1], [0, 1, 0, 0], [1, 0, 1, 1]])
-    assert layout.affected.tolist() == [True, False, False, True]
-    assert layout.mask("binary").tolist() == [False, False, False, True]
-    assert layout.slices == [slice(0, 1), slice(1, 3), slice(3, 4)]
+def test_the_papers_arrays_are_one_hot_and_standardised():
+    law, (layout, (x, _, _)) = datasets.law(), real_arrays("law")
+    np.testing.assert_array_equal(x[:, :8], pd.get_dummies(law["race"]))
+    np.testing.assert_allclose(x[:, 8:], stats.zscore(law[["lsat", "ugpa"]]), atol=1e-6)
+    assert layout.affected.tolist() == [False] * 8 + [True] * 2
+    assert layout.slices == [slice(0, 8), slice(8, 9), slice(9, 10)]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +52,6 @@ def test_encode_lays_out_each_kind():
         (lambda: Column("x", "ordinal"), "one of continuous, binary, categorical"),
         (lambda: Column("x", "categorical"), "'x' must have levels"),
         (lambda: Layout([Column("x", affected=False)]), "at least one affected"),
-        (lambda: encode(pd.DataFrame({"x": [1, None]}), []), "'x' has 1 missing"),
     ],
 )
 def test_bad_columns_are_named(build, message):

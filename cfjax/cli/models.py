@@ -17,6 +17,8 @@ from cfjax.tables import cells
 from cfjax.tables.fields import MOST_LEVELS
 from cfjax.tables.schema import Schema
 
+_TREE_LEVELS = 255
+
 
 def load(reference: str) -> UserModel:
     """The object that `module:attribute` names. The module may lie in the current folder."""
@@ -56,5 +58,16 @@ def train(
         ),
         random_state=seed,
     )
-    numbers = FunctionTransformer(lambda rows: np.column_stack(schema.read(rows)))
-    return make_pipeline(numbers, trees).fit(frame, np.array(y.tolist()))
+    seen = schema.columns(schema.read(frame))
+    commonest = {  # the trees take a limited number of levels
+        field.name: pd.Series(seen[field.name]).value_counts().index[:_TREE_LEVELS]
+        for field in schema.fields
+        if field.has_many_levels
+    }
+
+    def numbers(table: pd.DataFrame) -> np.ndarray:
+        columns = schema.columns(rows := schema.read(table))
+        columns |= {name: levels.get_indexer(columns[name]) for name, levels in commonest.items()}
+        return np.column_stack([*columns.values(), rows.a])
+
+    return make_pipeline(FunctionTransformer(numbers), trees).fit(frame, np.array(y.tolist()))

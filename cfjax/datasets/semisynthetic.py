@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import pandas as pd
 
 from cfjax._checks import check_choice, check_finite
 from cfjax.datasets import real
@@ -14,8 +16,9 @@ from cfjax.datasets.simulator import Simulator
 from cfjax.generators.operations import uniform_noise
 from cfjax.nn import observation
 from cfjax.nn.training import Params, train
-from cfjax.tables import Column, Layout
-from cfjax.tables.encoding import encode
+from cfjax.tables import Column, Layout, scales
+from cfjax.tables.encoding import Encoding
+from cfjax.tables.fields import Field
 
 Sensitive = Literal["sex", "race"]
 
@@ -103,8 +106,26 @@ def real_arrays(
     frame["sex"] = frame["sex"] == "Male"
     a, column = (frame["sex"], "sex") if sensitive == "sex" else (white, race)
     at_birth = ["sex", race, "age_over_37", "born_in_us"]
-    layout, x = encode(frame.drop(columns=column), unaffected=at_birth)
+    layout, x = _encode(frame.drop(columns=column), unaffected=at_birth)
     return layout, (jnp.asarray(x), jnp.asarray(a.to_numpy(int)), jnp.asarray(y.to_numpy(float)))
+
+
+def _encode(frame: pd.DataFrame, unaffected: list[str]) -> tuple[Layout, np.ndarray]:
+    """As the papers have it: numbers are only standardised, and no column follows from another."""
+    parts = []
+    for name, column in frame.items():
+        affected = name not in unaffected
+        if column.dtype == float:
+            parts.append(Field(name, "number", (), scales.smooth(column.to_numpy()), affected))
+        else:
+            parts.append(
+                Field(name, "label", tuple(sorted(column.unique().tolist())), None, affected)
+            )
+    encoding, numbers = (
+        Encoding(tuple(parts)),
+        np.column_stack([p.read(frame[p.name]) for p in parts]),
+    )
+    return encoding.layout, encoding.expand(encoding.encode(numbers, 0 * numbers, fitting=True))
 
 
 def _simulator(layout: Layout, dataset: Dataset, protocol: Protocol) -> Simulator:

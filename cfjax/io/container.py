@@ -20,7 +20,7 @@ from flax import traverse_util
 
 from cfjax._files import replacing
 
-_VERSION = 1
+_VERSION = 2
 
 
 def _checksum(header: dict, arrays: dict[str, np.ndarray]) -> str:

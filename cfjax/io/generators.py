@@ -3,6 +3,7 @@
 One that runs on a proxy has that proxy's header and arrays too, under "proxy".
 """
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from cfjax.tables.imputation import Imputer
 
 KIND = "generator"
 
-_FINDINGS = ("method_", "reason_", "check_", "_rows", "_repeats")
+_FINDINGS = ("method_", "reason_", "check_", "_rows", "_repeats", "_spellings")
 
 
 def take_apart(generator: CounterfactualGenerator) -> tuple[dict, dict]:
@@ -54,6 +55,8 @@ def take_apart(generator: CounterfactualGenerator) -> tuple[dict, dict]:
 
 def put_together(header: dict, tree: dict) -> CounterfactualGenerator:
     """The inverse of `take_apart`."""
+    if header["version"] == 1:
+        header, tree = _from_version_1(header, tree)
     proxy = proxies.put_together(header["proxy"], tree["proxy"]) if "proxy" in header else None
     header = {name: from_json(value) for name, value in header.items() if name != "proxy"}
     stages = tuple(map(Stage, header["stages"], _restore_tuples(tree.get("stages", ()))))
@@ -68,6 +71,15 @@ def put_together(header: dict, tree: dict) -> CounterfactualGenerator:
     for name in _FINDINGS:
         setattr(generator, name, header["findings"][name])
     return generator
+
+
+def _from_version_1(header: dict, tree: dict) -> tuple[dict, dict]:
+    """It had no rules, so every field is a part, and its stand-ins had no spread."""
+    header, centres = copy.deepcopy(header), tree["imputer"]["centres"]
+    schema = header["schema"]["fields"]
+    schema["encoding"] = {"type": "Encoding", "fields": {"parts": schema["fields"]}}
+    header["findings"]["fields"]["_spellings"] = to_json({})
+    return header, tree | {"imputer": tree["imputer"] | {"residuals": 0 * centres[:, None]}}
 
 
 def _restore_tuples(tree: Any) -> Any:  # noqa: ANN401

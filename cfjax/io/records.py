@@ -14,7 +14,9 @@ from cfjax.nn import Training
 from cfjax.proxies.design import Design
 from cfjax.proxies.variables import Variable
 from cfjax.scm import Graph
-from cfjax.tables import Column, Layout
+from cfjax.tables import Column, Layout, rules
+from cfjax.tables.codes import Code
+from cfjax.tables.encoding import Encoding
 from cfjax.tables.fields import Field
 from cfjax.tables.groups import Groups
 from cfjax.tables.scales import Grid, Smooth
@@ -24,6 +26,8 @@ _DESIGNS = ("CVAE", "DCEVAE", "ILDFlow", "ILDVAE", "Shift", "Transport", "Triang
 _TYPES = {name: getattr(generators, name) for name in _DESIGNS}
 _TYPES |= {kind.__name__: kind for kind in (Column, Field, Grid, Groups, Layout, Schema, Smooth)}
 _TYPES |= {kind.__name__: kind for kind in (Check, Design, Graph, Training, Variable)}
+_RULES = ("Exclusion", "Lookup", "OneHot", "Order", "Range", "Sum", "Support")
+_TYPES |= {name: getattr(rules, name) for name in _RULES} | {"Code": Code, "Encoding": Encoding}
 
 
 def to_json(value: Any) -> Any:  # noqa: ANN401

@@ -135,7 +135,7 @@ def counterfactual(
     fields = {name: _field(model, columns[name]) for name in model.variables if name in columns}
     numbers = {name: field.read(columns[name]) for name, field in fields.items()}
     for name, values in numbers.items():
-        if (gaps := np.isnan(values)).any():
+        if (gaps := ~(values >= 0) if fields[name].labels else np.isnan(values)).any():
             raise ValueError(
                 f"column {name!r} has cells that are missing, or are levels that the model lacks, "
                 f"such as {cells.plain(columns[name][gaps].iloc[0])!r} ({gaps.sum():,} in all)"

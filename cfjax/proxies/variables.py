@@ -15,7 +15,7 @@ import pandas as pd
 from scipy import special
 
 from cfjax.scm.domains import Domain
-from cfjax.tables import fields, scales
+from cfjax.tables import fields, kinds, scales
 from cfjax.tables.fields import Field
 from cfjax.tables.scales import Grid, Smooth
 
@@ -49,8 +49,10 @@ class Variable:
     @classmethod
     def infer(cls, column: pd.Series) -> Self | str:
         """The variable for a column with no gaps, or the reason why there is none."""
-        field = fields.infer(column, np.zeros(len(column), int), affected=True)
-        return field if isinstance(field, str) else cls.of(field, field.read(column))
+        field = kinds.infer(column, np.zeros(len(column), int))
+        if isinstance(field, str):
+            return field
+        return refusal(field) or cls.of(field, field.read(column))
 
     @classmethod
     def of(cls, field: Field, numbers: np.ndarray) -> Self:
@@ -88,10 +90,7 @@ class Variable:
     @property
     def numbers(self) -> np.ndarray | None:
         """Every number that the variable can take, unless it is smooth."""
-        if isinstance(self.field.scale, Smooth):
-            return None
-        grid = self.field.scale
-        return np.arange(len(self.field.labels)) if grid is None else np.array(grid.values)
+        return self.field.values
 
     @property
     def whole(self) -> bool:
@@ -124,11 +123,9 @@ class Variable:
 
     def restore(self, states: np.ndarray) -> np.ndarray:
         """The inverse of `standardise`, to the nearest number that the variable can take."""
-        numbers, scale = states.astype(float) * self.spread + self.centre, self.field.scale
-        if isinstance(scale, Grid):
-            return np.array(scale.values)[scale.nearest(numbers)]
-        if scale is not None and self.field.form in ("date", "duration"):
-            return scale.round(numbers)
+        numbers = states.astype(float) * self.spread + self.centre
+        if self.numbers is not None or self.field.form != "number":
+            return self.field.snap(numbers)
         return numbers.round() if self.whole else numbers
 
     def read(self, value: jax.Array) -> jax.Array:
@@ -149,8 +146,7 @@ class Variable:
             return state[..., None] if size == 1 else jax.nn.one_hot(self.level(state), size)
         if isinstance(scale, Smooth):
             return self.unfloor(state)[..., None]
-        low, high = (jnp.array(scale.bounds)[self.level(state) + end] for end in (0, 1))
-        return (low + (0.002 + 0.996 * uniform) * (high - low))[..., None]
+        return scale.place(self.level(state), uniform)[..., None]
 
     def floor(self, x: jax.Array) -> jax.Array:
         """A smooth column's state. Below the data, a positive one nears 0 and never passes it."""
@@ -191,6 +187,13 @@ class Variable:
             slope = b + inside * (2 * c + inside * 3 * d)
             found.append(a + inside * (b + inside * (c + inside * d)) + slope * (state - inside))
         return jnp.stack(found, axis=-1)
+
+
+def refusal(field: Field) -> str | None:
+    """Why a field cannot be a variable, if it cannot."""
+    if field.has_many_levels:
+        return f"it has {len(field.labels):,} levels, and the most is {fields.MOST_LEVELS}"
+    return kinds.CONSTANT if len(field.labels) == 1 else None
 
 
 def nearest(values: np.ndarray, levels: np.ndarray) -> np.ndarray:

@@ -1,11 +1,15 @@
 """Reads a pandas column of any dtype as numbers, and writes numbers back in that dtype."""
 
+import datetime
 import decimal
+import re
+import zoneinfo
 from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.api import types
 
 Label = str | int | float | bool
@@ -18,11 +22,27 @@ _FORMS: dict[str, Form] = {
     **dict.fromkeys(("string", "boolean", "categorical"), "label"),
 }
 _EPOCH, _SECOND = pd.Timestamp(0).as_unit("s"), pd.Timedelta(1, "s").as_unit("s")
+_DATE_PATTERNS = {
+    r"\d{4}-\d\d-\d\d": "%Y-%m-%d",
+    r"\d{4}-\d\d-\d\d \d\d:\d\d": "%Y-%m-%d %H:%M",
+    r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d": "%Y-%m-%d %H:%M:%S",
+    r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d": "%Y-%m-%dT%H:%M:%S",
+    r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ": "%Y-%m-%dT%H:%M:%SZ",
+}
+
+
+def dense(column: pd.Series) -> pd.Series:
+    """The column, if it is sparse with every cell stored."""
+    return column.sparse.to_dense() if isinstance(column.dtype, pd.SparseDtype) else column
 
 
 def form_of(column: pd.Series) -> Form | None:
     """What a column holds, or None for objects that cfjax could not write back."""
-    inferred = types.infer_dtype(column.dropna())
+    if isinstance(column.dtype, pd.ArrowDtype) and pa.types.is_dictionary(
+        column.dtype.pyarrow_dtype
+    ):
+        return "label"
+    inferred = types.infer_dtype(dense(column).dropna())
     if inferred.startswith("mixed") and inferred not in _FORMS:
         plain = all(isinstance(cell, Label | np.number | np.bool_) for cell in column.dropna())
         return "label" if plain else None
@@ -35,32 +55,81 @@ def plain(label: object) -> Label:
     return label if isinstance(label, Label) else str(label)
 
 
-def read_labels(column: pd.Series, labels: Sequence[Label]) -> np.ndarray:
-    """Each cell's place among `labels`, or NaN."""
-    places = {label: place for place, label in enumerate(labels)}
-    codes, found = pd.factorize(column)
-    spellings = {str(label): label for label in labels}
-    for label in map(plain, found):
-        if label not in places and str(label) in spellings:
+def fold(label: Label) -> Label:
+    """What the spellings of a label share: they differ in case, and in spaces at the ends."""
+    return label.strip().casefold() if isinstance(label, str) else label
+
+
+def spellings(labels: Sequence[Label], counts: np.ndarray) -> list[list[int]]:
+    """The places of the spellings of each label, the commonest first."""
+    places: dict[Label, list[int]] = {}
+    for place in np.argsort(-counts, kind="stable").tolist():
+        places.setdefault(fold(labels[place]), []).append(place)
+    return list(places.values())
+
+
+def date_pattern(column: pd.Series) -> str:
+    """The format of text with no gaps, if it is all ISO 8601 dates spelt alike, or else ""."""
+    if types.infer_dtype(column) == "string":
+        for shape, pattern in _DATE_PATTERNS.items():
+            if re.fullmatch(shape, column.iloc[0]):
+                dates = pd.to_datetime(column, format=pattern, errors="coerce")
+                return pattern if dates.notna().all() else ""
+    return ""
+
+
+def zone_of(column: pd.Series) -> str:
+    """The time zone of dates with no gaps: "" if they have none, and UTC if they have several."""
+    zones = {
+        getattr(cell, "tzinfo", None) for cell in column[: None if column.dtype == object else 1]
+    }
+    if None in zones:
+        if len(zones) > 1:
             raise ValueError(
-                f"column {column.name!r} has {label!r}, where in fit it had "
-                f"{spellings[str(label)]!r}; give it the same dtype"
+                f"column {column.name!r} has dates with a time zone, and dates with none"
             )
-    return np.array([*(places.get(plain(label), np.nan) for label in found), np.nan])[codes]
+        return ""
+    zone = zones.pop()
+    named = isinstance(zone, zoneinfo.ZoneInfo | datetime.timezone) or hasattr(zone, "zone")
+    return str(zone) if named and not zones else "UTC"
 
 
-def read_numbers(column: pd.Series, form: Form) -> np.ndarray:
-    """Floats, with NaN for missing cells. Times are seconds, on the column's own clock."""
-    if column.isna().all():
+def read_labels(column: pd.Series, labels: Sequence[Label]) -> np.ndarray:
+    """Each cell's place among `labels`: −1 if it has none, and NaN if the cell is missing."""
+    places = {label: place for place, label in enumerate(labels)}
+    codes, found = pd.factorize(dense(column))
+    found = [*map(plain, found)]
+    if strangers := [label for label in found if label not in places]:
+        folded, texts = {fold(x): i for x, i in places.items()}, {str(x): x for x in labels}
+        for label in strangers:
+            if str(label) in texts:
+                raise ValueError(
+                    f"column {column.name!r} has {label!r}, where in fit it had "
+                    f"{texts[str(label)]!r}; give it the same dtype"
+                )
+            places[label] = folded.get(fold(label), -1)
+    return np.array([*map(places.get, found), np.nan])[codes]
+
+
+def read_numbers(column: pd.Series, form: Form, zone: str = "") -> np.ndarray:
+    """Floats, with NaN for missing cells. Dates are seconds on `zone`'s clock, or their own."""
+    if (column := dense(column)).isna().all():
         return np.full(len(column), np.nan)
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)
-    if form_of(column) != form:
+    wrong = column.notna().to_numpy() & (form_of(column) != form)
+    if form == "date" and types.infer_dtype(column.dropna()) == "string":
+        column, text = pd.to_datetime(column, format="ISO8601", errors="coerce"), column
+        if (wrong := wrong & column.isna().to_numpy()).any():
+            column = text
+    if wrong.any():
         raise ValueError(
             f"column {column.name!r} held {form}s in fit, but now has dtype {column.dtype} and "
-            f"values such as {plain(column.dropna().iloc[0])!r}"
+            f"values such as {plain(column[wrong].iloc[0])!r}"
         )
     if form == "date":
+        if zone and zone_of(column.dropna()):
+            column = pd.to_datetime(column, utc=True).dt.tz_convert(zone)
         column = pd.to_datetime(column).dt.tz_localize(None) - _EPOCH
     if form != "number":
         column = pd.to_timedelta(column) / _SECOND
@@ -80,38 +149,63 @@ def label_cells(labels: Sequence[Label], like: pd.Series) -> pd.Series:
     return _cast(pd.Series(labels, dtype=object), like)
 
 
-def number_cells(numbers: np.ndarray, form: Form, like: pd.Series) -> pd.Series:
-    """The inverse of `read_numbers`, in the dtype of `like`."""
-    sample = like.dropna().iloc[0]
-    if form == "number":
-        if isinstance(sample, decimal.Decimal):
-            return _cast(pd.Series([decimal.Decimal(str(x)) for x in numbers], dtype=object), like)
-        whole = types.is_integer(sample) and np.all(numbers % 1 == 0)
-        return _cast(
-            pd.Series(numbers.astype(int) if whole and like.dtype == object else numbers), like
+def number_cells(numbers: np.ndarray, like: pd.Series) -> pd.Series:
+    """Numbers in the dtype of `like`."""
+    sample = next(iter(like.dropna()), None)
+    if isinstance(sample, decimal.Decimal):
+        step = decimal.Decimal(1).scaleb(
+            -getattr(getattr(like.dtype, "pyarrow_dtype", 0), "scale", 0)
         )
-    cells = pd.Series(np.round(numbers * 1e6).astype("timedelta64[us]"))
-    if form == "date":
-        cells = cells + _EPOCH
-        if not hasattr(sample, "tzinfo"):
-            cells = cells.dt.date
-        elif sample.tzinfo is not None:
-            cells = cells.dt.tz_localize(
-                sample.tzinfo, ambiguous=False, nonexistent="shift_forward"
-            )
+        exact = [decimal.Decimal(str(x)) for x in numbers]
+        exact = exact if like.dtype == object else [x.quantize(step) for x in exact]
+        return _cast(pd.Series(exact, dtype=object), like)
+    whole = types.is_integer(sample) and np.all(numbers % 1 == 0)
+    return _cast(
+        pd.Series(numbers.astype(int) if whole and like.dtype == object else numbers), like
+    )
+
+
+def time_cells(
+    seconds: np.ndarray, form: Form, like: pd.Series, rows: np.ndarray, zone: str, pattern: str
+) -> pd.Series:
+    """The inverse of `read_numbers`, for the cells of `like` in the mask `rows`."""
+    cells, sample = (
+        pd.Series(np.round(seconds * 1e6).astype("timedelta64[us]")),
+        next(iter(like.dropna()), None),
+    )
+    if form == "duration":
+        return _cast(cells, like)
+    cells = cells + _EPOCH
+    if isinstance(sample, str) or (sample is None and pattern):
+        return _cast(cells.dt.strftime(pattern or "%Y-%m-%d %H:%M:%S"), like)
+    if sample is not None and not hasattr(sample, "tzinfo"):
+        return _cast(cells.dt.date, like)
+    if own := zone if sample is None else sample.tzinfo:
+        cells = cells.dt.tz_localize(zone or own, ambiguous=False, nonexistent="shift_forward")
+        if like.dtype == object:  # each cell keeps its own zone
+            zones = (getattr(cell, "tzinfo", None) or own for cell in like[rows])
+            cells = pd.Series([*map(pd.Timestamp.tz_convert, cells, zones)], dtype=object)
     return _cast(cells, like)
 
 
 def splice(column: pd.Series, cells: pd.Series, positions: np.ndarray) -> pd.Series:
-    """Takes `positions` from the column followed by the new cells, and numbers the rows from 0."""
-    both = pd.concat([column.astype(cells.dtype), cells], ignore_index=True)
-    return both.take(positions).reset_index(drop=True)
+    """Takes `positions` from the column followed by the new cells, where −1 is a missing cell."""
+    both = pd.concat([dense(column).astype(cells.dtype), cells], ignore_index=True)
+    spliced = both.reindex(positions).reset_index(drop=True)
+    if isinstance(column.dtype, pd.SparseDtype):
+        return spliced.astype(pd.SparseDtype(spliced.dtype, column.dtype.fill_value))
+    return spliced
 
 
 def _cast(cells: pd.Series, like: pd.Series) -> pd.Series:
     """Keeps the dtype of `like`, unless that would change a value."""
     if isinstance(like.dtype, pd.CategoricalDtype):
         return cells.astype(object)
+    if cells.empty:
+        return like.iloc[:0]
+    numeric = types.infer_dtype(cells) in ("integer", "floating", "mixed-integer-float", "decimal")
+    if types.is_float_dtype(like.dtype) and not numeric and like.isna().all():
+        return cells  # pandas reads any column with no cell as floats
     if types.is_integer_dtype(like.dtype):
         limits = np.iinfo(getattr(like.dtype, "numpy_dtype", like.dtype))
         values = cells.to_numpy(float)

@@ -1,7 +1,7 @@
 """One modelled column: how its cells become numbers, and those become coordinates."""
 
 import dataclasses
-import re
+import functools
 
 import numpy as np
 import pandas as pd
@@ -9,8 +9,7 @@ import pandas as pd
 from cfjax.tables import cells, scales
 from cfjax.tables.layout import Column
 
-MOST_LEVELS = 100
-EMPTY, CONSTANT = "it is empty", "it is constant"
+MOST_LEVELS = 100  # that are learned one by one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,9 +19,12 @@ class Field:
     Attributes:
         name: The column's name, as text.
         form: What its cells hold.
-        labels: Its levels, if it holds labels. A cell's number is then its place among them.
+        labels: Its levels, if it holds labels. A cell's number is then its place among them, or
+            −1 if it is none of them.
         scale: How the numbers become coordinates, if they are ordered.
         affected: Whether the sensitive attribute may change it.
+        zone: The time zone on whose clock its dates are read, if they have one.
+        pattern: How its dates are spelt, as for `strftime`, if they are text.
     """
 
     name: str
@@ -30,8 +32,22 @@ class Field:
     labels: tuple[cells.Label, ...]
     scale: scales.Smooth | scales.Grid | None
     affected: bool
+    zone: str = ""
+    pattern: str = ""
 
     @property
+    def has_many_levels(self) -> bool:
+        """Whether it has too many levels for a generator to see each."""
+        return self.scale is None and len(self.labels) > MOST_LEVELS
+
+    @property
+    def values(self) -> np.ndarray | None:
+        """Every number that it can take, unless it is smooth."""
+        if isinstance(self.scale, scales.Smooth):
+            return None
+        return np.arange(len(self.labels)) if self.scale is None else np.array(self.scale.values)
+
+    @functools.cached_property
     def column(self) -> Column:
         """The column as a generator sees it."""
         if self.scale is not None:
@@ -42,13 +58,15 @@ class Field:
         return Column(self.name, "categorical", levels=levels, affected=self.affected)
 
     def read(self, column: pd.Series) -> np.ndarray:
-        """The cells' numbers. A missing cell, or a label not seen in fit, is NaN."""
+        """The cells' numbers. A missing cell is NaN."""
         if self.form == "label":
             return cells.read_labels(column, self.labels)
-        return cells.read_numbers(column, self.form)
+        return cells.read_numbers(column, self.form, self.zone)
 
     def encode(self, numbers: np.ndarray, noise: np.ndarray, *, fitting: bool) -> np.ndarray:
-        """One coordinate for each number, or the level itself. NaN stays NaN."""
+        """One coordinate for each number, or the level itself. What is not known is NaN."""
+        if self.labels:
+            numbers = np.where(numbers < 0, np.nan, numbers)
         if self.scale is None:
             return numbers
         if isinstance(self.scale, scales.Smooth) and (fitting or not self.affected):
@@ -70,57 +88,36 @@ class Field:
                 stays = self.scale.nearest(numbers) == self.scale.nearest(before)
             excess = before - before.clip(self.scale.low, self.scale.high)
             numbers = np.where(stays, before, numbers + excess)
-        return np.where(np.isnan(before), np.nan, numbers)
+        return np.where(before < 0, before, numbers) if self.labels else numbers
+
+    def snap(self, numbers: np.ndarray) -> np.ndarray:
+        """The nearest numbers that it can take, though a smooth column's may leave its range."""
+        if isinstance(self.scale, scales.Grid):
+            return np.array(self.scale.values)[self.scale.nearest(numbers)]
+        return numbers.round() if self.scale is None else self.scale.round(numbers)
+
+    def between(self, old: np.ndarray, new: np.ndarray, share: float) -> np.ndarray:
+        """The numbers at a share of the way from `old` to `new`. Levels have no way between."""
+        if self.scale is None or not share:
+            return old
+        return np.where(old == new, old, self.snap(old + share * (new - old)))
 
     def write(self, column: pd.Series, before: np.ndarray, numbers: np.ndarray) -> pd.Series:
         """The column, with new cells where its numbers have changed."""
-        changed, positions = (numbers != before) & ~np.isnan(before), np.arange(len(column))
-        if not changed.any():
+        gaps = np.isnan(numbers)
+        emptied, changed = gaps & ~np.isnan(before), (numbers != before) & ~gaps
+        if not (changed.any() or emptied.any()):
             return column.reset_index(drop=True)
+        dense, positions = cells.dense(column), np.where(emptied, -1, np.arange(len(column)))
         if self.form == "label":
             which, distinct = pd.factorize(numbers[changed], sort=True)
-            new = cells.label_cells([self.labels[int(i)] for i in distinct], column)
+            new = cells.label_cells([self.labels[int(i)] for i in distinct], dense)
+        elif self.form == "number":
+            new, which = cells.number_cells(numbers[changed], dense), np.arange(changed.sum())
         else:
-            new = cells.number_cells(numbers[changed], self.form, column)
+            new = cells.time_cells(
+                numbers[changed], self.form, dense, changed, self.zone, self.pattern
+            )
             which = np.arange(len(new))
         positions[changed] = len(column) + which
         return cells.splice(column, new, positions)
-
-
-def infer(column: pd.Series, a: np.ndarray, *, affected: bool) -> Field | str:
-    """The field that models a column of rows in the groups `a`, or the reason why none can."""
-    name, present = str(column.name), column.dropna()
-    if present.empty:
-        return EMPTY
-    if (form := cells.form_of(column)) is None:
-        return f"it holds {type(present.iloc[0]).__name__} objects"
-    if form == "number":
-        cells.read_numbers(present, form)  # refuses infinity
-    if (count := present.nunique()) == 1:
-        return CONSTANT
-    if count == len(present) >= 20 and _is_identifier(present, form):
-        return "it looks like an identifier"
-
-    if form == "label" and getattr(column.dtype, "ordered", False) and count > 2:
-        labels = tuple(map(cells.plain, present.cat.remove_unused_categories().cat.categories))
-        scale = scales.choose(cells.read_labels(present, labels), ranks=True)
-        return Field(name, form, labels, scale, affected)
-    if form == "label" or (count == 2 and form == "number" and column.dtype != object):
-        if count > MOST_LEVELS:
-            return f"it has {count:,} levels, and the most is {MOST_LEVELS}"
-        labels = tuple(sorted(map(cells.plain, present.unique()), key=str))
-        return Field(name, "label", labels, None, affected)
-    choose = scales.choose if affected else scales.smooth
-    values = scales.usual(cells.read_numbers(present, form), a[column.notna().to_numpy()])
-    return Field(name, form, (), choose(values, times=form != "number"), affected)
-
-
-def _is_identifier(distinct: pd.Series, form: cells.Form) -> bool:
-    """Text that never repeats; or whole numbers that never do, and are dense or called an ID."""
-    if form != "number":
-        return form == "label" and not getattr(distinct.dtype, "ordered", False)
-    numbers = cells.read_numbers(distinct, form)
-    named = re.search(r"(^|[\W_])(id|ID|Id)$|[a-z](ID|Id)$", str(distinct.name))
-    # By chance, so many whole numbers in this range would repeat.
-    dense = np.ptp(numbers) < len(numbers) ** 2 / 20
-    return bool(np.all(numbers % 1 == 0) and (named or dense))

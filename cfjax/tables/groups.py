@@ -1,12 +1,14 @@
 """The groups that one or several sensitive columns define."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
 from cfjax.tables import cells
+from cfjax.tables.fields import Field
 
 MOST_GROUPS = 100
 
@@ -29,7 +31,7 @@ class Groups:
                     f"categories; got dtype {column.dtype}"
                 )
         names = tuple(str(column.name) for column in columns)
-        members, a = _combinations(columns)
+        members, a = _combinations([_one_spelling(column) for column in columns])
         what = " and ".join(map(repr, names))
         if not 2 <= len(members) <= MOST_GROUPS:
             raise ValueError(
@@ -77,24 +79,37 @@ class Groups:
         moved = (tuple(map(changes.get, self.names, self.members[group])) for group in present)
         return np.array([self._index(member) for member in moved], int)[which]
 
-    def write(self, place: int, column: pd.Series, a: np.ndarray) -> pd.Series:
-        """The sensitive column at this place, for rows in the groups `a`."""
-        which, present = pd.factorize(a, sort=True)
-        labels = [self.members[group][place] for group in present]
-        distinct = list(dict.fromkeys(labels))
-        positions = np.array([distinct.index(label) for label in labels], int)[which]
-        return cells.label_cells(distinct, column).take(positions).reset_index(drop=True)
+    def write(self, place: int, column: pd.Series, before: np.ndarray, a: np.ndarray) -> pd.Series:
+        """The sensitive column at this place, for rows that left the groups `before` for `a`."""
+        levels, labels = pd.factorize(pd.Series([m[place] for m in self.members], dtype=object))
+        field = Field(self.names[place], "label", tuple(labels), None, True)
+        return field.write(column, 1.0 * levels[before], 1.0 * levels[a])
+
+    @functools.cached_property
+    def _places(self) -> dict[tuple, int]:
+        folded = {tuple(map(cells.fold, member)): i for i, member in enumerate(self.members)}
+        return folded | {member: i for i, member in enumerate(self.members)}
 
     def _index(self, member: tuple) -> int:
-        if member not in self.members:
+        place = self._places.get(member, self._places.get(tuple(map(cells.fold, member))))
+        if place is None:
             label = member[0] if len(member) == 1 else member
             known = ", ".join(sorted(map(repr, self.labels)))
             raise ValueError(f"the group {label!r} was not seen in fit; the groups are {known}")
-        return self.members.index(member)
+        return place
+
+
+def _one_spelling(column: pd.Series) -> pd.Series:
+    """Each label in its commonest spelling."""
+    codes, found = pd.factorize(cells.dense(column))
+    labels = np.array([*map(cells.plain, found)], object)
+    for places in cells.spellings(labels.tolist(), np.bincount(codes)):
+        labels[places] = labels[places[0]]
+    return pd.Series(labels[codes], dtype=object)
 
 
 def _check_whole(column: pd.Series) -> None:
-    if count := column.isna().sum():
+    if count := cells.dense(column).isna().sum():
         raise ValueError(
             f"the sensitive column {column.name!r} has {count} missing "
             f"{'value' if count == 1 else 'values'}; fill them in, or make them a group"
@@ -104,7 +119,7 @@ def _check_whole(column: pd.Series) -> None:
 def _combinations(columns: list[pd.Series]) -> tuple[list[tuple], np.ndarray]:
     a = np.zeros(len(columns[0]), int)
     for column in columns:
-        codes, found = pd.factorize(column)
+        codes, found = pd.factorize(cells.dense(column))
         a = pd.factorize(a * len(found) + codes)[0]
     first = np.unique(a, return_index=True)[1]
     return list(zip(*(map(cells.plain, c.iloc[first]) for c in columns), strict=True)), a

@@ -1,9 +1,11 @@
-"""Stand-ins for missing cells. A generator sees them, and they never reach its output."""
+"""Stand-ins for missing cells. A generator moves them, and one shows only if its cell is filled."""
 
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+
+_SPREAD = (np.arange(64) + 0.5) / 64
 
 
 class Imputer(NamedTuple):
@@ -12,10 +14,12 @@ class Imputer(NamedTuple):
     Attributes:
         centres: Of shape (groups, fields).
         slopes: Of shape (fields, fields), and 0 for levels.
+        residuals: Quantiles of what the predictions miss by, of shape (groups, quantiles, fields).
     """
 
     centres: np.ndarray
     slopes: np.ndarray
+    residuals: np.ndarray
 
     @classmethod
     def fit(
@@ -32,15 +36,25 @@ class Imputer(NamedTuple):
         centres = np.where(affected, centres, overall)
         centred = np.nan_to_num(x - centres[a]) * ordered
         precision = np.linalg.inv(centred.T @ centred / len(x) + 1e-3 * np.eye(x.shape[1]))
-        return cls(centres, (np.eye(x.shape[1]) - precision / np.diag(precision)) * affected)
+        slopes = (np.eye(x.shape[1]) - precision / np.diag(precision)) * affected
+        errors = pd.DataFrame(x - cls(centres, slopes, np.empty(0)).predict(x, a))
+        each = (
+            errors[a == group].quantile(_SPREAD, interpolation="nearest")
+            for group in range(len(centres))
+        )
+        return cls(centres, slopes, np.nan_to_num([*each]) * affected)
 
     def predict(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
         """Every cell's prediction from the rest of its row."""
         return self.centres[a] + np.nan_to_num(x - self.centres[a]) @ self.slopes
 
-    def fill(self, x: np.ndarray, a: np.ndarray) -> np.ndarray:
-        """Puts the predictions in the gaps."""
-        return np.where(np.isnan(x), self.predict(x, a), x) if np.isnan(x).any() else x
+    def fill(self, x: np.ndarray, a: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """Puts in each gap its prediction, and the residual that a uniform number picks."""
+        if not (gaps := np.isnan(x)).any():
+            return x
+        places = (noise * self.residuals.shape[1]).astype(int)
+        residuals = self.residuals[a[:, None], places, np.arange(x.shape[1])]
+        return np.where(gaps, self.predict(x, a) + residuals, x)
 
     def borrow(self, rng: np.random.Generator, x: np.ndarray, a: np.ndarray) -> np.ndarray:
         """Fills each gap from a row of its group with a like prediction, which keeps the spread."""

@@ -1,9 +1,13 @@
 """Maps an ordered column's values to a coordinate of unit scale, and any coordinate to a value."""
 
 import dataclasses
+from typing import TypeVar
 
+import jax
 import numpy as np
 from scipy.special import ndtri
+
+Array = TypeVar("Array", jax.Array, np.ndarray)
 
 _MOST_VALUES, _MOST_STEPS = 256, 32
 _HEAVY = 0.15  # one value with this share of the rows makes a column discrete
@@ -49,9 +53,7 @@ class Smooth:
 
     def round(self, values: np.ndarray) -> np.ndarray:
         """The nearest multiples of the unit."""
-        if self.unit >= 1:
-            return np.round(values / self.unit) * self.unit
-        return np.round(values, round(-np.log10(self.unit))) if self.unit else values
+        return round_to(values, self.unit)
 
     def _zone(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         low, high = self.inner
@@ -91,12 +93,23 @@ class Grid:
 
     def encode(self, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """The coordinates of some values, given uniform noise."""
-        bounds, index = np.array(self.bounds), self.nearest(values)
-        return bounds[index] + (0.002 + 0.996 * noise) * np.diff(bounds)[index]
+        return self.place(self.nearest(values), noise)
+
+    def place(self, index: Array, noise: Array) -> Array:
+        """The coordinates of the values at `index`, in NumPy or JAX."""
+        bounds = index.__array_namespace__().asarray(self.bounds)
+        return bounds[index] + (0.002 + 0.996 * noise) * (bounds[index + 1] - bounds[index])
 
     def decode(self, x: np.ndarray) -> np.ndarray:
         """The values at some coordinates."""
         return np.array(self.values)[np.searchsorted(self.bounds[1:-1], x)]
+
+
+def round_to(values: np.ndarray, unit: float) -> np.ndarray:
+    """The nearest multiples of a whole number or a power of ten. A `unit` of 0 changes nothing."""
+    if unit >= 1:
+        return np.round(values / unit) * unit
+    return np.round(values, round(-np.log10(unit))) if unit else values
 
 
 def usual(values: np.ndarray, a: np.ndarray) -> np.ndarray:

@@ -1,22 +1,26 @@
 """What a table's columns are, learned once and then used to read and write any of its rows."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from cfjax.tables import fields
+from cfjax.tables import cells, kinds, planning
+from cfjax.tables.encoding import Encoding
 from cfjax.tables.fields import Field
 from cfjax.tables.groups import Groups
 from cfjax.tables.layout import Layout
+from cfjax.tables.rules import Columns
 
 MOST_ROWS, MOST_COLUMNS, MOST_COORDINATES = 10_000_000, 500, 2_000
+_MOST_SEARCHED = 100_000  # rows, for rules
 
 
 class Rows(NamedTuple):
-    """Rows of a table as numbers, one for each field, and the index of each one's group."""
+    """Rows of a table as numbers, one for each field or part, and the index of each one's group."""
 
     numbers: np.ndarray
     a: np.ndarray
@@ -28,47 +32,99 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """A table's groups, its modelled columns by name, and why the others are carried unchanged."""
+    """What was learned of a table's columns.
+
+    Attributes:
+        groups: The sensitive columns, and their labels.
+        fields: The modelled columns, by name.
+        carried: Why each other column is carried unchanged.
+        encoding: The parts of the fields that a generator moves, and the rules for the rest.
+    """
 
     groups: Groups
     fields: tuple[Field, ...]
     carried: dict[str, str]
+    encoding: Encoding
 
     @classmethod
     def infer(
-        cls, frame: pd.DataFrame, sensitive: Sequence[str], unaffected: Collection[str]
+        cls,
+        frame: pd.DataFrame,
+        sensitive: Sequence[str],
+        unaffected: Collection[str] | None,
+        quantities: Collection[str] = (),
     ) -> "Schema":
-        """Learns the schema of a table."""
-        columns = by_name(frame, sensitive=sensitive, unaffected=unaffected)
+        """Learns a table's columns, but not yet its rules.
+
+        Args:
+            frame: The table.
+            sensitive: The attribute's columns.
+            unaffected: The columns that it cannot change. None means those set at birth.
+            quantities: Columns whose numbers are known to be no codes.
+        """
+        columns = by_name(frame, sensitive=sensitive, unaffected=unaffected or ())
         check_size(*frame.shape)
         if frame.empty:
             raise ValueError("the table has no rows")
-        if both := set(sensitive) & set(unaffected):
+        if both := set(sensitive) & set(unaffected or ()):
             raise ValueError(f"{both.pop()!r} cannot be both sensitive and unaffected")
         groups = Groups.infer([columns[name] for name in sensitive])
-        a = groups.read([columns[name] for name in sensitive])
-        found = {
-            name: fields.infer(columns[name], a, affected=name not in unaffected)
-            for name in sorted(columns.keys() - set(sensitive))
-        }
-        modelled = tuple(field for field in found.values() if isinstance(field, Field))
-        if (size := sum(field.column.size for field in modelled)) > MOST_COORDINATES:
+        a, distinct = groups.read([columns[name] for name in sensitive]), _distinct(frame)
+
+        def infer(name: str) -> Field | str:
+            kind = functools.partial(
+                kinds.infer, columns[name], a, distinct=distinct, quantity=name in quantities
+            )
+            found = kind(affected=name not in (unaffected or ()))
+            if unaffected is None and isinstance(found, Field):
+                return (
+                    kind(affected=False)
+                    if kinds.is_set_at_birth(found, columns[name], a, sensitive)
+                    else found
+                )
+            return found
+
+        found = {name: infer(name) for name in sorted(columns.keys() - set(sensitive))}
+        fields = tuple(field for field in found.values() if isinstance(field, Field))
+        carried = {name: why for name, why in found.items() if isinstance(why, str)}
+        return cls(groups, fields, carried, Encoding(fields))
+
+    def with_rules(
+        self, frame: pd.DataFrame, order: Sequence[str] = (), nodes: Collection[str] = ()
+    ) -> "Schema":
+        """The same, with the rules that the table keeps. See `planning.plan` for the arguments."""
+        rows = self.read(frame).take(_distinct(frame))
+        if len(rows.a) > _MOST_SEARCHED:  # a sample, with every level of every column
+            labelled = [x for x, f in zip(rows.numbers.T, self.fields, strict=True) if f.labels]
+            firsts = [np.flatnonzero(~pd.Series(x).duplicated()) for x in (rows.a, *labelled)]
+            sample = np.random.default_rng(0).choice(len(rows.a), _MOST_SEARCHED, replace=False)
+            rows = rows.take(np.unique(np.concatenate([sample, *firsts])))
+        encoding, held = planning.plan(self.fields, self.columns(rows), rows.a, order, nodes)
+        if (size := sum(part.column.size for part in encoding.parts)) > MOST_COORDINATES:
             raise ValueError(
                 f"the table has {size:,} numeric columns and levels in all, and the most is "
                 f"{MOST_COORDINATES:,}; merge rare levels"
             )
-        return cls(groups, modelled, {n: why for n, why in found.items() if isinstance(why, str)})
+        fields = (
+            dataclasses.replace(f, affected=False) if f.name in held else f for f in self.fields
+        )
+        return dataclasses.replace(self, fields=tuple(fields), encoding=encoding)
 
     @property
     def unmodelled(self) -> dict[str, str]:
         """The carried columns that vary, and so may hold something about the group."""
-        blank = fields.EMPTY, fields.CONSTANT
+        blank = kinds.EMPTY, kinds.CONSTANT
         return {name: why for name, why in self.carried.items() if why not in blank}
 
     @property
+    def parts(self) -> tuple[Field, ...]:
+        """What a generator sees."""
+        return self.encoding.parts
+
+    @property
     def layout(self) -> Layout:
-        """The coordinates of a row. There must be an affected field."""
-        return Layout([field.column for field in self.fields])
+        """The coordinates of the parts. There must be an affected one."""
+        return self.encoding.layout
 
     def read(self, frame: pd.DataFrame) -> Rows:
         """Finds the columns by name, and checks their cells."""
@@ -86,28 +142,37 @@ class Schema:
             columns[field.name] = field.write(columns[field.name], *numbers)
         if np.any(before.a != after.a):
             for place, name in enumerate(self.groups.names):
-                columns[name] = self.groups.write(place, columns[name], after.a)
+                columns[name] = self.groups.write(place, columns[name], before.a, after.a)
         return pd.DataFrame(columns).set_axis(frame.columns, axis=1).set_axis(frame.index)
 
-    def encode(self, rows: Rows, noise: np.ndarray, *, fitting: bool = False) -> np.ndarray:
-        """A coordinate or a level for each field, with NaN for missing cells."""
-        x = np.empty_like(rows.numbers)
-        for place, field in enumerate(self.fields):
-            x[:, place] = field.encode(rows.numbers[:, place], noise[:, place], fitting=fitting)
-        return x
+    def columns(self, rows: Rows) -> Columns:
+        """The fields' numbers by name."""
+        return dict(zip((field.name for field in self.fields), rows.numbers.T, strict=True))
 
-    def expand(self, x: np.ndarray) -> np.ndarray:
-        """Makes the levels of `encode` one-hot, which gives rows in the `layout`."""
-        sizes = [field.column.size for field in self.fields]
-        parts = (
-            v[:, None] == np.arange(n) if n > 1 else v for v, n in zip(x.T, sizes, strict=True)
-        )
-        return np.column_stack([x[:, :0], *parts])
+    def far(self, rows: Rows) -> list[str]:
+        """The columns in which over 1% of the cells lie well beyond the range seen in fit."""
+        found = []
+        for field, x in zip(self.fields, rows.numbers.T, strict=True):
+            if field.scale is not None and not field.labels:
+                low, high = field.scale.low, field.scale.high
+                if np.sum(abs(x - x.clip(low, high)) > (high - low) / 4) > len(x) / 100:
+                    found.append(field.name)
+        return found
 
-    def decode(self, x: np.ndarray, before: Rows) -> np.ndarray:
-        """The numbers of rows in the `layout`, which came from `before`."""
-        parts = zip(self.fields, self.layout.slices, before.numbers.T, strict=True)
-        return np.column_stack([field.decode(x[:, span], old) for field, span, old in parts])
+
+def stack(columns: Columns, fields: Sequence[Field], count: int) -> np.ndarray:
+    """The numbers of some fields, of shape (rows, fields)."""
+    return np.column_stack([np.empty((count, 0)), *(columns[field.name] for field in fields)])
+
+
+def _distinct(frame: pd.DataFrame) -> np.ndarray | slice:
+    """The rows that are no copy of another. Where rows could be equal by chance, all of them."""
+    plain = [cells.dense(column) for _, column in frame.items() if cells.form_of(column)]
+    if len(plain) < 3:
+        return np.s_[:]
+    first = ~pd.concat(plain, axis=1, ignore_index=True).duplicated().to_numpy()
+    copies = not first.all() and any(c.nunique() > 0.9 * first.sum() for c in plain)
+    return np.flatnonzero(first) if copies else np.s_[:]
 
 
 def by_name(frame: pd.DataFrame, **needed: Collection[str]) -> dict[str, pd.Series]:

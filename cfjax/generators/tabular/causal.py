@@ -15,7 +15,7 @@ from cfjax.proxies import caveats, fit, graphs, training
 from cfjax.proxies.design import Design
 from cfjax.proxies.model import Proxy
 from cfjax.proxies.rows import Replay, check_scalar
-from cfjax.proxies.variables import Variable
+from cfjax.proxies.variables import Variable, refusal
 from cfjax.scm import SCM, Graph
 from cfjax.tables.fields import Field
 from cfjax.tables.scales import Smooth
@@ -27,7 +27,7 @@ class Causal:
     """Forces the sensitive columns, and holds every unaffected one as it is.
 
     Attributes:
-        schema: Its affected fields are those that the model moves.
+        schema: Its affected parts are those that the model moves.
         model: The SCM. It need not have every column.
         is_given: Whether the model came from the user, and so is never fitted again.
     """
@@ -40,7 +40,7 @@ class Causal:
     def fit(
         cls, seed: int, schema: Schema, rows: Rows, graph: Graph, progress: bool = False
     ) -> Self:
-        """Fits a proxy to rows with no gaps. A column that the graph lacks has no parents."""
+        """Fits a proxy to parts with no gaps. A column that the graph lacks has no parents."""
         fit.check_rows(len(rows.a))
         fields, numbers = _fields(schema), _numbers(schema, rows)
         graph = dataclasses.replace(
@@ -67,7 +67,7 @@ class Causal:
     @property
     def hides_noise(self) -> bool:
         """Whether even smooth cells may leave some noise unknown."""
-        graph, moving = self.replay.graph, {f.name for f in self.schema.fields if f.affected}
+        graph, moving = self.replay.graph, {f.name for f in self.schema.parts if f.affected}
         if any(moving.intersection(pair) for pair in graph.confounded):
             return True
         if isinstance(self.model, Proxy) and len(graph.variables) == len(self.model.variables):
@@ -112,7 +112,7 @@ class Causal:
         seen, forced = {n: before[n] for n in replay.fields}, {n: after[n] for n in replay.forced}
         moved, codes = replay(seen, forced, uniform)
         numbers = rows.numbers.copy()
-        for old, field in zip(numbers.T, self.schema.fields, strict=True):
+        for old, field in zip(numbers.T, self.schema.parts, strict=True):
             if field.affected:
                 new = moved[field.name]
                 if isinstance(self.model, Proxy) and isinstance(scale := field.scale, Smooth):
@@ -160,10 +160,36 @@ def graph_of(
             check_scalar(model, name)
     else:
         raise TypeError(f"scm must be an SCM; got {type(model).__name__}")
+    refusals = {} if model else {field.name: refusal(field) for field in schema.fields}
     for name in found.variables:
-        if why := schema.carried.get(name):
+        if why := (schema.carried | refusals).get(name):
             raise ValueError(f"the graph names {name!r}, which cannot be modelled, because {why}")
     return found
+
+
+def schema_for(
+    frame: pd.DataFrame,
+    sensitive: Sequence[str],
+    stays: Sequence[str],
+    graph: Graph,
+    is_given: bool,
+) -> tuple[Schema, Graph]:
+    """The schema in which the graph's variables are parts, and the graph with the other parts."""
+    schema = Schema.infer(frame, sensitive, stays, graph.variables if is_given else ())
+    if is_given:  # its equations are the rules
+        own = tuple(field for field in schema.fields if field.name in graph.variables)
+        rest = tuple(field for field in schema.fields if field.name not in graph.variables)
+        encoding = dataclasses.replace(schema, fields=rest).with_rules(frame).encoding
+        encoding = dataclasses.replace(encoding, parts=(*own, *encoding.parts))
+        return dataclasses.replace(schema, encoding=encoding), graph
+    schema = schema.with_rules(frame, graph.variables, graph.variables)
+    parts = {part.name for part in schema.parts}
+    flags = {name: flag for name, flag in schema.encoding.missing.items() if flag in parts}
+    # Whether a cell is missing follows from the attribute, and from the causes of its column.
+    edges = {(cause, flags[name]) for cause, name in graph.edges if name in flags}
+    edges |= set(itertools.product(sensitive, flags.values()))
+    variables, edges = (*graph.variables, *flags.values()), {*graph.edges, *edges}
+    return schema, dataclasses.replace(graph, variables=variables, edges=tuple(sorted(edges)))
 
 
 def _labels(schema: Schema) -> dict[str, tuple[Sequence, list]]:
@@ -175,11 +201,11 @@ def _labels(schema: Schema) -> dict[str, tuple[Sequence, list]]:
 def _fields(schema: Schema) -> dict[str, Field]:
     """The schema's, and one for each sensitive column."""
     fields = {n: Field(n, "label", tuple(x), None, False) for n, (_, x) in _labels(schema).items()}
-    return fields | {field.name: field for field in schema.fields}
+    return fields | {field.name: field for field in schema.parts}
 
 
 def _numbers(schema: Schema, rows: Rows) -> dict[str, np.ndarray]:
-    numbers = {field.name: x for field, x in zip(schema.fields, rows.numbers.T, strict=True)}
+    numbers = {field.name: x for field, x in zip(schema.parts, rows.numbers.T, strict=True)}
     for name, (labels, distinct) in _labels(schema).items():
         numbers[name] = np.array([distinct.index(label) for label in labels], float)[rows.a]
     return numbers

@@ -70,10 +70,10 @@ def _check(rng: np.random.Generator, fitted: Fitted, real: Rows) -> Check:
     count, chances = len(real.a), fitted.weights(real)
     chances[np.arange(count), real.a] = 0
     moved = fitted.move(real, choose_groups(rng, chances), rng)
-    inputs = np.vstack([np.column_stack(rows) for rows in (real, moved)])
+    inputs = np.vstack([np.c_[fitted.parts(rows, rng), rows.a] for rows in (real, moved)])
     known = ~np.isnan(inputs).all(axis=0)
     is_moved, weights = np.repeat([False, True], count), np.tile(chances.sum(axis=1) + 1e-9, 2)
-    labelled = np.array([*(field.scale is None for field in fitted.schema.fields), True])
+    labelled = np.array([*(field.scale is None for field in fitted.schema.parts), True])
     folds, scores = np.tile(rng.permutation(count) % _FOLDS, 2), np.empty(2 * count)
     for test in folds == np.arange(_FOLDS)[:, None]:
         model = HistGradientBoostingClassifier(

@@ -15,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from cfjax._checks import check_choice
 from cfjax.generators.base import Generator
-from cfjax.generators.tabular import causal, check, stages
+from cfjax.generators.tabular import causal, check, stages, summary
 from cfjax.generators.tabular.choice import Plan, Planner
 from cfjax.generators.tabular.fitted import Fitted, hashes
 from cfjax.generators.tabular.rows import stratified
@@ -44,7 +44,8 @@ class CounterfactualGenerator(BaseEstimator):
         method: "auto", a method's name, or a function from a `Layout` and the number of groups to
             a `Generator`.
         order: The other columns, causes first, if you know them. It asks for a triangular flow.
-        unaffected: The columns that the attribute cannot change.
+        unaffected: The columns that the attribute cannot change. By default, those whose names say
+            that they are set at birth, such as age and race. `[]` lets every column change.
         graph, confounded: A causal graph over the columns, as `fit_scm` takes it. The rows then
             come from a fitted SCM, and all that does not descend from the attribute is unaffected.
         scm: An SCM to use as it is, in place of a graph. Its variables are named as the columns.
@@ -59,6 +60,7 @@ class CounterfactualGenerator(BaseEstimator):
         check_: How well a classifier tells its rows from real ones, or None below 500 rows.
         scm_: The SCM, if there is a graph or was one.
         groups_: The groups' labels.
+        unaffected_: The columns that are held fixed.
         carried_: For each column that is passed through unchanged, why it is not modelled.
     """
 
@@ -68,7 +70,7 @@ class CounterfactualGenerator(BaseEstimator):
         *,
         method: str | Callable[[Layout, int], Generator] = "auto",
         order: Sequence[Hashable] | None = None,
-        unaffected: Names = (),
+        unaffected: Names = None,
         graph: GraphLike | None = None,
         confounded: Pairs = (),
         scm: SCM | None = None,
@@ -103,11 +105,15 @@ class CounterfactualGenerator(BaseEstimator):
             raise ValueError("sensitive must name at least one column")
         has_graph = self._check_graph_settings()
         columns = by_name(X, order=names_of(self.order), allowed=names_of(self.allowed))
-        schema, graph = Schema.infer(X, sensitive, names_of(self.unaffected)), None
+        unaffected = None if self.unaffected is None else names_of(self.unaffected)
         if has_graph:
+            schema = Schema.infer(X, sensitive, unaffected or ())
             graph = causal.graph_of(self.scm, self.graph, self.confounded, schema, columns)
-            listed = names_of(self.unaffected), names_of(self.allowed)
-            schema = Schema.infer(X, sensitive, causal.unaffected_by(graph, schema, *listed))
+            stays = causal.unaffected_by(graph, schema, unaffected or (), names_of(self.allowed))
+            schema, graph = causal.schema_for(X, sensitive, stays, graph, self.scm is not None)
+        else:
+            schema, graph = Schema.infer(X, sensitive, unaffected), None
+            schema = schema.with_rules(X, names_of(self.order))
         seed, rows = seed_of(self.random_state), schema.read(X)
         sample = sample_to_fit(seed, schema, rows)
         fitted = Fitted.start(seed, schema, sample, np.bincount(rows.a))
@@ -126,6 +132,7 @@ class CounterfactualGenerator(BaseEstimator):
 
         self._fitted, self._rows = fitted, (len(sample.a), len(X))
         self._repeats = bool(pd.Series(hashes(sample)).duplicated().mean() > 0.2)
+        self._spellings = summary.merged_spellings(schema, X)
         self.method_, self.reason_, self.check_ = plan.method, plan.reason, result
         _logger.info(self.summary())
         for caveat in self._caveats():
@@ -146,7 +153,7 @@ class CounterfactualGenerator(BaseEstimator):
         """
         check_is_fitted(self)
         schema, frame = self._fitted.schema, frames.as_pandas(X)
-        rows = schema.read(frame)
+        self._warn_if_far(rows := schema.read(frame))
         draw = hashes(rows, frame.index if self._repeats else None)
         moved = self._fitted.move(rows, schema.groups.targets(to, rows.a), draw)
         return frames.like(schema.write(frame, rows, moved), X)
@@ -162,6 +169,14 @@ class CounterfactualGenerator(BaseEstimator):
         return sorted(self._fitted.schema.groups.labels, key=str)
 
     @property
+    def unaffected_(self) -> list[str]:
+        schema = self._fitted.schema
+        held = [field.name for field in schema.fields if not field.affected]
+        return sorted(
+            [*held, *(name for name in names_of(self.unaffected) if name in schema.carried)]
+        )
+
+    @property
     def carried_(self) -> dict[str, str]:
         return dict(self._fitted.schema.carried)
 
@@ -175,6 +190,11 @@ class CounterfactualGenerator(BaseEstimator):
             lines.append("No classifier checks it: by this graph, moved rows may look unreal.")
         elif self._fitted.moves:
             lines.append("The table has too few rows to check the fit.")
+        if self.unaffected_:
+            by_default = self.unaffected is None and not self._fitted.causal
+            why = ", as set at birth (give unaffected to choose others)" * by_default
+            lines.append(f"Held fixed{why}: {', '.join(self.unaffected_)}.")
+        lines += summary.modelling(self._fitted.schema)
         if allowed := names_of(self.allowed):
             lines.append(f"The effect through {', '.join(map(repr, allowed))} is allowed.")
         if self._rows[0] < self._rows[1]:
@@ -183,6 +203,15 @@ class CounterfactualGenerator(BaseEstimator):
 
     def __str__(self) -> str:
         return f"{self!r}\n{self.summary()}" if hasattr(self, "method_") else repr(self)
+
+    def _warn_if_far(self, rows: Rows) -> None:
+        if far := self._fitted.schema.far(rows):
+            warnings.warn(
+                f"Rows lie far outside the range that the generator was fitted to, in "
+                f"{summary.listed(map(repr, far))}. Their counterfactuals are guesses: check the "
+                "units, or fit to rows like these.",
+                stacklevel=3,
+            )
 
     def _caveats(self) -> list[str]:
         caveats = [
@@ -195,6 +224,11 @@ class CounterfactualGenerator(BaseEstimator):
             "explain counts as the attribute's effect."
             for name, why in self._fitted.schema.unmodelled.items()
             if name in names_of(self.unaffected)
+        ]
+        caveats += [
+            f"In column {name!r}, labels that differ only in case or spaces are taken as one, such "
+            f"as {label!r} and {other!r}."
+            for name, (label, other) in self._spellings.items()
         ]
         if self.check_ is not None and not self.check_.passed:
             caveats.append(
@@ -244,13 +278,17 @@ class CounterfactualGenerator(BaseEstimator):
         if self.order is None:
             return planner.auto() if self.method == "auto" else planner.named(self.method)
         order = names_of(self.order)
-        affected = [field.name for field in schema.fields if field.affected]
-        if wrong := [name for name in affected if order.count(name) != 1]:
+        encoding, places = schema.encoding, {p.name: len(order) for p in schema.parts if p.affected}
+        own = [field.name for field in schema.fields if field.name in places]
+        if wrong := [name for name in own if order.count(name) != 1]:
             raise ValueError(
                 "order must list each affected column once; "
                 f"it has {wrong[0]!r} {order.count(wrong[0])} times"
             )
-        return planner.ordered([name for name in order if name in affected], "an order was given")
+        for place, name in reversed(list(enumerate(order))):  # where a part is first needed
+            needed = encoding.roots([name, encoding.missing.get(name, name)])
+            places |= dict.fromkeys(needed & places.keys(), place)
+        return planner.ordered(sorted(places, key=places.__getitem__), "an order was given")
 
 
 def seed_of(random_state: RandomState) -> int:
@@ -260,6 +298,6 @@ def seed_of(random_state: RandomState) -> int:
 
 def sample_to_fit(seed: int, schema: Schema, rows: Rows) -> Rows:
     """All the rows, or as many as more would not improve on."""
-    size = sum(field.column.size for field in schema.fields)
+    size = sum(field.column.size for field in schema.parts)
     most = min(_MOST_FITTED_ROWS, _MOST_FITTED_CELLS // max(size, 1))
     return rows.take(stratified(np.random.default_rng(seed), rows.a, most))

@@ -15,8 +15,9 @@ from cfjax.generators.tabular import stages
 from cfjax.generators.tabular.causal import Causal
 from cfjax.generators.transport import context
 from cfjax.tables.imputation import Imputer
+from cfjax.tables.rules import Columns
 from cfjax.tables.scales import Grid
-from cfjax.tables.schema import Rows, Schema
+from cfjax.tables.schema import Rows, Schema, stack
 
 Draw = np.ndarray | np.random.Generator
 
@@ -47,9 +48,10 @@ class Fitted:
     @classmethod
     def start(cls, seed: int, schema: Schema, rows: Rows, counts: np.ndarray) -> Self:
         """All but the stages. `counts` are the groups' sizes in the table that `rows` came from."""
-        x = schema.encode(rows, np.full_like(rows.numbers, 0.5), fitting=True)
-        ordered = np.array([field.scale is not None for field in schema.fields], bool)
-        affected = np.array([field.affected for field in schema.fields], bool)
+        numbers = _split(schema, rows, np.random.default_rng(seed))[1]
+        x = schema.encoding.encode(numbers, np.full_like(numbers, 0.5), fitting=True)
+        ordered = np.array([part.scale is not None for part in schema.parts], bool)
+        affected = np.array([part.affected for part in schema.parts], bool)
         imputer = Imputer.fit(x, rows.a, ordered, affected)
         inputs = cls(schema, imputer, np.empty(0), seed)._context(rows)
         weights = np.zeros((inputs.shape[1], len(counts)))
@@ -62,9 +64,10 @@ class Fitted:
 
     def training_rows(self, rows: Rows, seed: int) -> np.ndarray:
         """Rows in the schema's layout, with ties spread and gaps filled at random."""
-        rng = np.random.default_rng(seed)
-        x = self.schema.encode(rows, rng.random(rows.numbers.shape), fitting=True)
-        return self.schema.expand(self.imputer.borrow(rng, x, rows.a))
+        rng, encoding = np.random.default_rng(seed), self.schema.encoding
+        numbers = _split(self.schema, rows, rng)[1]
+        x = encoding.encode(numbers, rng.random(numbers.shape), fitting=True)
+        return encoding.expand(self.imputer.borrow(rng, x, rows.a))
 
     def fit(
         self, generators: Sequence[Generator], rows: Rows, seed: int, progress: str | None = None
@@ -80,25 +83,23 @@ class Fitted:
             return self.fit(self.generators, rows, seed)
         return dataclasses.replace(self, causal=self.causal.refit(seed, self.complete(rows, seed)))
 
-    def complete(self, rows: Rows, seed: int | None = None) -> Rows:
-        """Rows with stand-ins in their gaps: the likeliest, or with a seed, random ones."""
-        if not (gaps := np.isnan(rows.numbers)).any():
-            return rows
-        x = self.schema.encode(rows, np.full_like(rows.numbers, 0.5))
-        if seed is None:
-            x = self.imputer.fill(x, rows.a)
-        else:
-            x = self.imputer.borrow(np.random.default_rng(seed), x, rows.a)
-        columns = zip(self.schema.fields, x.T, strict=True)
-        filled = np.column_stack([f.scale.decode(v) if f.scale else v for f, v in columns])
-        if labelled := [i for i, f in enumerate(self.schema.fields) if f.labels]:
-            filled[:, labelled] = filled[:, labelled].round()
-        return Rows(np.where(gaps, filled, rows.numbers), rows.a)
+    def parts(self, rows: Rows, rng: np.random.Generator) -> np.ndarray:
+        """The numbers of the rows' parts."""
+        return _split(self.schema, rows, rng)[1]
+
+    def complete(self, rows: Rows, seed: int) -> Rows:
+        """The rows' parts, with random stand-ins for what is not known."""
+        rng = np.random.default_rng(seed)
+        numbers = self.parts(rows, rng)
+        x = self.schema.encoding.encode(numbers, np.full_like(numbers, 0.5))
+        return Rows(
+            self._stand_ins(numbers, np.isnan(x), self.imputer.borrow(rng, x, rows.a)), rows.a
+        )
 
     @property
     def moves(self) -> bool:
         """Whether any column but the attribute changes."""
-        return any(field.affected for field in self.schema.fields)
+        return any(part.affected for part in self.schema.parts)
 
     @property
     def generators(self) -> list[Generator]:
@@ -113,7 +114,7 @@ class Fitted:
     @property
     def draws(self) -> int:
         """How many draws stand for a row's counterfactual distribution."""
-        moving = [field for field in self.schema.fields if field.affected]
+        moving = [field for field in self.schema.parts if field.affected]
         if any(field.column.discrete for field in moving):
             return _DRAWS
         if self.causal and self.causal.hides_noise:
@@ -124,10 +125,13 @@ class Fitted:
         """P(group | the unaffected columns), of shape (rows, groups)."""
         return special.softmax(self._context(rows) @ self.propensity, axis=1)
 
-    def coordinates(self, rows: Rows, noise: np.ndarray | float = 0.5) -> np.ndarray:
+    def coordinates(self, rows: Rows) -> np.ndarray:
         """Rows in the schema's layout."""
-        x = self.schema.encode(rows, np.broadcast_to(noise, rows.numbers.shape))
-        return self.schema.expand(self.imputer.fill(x, rows.a))
+        encoding, numbers = self.schema.encoding, _split(self.schema, rows)[1]
+        middles = np.full_like(numbers, 0.5)
+        return encoding.expand(
+            self.imputer.fill(encoding.encode(numbers, middles), rows.a, middles)
+        )
 
     def move(self, rows: Rows, to: np.ndarray, draw: Draw) -> Rows:
         """What the rows would have been in the groups `to`.
@@ -156,19 +160,43 @@ class Fitted:
         size = max(1024, _BATCH_CELLS // self.schema.layout.size)
         return [positions[start : start + size] for start in range(0, len(positions), size)]
 
-    def _run(self, rows: Rows, to: np.ndarray, draw: Draw) -> tuple[np.ndarray, ...]:
+    def _run(self, rows: Rows, to: np.ndarray, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
         """The moved rows' numbers, and their codes."""
+        encoding, count = self.schema.encoding, len(self.schema.parts)
         if self.causal:
-            noise = self._noise(draw, len(to), self.causal.replay.noise_size)
-            numbers, codes = self.causal.run(self.complete(rows), to, noise)
-            stays = self.coordinates(rows)[:, ~self.schema.layout.affected]
-            return np.where(np.isnan(rows.numbers), np.nan, numbers), np.hstack([stays, codes])
-        fields = len(self.schema.fields)
-        size = fields + sum(generator.noise_size for generator in self.generators)
-        first, rest = np.hsplit(self._noise(draw, len(to), size), [fields])
-        x = self.coordinates(rows, first)
-        x, codes = stages.move(self.stages, self.schema.layout, x, rows.a, to, rest)
-        return self.schema.decode(x, rows), codes
+            sizes = [count * bool(encoding.missing), self.causal.replay.noise_size]
+        else:
+            sizes = [count, sum(generator.noise_size for generator in self.generators)]
+        noise = self._noise(draw, len(to), sum(sizes) + encoding.noise_size)
+        cells, inner, outer = np.hsplit(noise, np.cumsum(sizes))
+        cells = cells if sizes[0] else np.full((len(to), count), 0.5)
+
+        seen, numbers = _split(self.schema, rows, outer)
+        x = encoding.encode(numbers, cells)
+        unknown, x = np.isnan(x), self.imputer.fill(x, rows.a, cells)
+        before = self._stand_ins(numbers, np.isnan(numbers), x)
+        if self.causal:
+            whole = Rows(self._stand_ins(numbers, unknown, x), rows.a)
+            after, codes = self.causal.run(whole, to, inner)
+            after = np.where(unknown & ~np.isnan(numbers), numbers, after)
+            codes = np.hstack([encoding.expand(x)[:, ~encoding.layout.affected], codes])
+        else:
+            x, codes = stages.move(
+                self.stages, encoding.layout, encoding.expand(x), rows.a, to, inner
+            )
+            after = encoding.decode(x, before)
+        return stack(
+            encoding.join(seen, before, after, to, outer), self.schema.fields, len(to)
+        ), codes
+
+    def _stand_ins(self, numbers: np.ndarray, gaps: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """The parts' numbers, with those at the coordinates `x` in the `gaps`."""
+        numbers = numbers.copy()
+        for place in np.flatnonzero(gaps.any(axis=0)):
+            part, own = self.schema.parts[place], x[gaps[:, place], place]
+            own = part.scale.decode(own) if part.scale else own
+            numbers[gaps[:, place], place] = own.round() if part.labels else own
+        return numbers
 
     def _noise(self, draw: Draw, count: int, size: int) -> np.ndarray:
         if isinstance(draw, np.random.Generator):
@@ -181,13 +209,24 @@ class Fitted:
         return np.random.default_rng(self.seed).permuted(middles, axis=0)[draw]  # a Latin hypercube
 
     def _context(self, rows: Rows) -> np.ndarray:
-        columns = [field.column for field in self.schema.fields]
+        columns = [field.column for field in self.schema.parts]
         sizes = [column.size for column in columns]
         given = np.repeat(np.array([not column.affected for column in columns], bool), sizes)
         if not given.any():
             return np.ones((len(rows.a), 1))
         numeric = np.repeat([column.kind == "continuous" for column in columns], sizes)
         return context(self.coordinates(rows)[:, given], numeric[given])
+
+
+def _split(
+    schema: Schema, rows: Rows, noise: np.ndarray | np.random.Generator | None = None
+) -> tuple[Columns, np.ndarray]:
+    """Every column that the encoding knows, and the parts' numbers. By default, the median draw."""
+    shape = len(rows.a), schema.encoding.noise_size
+    if not isinstance(noise, np.ndarray):
+        noise = np.full(shape, 0.5) if noise is None else noise.random(shape)
+    columns = schema.encoding.split(schema.columns(rows), noise)
+    return columns, stack(columns, schema.parts, len(rows.a))
 
 
 def hashes(rows: Rows, index: pd.Index | None = None) -> np.ndarray:

@@ -1,0 +1,52 @@
+"""What a generator makes of a table's columns, in words."""
+
+from collections.abc import Iterable
+
+import pandas as pd
+
+from cfjax.tables import cells
+from cfjax.tables.codes import Code
+from cfjax.tables.rules import Exclusion, Range
+from cfjax.tables.schema import Schema, by_name
+
+_MOST_LISTED = 8
+
+
+def listed(items: Iterable[object], between: str = ", ") -> str:
+    """The first few, and how many more there are."""
+    texts = [*map(str, items)]
+    more = len(texts) - _MOST_LISTED
+    return between.join(texts[:_MOST_LISTED]) + f"{between}and {more} more" * (more > 0)
+
+
+def modelling(schema: Schema) -> list[str]:
+    """A sentence each on the missing cells, the codes and the rules, if there are any."""
+    encoding, lines = schema.encoding, []
+    moving = {part.name for part in schema.parts if part.affected}
+    if gaps := [name for name, flag in encoding.missing.items() if encoding.roots([flag]) & moving]:
+        lines.append(f"The attribute may change which cells are missing in: {listed(gaps)}.")
+    if codes := [rule.name for rule in encoding.derivations if isinstance(rule, Code)]:
+        lines.append(f"Read as codes, whose levels are pooled into classes: {listed(codes)}.")
+    names = {field.name for field in schema.fields}
+    rules = [
+        rule
+        for rule in encoding.derivations
+        if not isinstance(rule, Code) and names.issuperset(rule.outputs)
+        if not getattr(rule, "is_split", False)
+    ]
+    limits = [rule for rule in encoding.constraints if not isinstance(rule, Range | Exclusion)]
+    if rules or limits:
+        lines.append(f"Rules that moved rows keep: {listed([*rules, *limits], '; ')}.")
+    return lines
+
+
+def merged_spellings(schema: Schema, frame: pd.DataFrame) -> dict[str, tuple]:
+    """For each column that spells a label in several ways, one such label and another spelling."""
+    columns, groups, found = by_name(frame), schema.groups, {}
+    known = dict(zip(groups.names, zip(*groups.members, strict=True), strict=True))
+    for name, labels in (known | {f.name: f.labels for f in schema.fields if f.labels}).items():
+        exact, folded = set(labels), {cells.fold(label): label for label in labels}
+        for label in map(cells.plain, cells.dense(columns[name]).dropna().unique()):
+            if label not in exact:
+                found.setdefault(name, (folded[cells.fold(label)], label))
+    return found
