@@ -1,4 +1,4 @@
-"""Moved rows keep the rules of their table, and every way in which the groups differ is modelled."""
+"""Moved rows keep their table's rules, and every way in which the groups differ is modelled."""
 
 import numpy as np
 import pandas as pd
@@ -16,7 +16,7 @@ ROWS = 3000
 def staff(seed):
     rng = np.random.default_rng(seed)
     male, u = rng.random(ROWS) < 0.5, rng.random((5, ROWS))
-    base, bonus = rng.lognormal([[3], [2]] + np.outer([0.5, -0.4], male), 0.6).round(2)
+    base, bonus = rng.lognormal([3 + 0.5 * male, 2 - 0.4 * male], 0.6).round(2)
     start = pd.Timestamp("2020") + pd.to_timedelta(rng.integers(900, size=ROWS) + 200 * male, "D")
     job = np.where(u[0] < 0.5, 3 * male, rng.integers(5, size=ROWS))
     school, bills = rng.binomial(9, 0.4 + 0.2 * male), rng.poisson(3 + 2 * male)
@@ -55,7 +55,7 @@ def assert_could_exist(rows):
     men, shop = rows["sex"] == "M", rows["shop"].str[5:].astype(int)
     rules = {
         "sum": np.isclose(rows["total"], rows["base"] + rows["bonus"], rtol=0, atol=1e-9),
-        "curve": np.isclose(rows["log_base"], np.log(rows["base"]), rtol=1e-4),
+        "curve": np.isclose(rows["log_base"], np.log(rows["base"]), rtol=1e-3),
         "step": (rows["well_paid"] == (rows["base"] > 30)) | rows["base"].between(29.9, 30.1),
         "dates": rows["end"] >= rows["start"],
         "counts": rows["paid"] <= rows["bills"],

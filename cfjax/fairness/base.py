@@ -110,6 +110,7 @@ class Method(BaseEstimator):
         table = Table.read(self.generator_._fitted, frame)
         if frame.empty:
             raise ValueError("the table has no rows")
+        self.generator_._warn_if_far(table.rows)
         return table
 
     @property

@@ -25,25 +25,25 @@ class Code(Derivation):
 
     Attributes:
         name: The column.
+        affected: If not, a level's class is its median one, so that it is the same in every draw.
+        class_name: The column of classes, or "" if there is one class.
+        stratum_name: The column of strata, or "" if there are none.
         counts: The rows of each level in each group.
         prior: The classes' shares of the levels.
         mixes: The groups' shares in each class.
-        class_name: The column of classes, or "" if there is one class.
-        stratum_name: The column of strata, or "" if there are none.
         strata: For each level, something known of it that is moved too, such as a postcode's city.
         fences: A row keeps to the levels with the same number here, which unaffected columns set.
-        affected: If not, a level's class is its median one, so that it is the same in every draw.
     """
 
     name: str
+    affected: bool
+    class_name: str
+    stratum_name: str
     counts: tuple[tuple[int, ...], ...]
     prior: tuple[float, ...]
     mixes: tuple[tuple[float, ...], ...]
-    class_name: str
-    stratum_name: str
     strata: tuple[int, ...]
     fences: tuple[int, ...]
-    affected: bool
 
     noise_size = 2
 

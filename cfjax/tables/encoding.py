@@ -117,7 +117,8 @@ class Encoding:
         retreats: tuple[float, ...],
     ) -> Columns:
         """Derives the rows, and then again, with less of their change, those that break a rule."""
-        new, blamed = self._derive(seen, old, moved, to, noise), {}
+        new = self._derive(seen, old, moved, to, noise)
+        blamed: Columns = {}
         for rule in self.constraints if retreats else ():
             if (broken := ~rule.holds(new)).any():
                 broken &= rule.holds(seen)
@@ -140,7 +141,7 @@ class Encoding:
         noise[:, noise.shape[1] - len(supports) :] += 0.618  # other draws from the supports
         again = self._settle(seen, old, moved, to[rows], noise % 1, retreats[1:])
         for name, x in again.items():
-            new[name][rows] = x
+            new[name][rows] = x  # `_derive` made every array afresh
         return new
 
     def _derive(

@@ -43,6 +43,11 @@ def plan(
     return planner.finish()
 
 
+def _tuples(array: np.ndarray) -> tuple:
+    """An array as a frozen record can hold it."""
+    return tuple(map(tuple, array.tolist())) if array.ndim == 2 else tuple(array.tolist())
+
+
 class _Planner:
     """Gathers rules. A column is derived once at most, and never from what follows from it."""
 
@@ -166,50 +171,31 @@ class _Planner:
                     break
 
     def find_codes(self) -> None:
-        for field in map(self.fields.__getitem__, sorted(self.codes - self.derived.keys())):
+        for name in sorted(self.codes - self.derived.keys()):
+            field, known = self.fields[name], self.known.get(name, [])
             counts, levels = self._counts(field), np.arange(len(field.labels), dtype=float)
             prior, mixes = codes.classes(counts)
-            known = self.known.get(field.name, [])
-            fixed = [rule(levels) for rule in known if not self.fields[rule.name].affected]
-            fences = np.unique(np.column_stack([0 * levels, *fixed]), axis=0, return_inverse=True)[
-                1
-            ]
-            strata = self._strata(
-                [r for r in known if self.derived.get(r.name) is r], levels, counts
+            moving = [rule for rule in known if self.fields[rule.name].affected]
+            fixed = np.column_stack([0 * levels, *(r(levels) for r in known if r not in moving)])
+            strata = self._strata(moving, levels, counts)
+            class_name, stratum_name = (
+                self._add_levels(f"{word}({name})", size, field.affected) if size > 1 else ""
+                for word, size in (("class", len(prior)), ("stratum", strata.max() + 1))
             )
-            sizes = {"class": len(prior), "stratum": strata.max() + 1}
-            names = [
-                self._add_levels(f"{word}({field.name})", size, field.affected) if size > 1 else ""
-                for word, size in sizes.items()
-            ]
-            tables = (
-                tuple(map(tuple, counts.tolist())),
-                tuple(prior.tolist()),
-                tuple(map(tuple, mixes.tolist())),
-            )
-            self._derive(
-                codes.Code(
-                    field.name,
-                    *tables,
-                    *names,
-                    tuple(strata.tolist()),
-                    tuple(fences.tolist()),
-                    field.affected,
-                )
-            )
+            fences = np.unique(fixed, axis=0, return_inverse=True)[1]
+            tables = map(_tuples, (counts, prior, mixes, strata, fences))
+            self._derive(codes.Code(name, field.affected, class_name, stratum_name, *tables))
 
     def finish(self) -> tuple[Encoding, set[str]]:
         sources = {name: rule.inputs for name, rule in self.derived.items()}
         ordered = graphlib.TopologicalSorter(sources).static_order()
         derivations = {id(rule): rule for rule in map(self.derived.get, ordered) if rule}
-        free = Encoding((), self.missing, tuple(derivations.values()))
 
         def moves(names: Iterable[str]) -> bool:
-            """Whether the attribute can reach these. A code with one class has no roots."""
-            ancestors = self._ancestors(names)
+            """Whether the attribute may change any of these."""
             return any(
                 self.fields[name].affected and name not in self.idle
-                for name in ancestors
+                for name in self._ancestors(names)
                 if name not in self.derived or isinstance(self.derived[name], codes.Code)
             )
 
@@ -230,13 +216,9 @@ class _Planner:
             if isinstance(rule, Sum):
                 x = self.columns[name]
                 constraints.append(Range((name,), float(np.nanmin(x)), float(np.nanmax(x))))
-        encoding = dataclasses.replace(
-            free,
-            parts=parts,
-            constraints=tuple(rule for rule in constraints if moves(rule.names)),
-            supports=tuple(filter(None, map(self._support, parts))),
-        )
-        return encoding, held
+        binding = tuple(rule for rule in constraints if moves(rule.names))
+        supports = tuple(filter(None, map(self._support, parts)))
+        return Encoding(parts, self.missing, (*derivations.values(),), binding, supports), held
 
     def _totals_first(self, weights: dict[str, float]) -> list[str]:
         """A sum's columns, in the order in which they should be tried as the derived one."""
@@ -270,10 +252,8 @@ class _Planner:
         counts = self._counts(part)
         if not association.absent(counts).any():
             return None
-        values = tuple(np.asarray(part.values, float).tolist())
-        return Support(
-            part.name, values, tuple(map(tuple, counts.tolist())), part.scale is not None
-        )
+        values = np.asarray(part.values, float)
+        return Support(part.name, _tuples(values), _tuples(counts), part.scale is not None)
 
     def _counts(self, field: Field) -> np.ndarray:
         x, values = self.columns[field.name], np.asarray(field.values)

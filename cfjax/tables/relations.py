@@ -107,9 +107,10 @@ def _dependent_sets(x: np.ndarray) -> Iterator[np.ndarray]:
     x = x - x.mean(axis=0)
     x /= abs(x).max(axis=0) + 1e-300
     norms = np.linalg.norm(x, axis=0)
-    x, kept = x / np.maximum(norms, 1e-300), []
+    x /= np.maximum(norms, 1e-300)
+    kept: list[int] = []
     basis, upper = np.zeros_like(x.T), np.zeros((x.shape[1],) * 2)
-    for place in np.flatnonzero(norms):
+    for place in np.flatnonzero(norms).tolist():
         size = len(kept)
         shadow = basis[:size] @ x[:, place]
         rest = x[:, place] - shadow @ basis[:size]
@@ -189,10 +190,8 @@ def _lookup(source: Field, field: Field, form: str, x: np.ndarray, y: np.ndarray
     if form == "curve":
         unit = scales.smooth(y, times=field.form != "number").unit
         evenly = np.searchsorted(x, np.linspace(x[0], x[-1], _MOST_KNOTS // 2)).clip(max=len(x) - 1)
-        ends = np.arange(len(x))[[*range(20), *range(-20, 0)]] if len(x) > 40 else []
-        kept = np.unique(np.r_[_sift(np.arange(len(x)), _MOST_KNOTS // 2), evenly, ends]).astype(
-            int
-        )
+        places = np.arange(len(x))
+        kept = np.unique(np.r_[_sift(places, _MOST_KNOTS // 2), evenly, places[:20], places[-20:]])
     else:
         changes = np.diff(y) != 0
         kept = np.flatnonzero(np.r_[True, changes] | np.r_[changes, True])

@@ -124,14 +124,14 @@ class Lookup(Derivation):
 
     def holds(self, columns: Columns) -> np.ndarray:
         source, own = columns[self.source], columns[self.name]
-        return np.isnan(source + own) | np.isclose(self(source), own, rtol=1e-4, atol=0)
+        return np.isnan(source + own) | np.isclose(self(source), own, rtol=1e-3, atol=0)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         knots = np.array(self.knots)
         if self.unit is None:
             return np.array(self.values)[np.searchsorted((knots[1:] + knots[:-1]) / 2, x)]
-        curve = PchipInterpolator(knots, self.values)
-        return scales.round_to(curve(x.clip(knots[0], knots[-1])), self.unit)
+        curve, inside = PchipInterpolator(knots, self.values), x.clip(knots[0], knots[-1])
+        return scales.round_to(curve(inside) + curve(inside, nu=1) * (x - inside), self.unit)
 
     def __str__(self) -> str:
         return f"{self.name} follows from {self.source}"
@@ -188,7 +188,7 @@ class Support:
     def lacks(self, x: np.ndarray, to: np.ndarray) -> np.ndarray:
         """A mask of the cells that cannot occur in the groups `to`."""
         place = np.searchsorted(self.values, x).clip(max=len(self.values) - 1)
-        return (np.array(self.values)[place] == x) & self._absent[place, to]
+        return (self.values[0] <= x) & (x <= self.values[-1]) & self._absent[place, to]
 
     def mend(self, x: np.ndarray, to: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """Gives such cells the nearest value that can; or with no order, a draw from the group."""

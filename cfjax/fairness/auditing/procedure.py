@@ -68,6 +68,7 @@ def audit(
         came_fitted = hasattr(generator, "method_")
         generator = fitted_generator(generator, sensitive, frame, random_state=random_state)
         table = Table.read(generator._fitted, frame)
+        generator._warn_if_far(table.rows)
         counts = _group_sizes(generator._fitted, table.rows)
         rows = estimator.sample_to_fit(seed, generator._fitted.schema, table.rows)
 

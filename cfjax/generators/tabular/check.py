@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
 
-from cfjax.generators.tabular.fitted import Fitted
+from cfjax.generators.tabular.fitted import Fitted, hashes
 from cfjax.generators.tabular.rows import held_out
+from cfjax.tables.scales import Smooth
 from cfjax.tables.schema import Rows
 
 _FEWEST_ROWS, _MOST_ROWS, _FOLDS = 100, 4_000, 3
@@ -74,7 +76,10 @@ def _check(rng: np.random.Generator, fitted: Fitted, real: Rows) -> Check:
     known = ~np.isnan(inputs).all(axis=0)
     is_moved, weights = np.repeat([False, True], count), np.tile(chances.sum(axis=1) + 1e-9, 2)
     labelled = np.array([*(field.scale is None for field in fitted.schema.parts), True])
-    folds, scores = np.tile(rng.permutation(count) % _FOLDS, 2), np.empty(2 * count)
+    # Copies of a row share a fold, or the classifier would know them by heart.
+    smooth = any(isinstance(part.scale, Smooth) for part in fitted.schema.parts)
+    people = pd.factorize(hashes(real))[0] if smooth else np.arange(count)
+    folds, scores = np.tile(rng.permutation(count)[people] % _FOLDS, 2), np.empty(2 * count)
     for test in folds == np.arange(_FOLDS)[:, None]:
         model = HistGradientBoostingClassifier(
             max_iter=60,
@@ -86,6 +91,6 @@ def _check(rng: np.random.Generator, fitted: Fitted, real: Rows) -> Check:
         )
         model.fit(inputs[~test][:, known], is_moved[~test], weights[~test] / weights.mean())
         scores[test] = model.decision_function(inputs[test][:, known])
-    effective = weights[:count].sum() ** 2 / np.sum(weights[:count] ** 2)
+    effective = weights[:count].sum() ** 2 / np.sum(np.bincount(people, weights[:count]) ** 2)
     auc = roc_auc_score(is_moved, scores, sample_weight=weights)
     return Check(float(auc), float(np.sqrt(1 / (6 * effective))), count)

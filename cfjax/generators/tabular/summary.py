@@ -42,7 +42,8 @@ def modelling(schema: Schema) -> list[str]:
 
 def merged_spellings(schema: Schema, frame: pd.DataFrame) -> dict[str, tuple]:
     """For each column that spells a label in several ways, one such label and another spelling."""
-    columns, groups, found = by_name(frame), schema.groups, {}
+    columns, groups = by_name(frame), schema.groups
+    found: dict[str, tuple] = {}
     known = dict(zip(groups.names, zip(*groups.members, strict=True), strict=True))
     for name, labels in (known | {f.name: f.labels for f in schema.fields if f.labels}).items():
         exact, folded = set(labels), {cells.fold(label): label for label in labels}
