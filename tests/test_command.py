@@ -12,8 +12,9 @@ import pytest
 from lightgbm import LGBMRegressor
 from scipy import stats
 from sklearn.compose import make_column_transformer
-from sklearn.linear_model import LinearRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from xgboost import XGBClassifier, XGBRegressor
@@ -179,6 +180,53 @@ def test_native_categories_keep_their_codes(predict, model):
     if not hasattr(model, "threshold"):
         fair = predict(model)["fair_prediction"].groupby(A[:600]).mean()
         assert abs(fair[1] - fair[0]) < 4 * 0.1  # of 4.8
+
+
+def test_decisions_follow_the_models_own_rule(predict):
+    staff().to_csv("rows.csv", index=False)
+    seen = pd.read_csv("rows.csv")
+    columns = make_column_transformer((OneHotEncoder(), ["a", "job"]), ("passthrough", ["p"]))
+    model = FixedThresholdClassifier(make_pipeline(columns, LogisticRegression()), threshold=0.3)
+    model.fit(seen, np.where(Y[:600] > 2, "yes", "no"))
+    assert predict(model, "--strength=0")["fair_prediction"].tolist() == list(model.predict(seen))
+    fair = predict(model)
+    assert (fair["fair_prediction"] == "yes").equals(fair["fair_probability_yes"] > 0.3)
+    assert fair["fair_probability_yes"].between(0.3, 0.5).any()
+
+
+def test_each_output_has_its_columns(predict):
+    rows, y = X[:200], np.column_stack([Y > 2, U[:, 0] > 0]).astype(int)[:200]
+    rows.to_csv("rows.csv", index=False)
+    model = KNeighborsClassifier().fit(rows, y)
+    found = predict(model, "--strength=0")
+    np.testing.assert_array_equal(found.filter(like="fair_prediction_"), model.predict(rows))
+    np.testing.assert_allclose(found["fair_probability_1_0"], model.predict_proba(rows)[1][:, 0])
+    found = predict(linear := LinearRegression().fit(rows, y), "--strength=0")
+    np.testing.assert_allclose(found.filter(like="fair_"), linear.predict(rows))
+
+
+@pytest.mark.parametrize(
+    ("flags", "unaffected"), [([], None), (["--unaffected="], []), (["--unaffected=P"], ["p"])]
+)
+def test_no_unaffected_columns_differ_from_the_default(folder, monkeypatch, flags, unaffected):
+    made, real = [], cfjax.CounterfactualGenerator
+    monkeypatch.setattr(
+        cfjax, "CounterfactualGenerator", lambda *a, **k: made.append(real(*a, **k)) or made[0]
+    )
+    command("counterfactual", "rows.csv", "--to=1", "--method=shift", "--ignore=y,label", *flags)
+    assert made[0].unaffected == unaffected
+
+
+@pytest.mark.filterwarnings("ignore:.*differ only in case")
+def test_a_group_may_be_spelt_in_several_ways(folder):
+    spelt = np.where(A, np.where(U[:, 2] > 1, "york ", "York"), "Leeds")
+    moved = []
+    for groups in spelt, np.where(A, "York", "Leeds"):
+        X.assign(a=groups)[:200].to_csv("rows.csv", index=False)
+        command("counterfactual", "rows.csv", "--to=york", "--method=shift")
+        moved.append(pd.read_csv("counterfactual.csv"))
+    pd.testing.assert_frame_equal(*(rows.drop(columns="a") for rows in moved))
+    assert set(moved[0]["a"]) <= {"York", "york "}
 
 
 def test_groups_are_named_as_the_file_spells_them(folder):

@@ -200,7 +200,8 @@ def test_what_only_resembles_a_date_is_one_on_request(read):
     assert read(column("20200131"), dates=["x"])["x"][1] == pd.Timestamp("2020-01-31")
 
 
-def test_time_zones_keep_their_instants(load):
+def test_time_zones_keep_their_instants(load, read):
+    assert read(column("13/01/2020 01:00 +0100"))["x"][1] == pd.Timestamp("2020-01-13", tz="UTC")
     source = load(column("2020-01-01T09:00:00+09:00", "2020-01-01T00:00:00Z"))
     assert set(source.table["x"]) == {pd.Timestamp("2020", tz="UTC")}
     frame = source.table.assign(x=source.table["x"] + pd.to_timedelta([0, 1], "h"))

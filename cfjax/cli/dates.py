@@ -26,7 +26,10 @@ _ORDERS = {
     "month": [f"%m{gap}%d{gap}{year}" for gap in "/.-" for year in ("%Y", "%y")],
     "year": ["%y-%m-%d"],
 }
-_TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+_TIMES = (
+    *("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p"),
+    *(" %H:%M %z", " %H:%M:%S %z", " %H:%M:%S%z"),
+)
 
 
 class Reading(NamedTuple):
@@ -96,6 +99,7 @@ def _iso(cells: pd.Series) -> Reading:
 
 def _read(cells: pd.Series, days: list[str]) -> Reading:
     """Reads each cell in the first format that fits, of those that fit a few cells of its shape."""
+    rows, codes, cells = cells.index, pd.factorize(cells)[0], cells.drop_duplicates()
     shapes = cells.str.replace(r"\d", "0", regex=True).str.replace("[A-Za-z]", "a", regex=True)
     examples, fitting = cells.groupby(shapes).head(2).head(100), []
     for layout in map("".join, itertools.product(days, _TIMES)):
@@ -107,7 +111,7 @@ def _read(cells: pd.Series, days: list[str]) -> Reading:
     dates = _parse(cells, layouts[0])
     for layout in layouts[1:]:
         dates = dates.combine_first(_parse(cells[dates.isna()], layout))
-    return Reading(dates, layouts[0])
+    return Reading(dates.reindex(cells.index).take(codes).set_axis(rows), layouts[0])
 
 
 def _parse(cells: pd.Series, layout: str) -> pd.Series:
