@@ -199,7 +199,7 @@ class _Planner:
                 if name not in self.derived or isinstance(self.derived[name], codes.Code)
             )
 
-        held = {name for name in self.derived if not moves([name])}
+        held = {name for name in self.derived if not moves([name, self.missing.get(name, name)])}
         parts = tuple(
             dataclasses.replace(field, affected=field.affected and name not in held)
             for name, field in self.fields.items()
