@@ -127,3 +127,17 @@ def test_mechanisms_have_their_variants_structure(key, variant):
     assert np.all(np.diagonal(matrices, axis1=1, axis2=2) > 0)
     assert (np.ptp(z, axis=0) > 0).tolist() == [variant == "dense"] * 3 + [True] * 2
     assert np.allclose(matrices[0], np.eye(5)) == (variant == "can")
+
+
+class Scaled(nn.Module):
+    @nn.compact
+    def loss(self, key, x):
+        scale = jax.lax.stop_gradient(self.param("scale", lambda _: jnp.array([2.0, 3.0])))
+        return jnp.mean((x - scale.sum() * self.param("mean", nn.initializers.zeros, ())) ** 2)
+
+
+def test_weight_decay_shrinks_weights_and_spares_constants(key):
+    training = Training(epochs=10, learning_rate=0.1, weight_decay=0.5, keep_best=False)
+    params = train(key, Scaled(), training, (jnp.full(10, 50.0),))
+    np.testing.assert_array_equal(params["params"]["scale"], [2, 3])
+    assert mean(params) == pytest.approx(2, rel=0.02)  # where decay cancels Adam's step, not 10

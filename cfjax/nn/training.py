@@ -39,7 +39,8 @@ class Training:
         momentum: Adam's first beta.
         patience: Stops after more than this many epochs without a better held-out loss.
         keep_best: Returns the epoch with the lowest held-out loss, rather than the last.
-        weight_decay: As in AdamW.
+        weight_decay: As in AdamW. It spares any array that gets no gradient, such as a constant
+            behind `stop_gradient`.
         plateau: Halves the rate after this many epochs without a better training loss.
         clip: The largest norm of a gradient.
         seconds: Stops after the first epoch that ends later than this, compilation included. The
@@ -248,6 +249,11 @@ def _advance(
     return jax.vmap(advance)(keys, data, validation, state)
 
 
+def _if_trained(leaf: jax.Array, gradient: jax.Array) -> jax.Array:
+    """What weight decay acts on. Models keep constants among their parameters."""
+    return jnp.where(jnp.any(gradient != 0), leaf, 0)
+
+
 def _epoch(
     model: nn.Module,
     training: Training,
@@ -263,7 +269,8 @@ def _epoch(
     def step(carry: Params, inputs: tuple[jax.Array, jax.Array]) -> tuple[Params, None]:
         (params, optimizer), (key, rows) = carry, inputs
         value, gradient = jax.value_and_grad(loss)(params, key, *_take(data, rows))
-        updates, optimizer = adam.update(gradient, optimizer, params, value=value)
+        decayed = jax.tree.map(_if_trained, params, gradient) if training.weight_decay else params
+        updates, optimizer = adam.update(gradient, optimizer, decayed, value=value)
         return (optax.apply_updates(params, updates), optimizer), None
 
     batch_key, noise_key = jax.random.split(jax.random.fold_in(key, epoch))
