@@ -30,14 +30,30 @@ def test_cells_are_enumerated(key, law, exact):
         lambda u, x: u < 0.25 + x / 2,
         lambda u: jnp.where(u < 0.5, u, 0),
         lambda u: (4 * u).astype(int),
-        lambda u: u < 0.5 + 1e-6,
     ],
-    ids=["copied", "moving cut", "selected", "rounded", "narrow cell"],
+    ids=["copied", "moving cut", "selected", "rounded"],
 )
 def test_any_other_use_keeps_the_noise_continuous(key, equation):
     model = SCM({"u": dist.Uniform()}, {"x": lambda u: u < 0.5, "y": equation})
     with pytest.raises(ValueError, match="'u' is continuous"):
         probability(key, model, (x == 1) & (y > 0), method="exact")
+
+
+@pytest.mark.parametrize(
+    ("law", "equation", "exact"),
+    [
+        (dist.Uniform(), lambda u: u > 0.99999, 1e-5),
+        (dist.Uniform(), lambda u: u > 1 - 1e-8, 1e-8),
+        (dist.Uniform(), lambda u: u < 1e-60, 1e-60),
+        (dist.Uniform(2, 6), lambda u: u <= 2 + 1e-9, 2.5e-10),
+        (dist.Normal(), lambda u: (u > 1) & (u < 1 + 1e-8), 1e-8 * norm.pdf(1)),
+        (dist.Uniform(), lambda u: (u > 0.3) & (u < 0.1 + 0.2), 0),
+    ],
+)
+def test_a_cell_has_the_mass_that_was_written_however_thin(key, law, equation, exact):
+    estimate = probability(key, SCM({"u": law}, {"y": equation}), y == 1)
+    assert (estimate.method, estimate.reliable) == ("exact", True)
+    assert estimate.value == pytest.approx(exact, rel=1e-6, abs=0)
 
 
 def test_importance_sampling_weighs_cells_as_enumeration_does(key):

@@ -1,5 +1,9 @@
 """The query language, batches, and what is refused."""
 
+import copy
+import functools
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -94,6 +98,40 @@ def test_ten_worlds_cost_ten_times_one(key):
     sizes = [len(bind(MODEL, query(worlds), None).program.nodes) for worlds in range(2, 11)]
     assert len(set(np.diff(sizes))) == 1
     assert_right(probability(key, MODEL, query(10)), norm.sf(4.9))
+
+
+def test_thousands_of_terms_mean_what_they_do_in_numpy(key):
+    table, weights = np.random.default_rng(0).normal(size=(2, 8, 1500)).astype(np.float32)
+    model = SCM(
+        {"u": dist.DiscreteUniform(0, 7)}, {"x": lambda u: u, "v": lambda x: jnp.array(table)[x]}
+    )
+
+    def quantities(x, v):
+        places = range(1500)
+        return [
+            sum(weights[0, i] * v[i] - abs(v[-i]) for i in places) - 2 * x,
+            functools.reduce(lambda rest, i: v[i] - rest, places, 1.0),
+            sum(v[i] > v[i - 1] for i in places),
+            functools.reduce(operator.and_, (v[i] < 3.3 for i in places), x != 2),
+            ~functools.reduce(operator.or_, ((v[i] > 3) & (x > i % 7) for i in places)),
+        ]
+
+    queries, exact = quantities(x, v), np.mean(quantities(np.arange(8), table.T), axis=1)
+    assert 0 < exact[3:].min() <= exact[3:].max() < 1
+    np.testing.assert_allclose(expectation(key, model, queries).value, exact, rtol=1e-4)
+
+
+def test_a_query_of_any_depth_can_be_shown_copied_and_bound():
+    deep, event, doubled = y, x == 0, y
+    for i in range(1500):
+        deep = -deep.do(x=i)
+        event = ~event | (y > i) if i % 2 else event & (y < i)
+    for _ in range(60):
+        doubled = doubled + doubled
+    assert repr(deep).count("do") == repr(event).count("y") == 1500
+    assert {copy.deepcopy(deep): 1}[deep]
+    program = bind(MODEL, deep + doubled, event).program
+    assert len(program.conditions(program.given)) == 1501
 
 
 def test_a_rare_event_is_an_upper_bound_under_rejection(key):

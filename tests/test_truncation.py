@@ -33,7 +33,7 @@ def test_bounds_hold_every_value_in_the_interval():
         return intervals.enclose(tape, [intervals.Interval(u.min(), u.max())])
 
     values = jax.jit(jax.vmap(jax.vmap(mechanisms), out_axes=1))(points)
-    for index, (low, high, valid) in enumerate(jax.jit(jax.vmap(bounds))(points)):
+    for index, (low, high, valid, _) in enumerate(jax.jit(jax.vmap(bounds))(points)):
         value = np.asarray(values[index], float)
         slack = 1e-5 * (1 + abs(value))
         assert np.all((low <= value + slack) & (value - slack <= high) | ~valid), index

@@ -11,7 +11,7 @@ import numpy as np
 
 from cfjax._checks import check_choice, check_count, check_key, is_traced
 from cfjax._devices import full_precision
-from cfjax.inference import exact, grouping, importance, rejection, strata
+from cfjax.inference import exact, grouping, importance, precision, rejection, strata
 from cfjax.inference.batch import Batch
 from cfjax.inference.estimate import Estimate
 from cfjax.inference.learned import UNFAMILIAR, Proposal
@@ -25,6 +25,7 @@ from cfjax.scm.query import as_event
 Method = Literal["auto", "exact", "rejection", "importance", "learned"]
 Given = Event | Sequence[Event | None] | None
 _COMMON, _ENOUGH = 0.05, 1000  # rejection is chosen at this hit rate, if it gives this many hits
+_SINGLE_ONLY = "the equations fail in float64, so values within 1e-7 of a noise's bound are lost"
 _UNTRAINED = "an event that its draws do not cover, or unlike those in its training"
 
 
@@ -78,8 +79,9 @@ def probability(
         The estimate. Look at `reliable` before you use it.
 
     Raises:
-        ValueError: If a query does not fit the model. Also if the evidence is impossible or an
-            equation gives NaN, but in a batch such a query is flagged and the others are kept.
+        ValueError: If a query does not fit the model. Also if the evidence is impossible, or an
+            equation gives NaN or overflows an integer, but in a batch such a query is flagged and
+            the others are kept.
     """
     for query in event if isinstance(event, list | tuple) else [event]:
         as_event(query)
@@ -143,10 +145,12 @@ def _estimate(
     pairs = zip(
         *(x if isinstance(x, list | tuple) else [x] * count for x in (target, given)), strict=True
     )
-    bound = [bind(model, query, x if x is None else as_event(x)) for query, x in pairs]
+    queries = [(query, x if x is None else as_event(x)) for query, x in pairs]
+    bound = [bind(model, *query) for query in queries]
     shape = broadcast("the batches in a list", [x.shape for x in bound])
     size = math.prod(shape)
 
+    notes: tuple[str, ...] = ()
     keys, obstacles = jax.random.split(key, count * size), Counter[str]()
     with np.errstate(all="ignore"):  # what is not a number gets its reason
         answers = Answers.of("", *np.zeros((4, count * size)))
@@ -160,15 +164,29 @@ def _estimate(
                 answers.put(rows, _answer(batch, options))
                 left[rows] = (answers.reason[rows] == UNFAMILIAR) & (options.method == "auto")
             obstacles += Counter({_UNTRAINED: np.count_nonzero(left) - obstacles.total()})
-        for rows, batch in grouping.by_program(bound, shape, keys, left):
-            answers.put(rows, _answer(batch, options))
+        batches, in_doubt = list(grouping.by_program(bound, shape, keys, left)), np.zeros_like(left)
+        for rows, batch in batches:
+            in_doubt[rows] = _may_need_double(batch)
+        if in_doubt.any() and model._runs_in_double:
+            with jax.enable_x64(True):
+                double = [precision.with_single_ties(bind(model, *query)) for query in queries]
+                for rows, batch in grouping.by_program(double, shape, keys, in_doubt):
+                    if (needed := np.flatnonzero(precision.needs_double(batch))).size:
+                        answers.put(rows[needed], _answer(batch.take(needed), options))
+                        left[rows[needed]] = False
+        elif in_doubt.any():
+            notes = (_SINGLE_ONLY,)
+        for rows, batch in batches:
+            if (kept := np.flatnonzero(left[rows])).size:
+                answers.put(rows[kept], _answer(batch.take(kept), options))
 
     which = f"{{}} of {len(left)} queries" if len(left) > 1 else "a query"
     caveats = (
         f"answered without the proposal: {which.format(n)} with {x}" for x, n in obstacles.items()
     )
     chances = answers.value if is_probability else np.empty(0)
-    estimate = _publish(answers, is_probability, (*model._caveats(bound, chances), *caveats))
+    notes = (*model._caveats(bound, chances), *caveats, *notes)
+    estimate = _publish(answers, is_probability, notes)
     estimate = estimate[np.arange(count * size).reshape((*lengths, *shape))]
     if not np.ndim(estimate.value) and np.isnan(estimate.value):
         raise ValueError(estimate.reason)
@@ -189,6 +207,20 @@ def _publish(answers: Answers, is_probability: bool, caveats: tuple[str, ...]) -
     )
 
 
+def _may_need_double(batch: Batch) -> np.ndarray:
+    """For each query. The little mass next to a bound cannot move a common event's probability."""
+    program, every = batch.program, np.ones(len(batch.keys), bool)
+    if precision.is_single() and precision.has_coarse_cells(program):
+        return every
+    if not (precision.is_single() and precision.has_bounded_noise(program)):
+        return ~every
+    if program.joint is None:
+        return every
+    pilot = Answers.of("", *np.zeros((4, len(every))))
+    batch.map(rejection.pilot, every, pilot)
+    return pilot.hit_rate < _COMMON
+
+
 def _answer(batch: Batch, options: _Options) -> Answers:
     draws, method = int(options.draws), options.method
     answers = Answers.of("", *np.zeros((4, len(batch.keys))))
@@ -196,6 +228,8 @@ def _answer(batch: Batch, options: _Options) -> Answers:
     if batch.boxes:
         learned = functools.partial(importance.answer, draws=draws, proposal=options.proposal)
         batch.map(learned, every, answers)
+        if precision.is_single() and precision.has_coarse_cells(batch.program):
+            answers.flag(every, UNFAMILIAR)
         return answers
     if method in ("auto", "exact"):
         if (obstacle := exact.obstacle(batch.program)) is None:

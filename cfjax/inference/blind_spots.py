@@ -143,8 +143,7 @@ def _scout(stratum: Stratum, keys: jax.Array, constants: Constants) -> tuple[jax
         def test(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
             ends = (jax.tree.leaves(unit(z)) for z in (a, b))
             box = [intervals.Interval(*pair) for pair in zip(*ends, strict=True)]
-            ((low, high, valid),) = intervals.enclose(tape, box)
-            return high | ~jnp.asarray(valid), low & valid
+            return intervals.decide(tape, box)[0]
 
         zero, reach = jnp.zeros(()), jnp.array(marginals.REACH)
         tape = Tape(holds, unit(zero))

@@ -6,6 +6,7 @@ along the noise would have to find each of their edges.
 
 import functools
 
+import jax
 import numpy as np
 import numpyro.distributions as dist
 from scipy import stats
@@ -16,36 +17,59 @@ from cfjax.inference.tape import MOVES, Slot, Step, Tape
 from cfjax.scm import SCM
 
 _COPIES = ("convert_element_type", "stop_gradient")
-_NARROWEST = 64  # floats in a cell. With fewer, the rounding of its edges would set its mass
+_SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
+_NARROWEST = {_SINGLE: 64, _DOUBLE: 2}  # floats in a cell, so that its middle is surely inside it
 
 
 @functools.lru_cache(maxsize=256)
 def find(model: SCM, noise: str, precision: np.dtype) -> Discrete | None:
     """A point inside each cell of a scalar uniform or normal noise, with the cell's mass."""
-    law = model.noise[noise]
+    if (ends := _ends(model, noise, precision)) is None:
+        return None
+    law, points = model.noise[noise], (ends[:-1] + ends[1:]) / 2
+    narrow = np.diff(ends) < _NARROWEST[precision] * np.spacing(abs(points).astype(precision))
+    if len(points) > MOST_LEVELS or narrow.any():
+        return None
+    if (exact := _ends(model, noise, _DOUBLE)) is not None and len(exact) == len(ends):
+        ends = exact  # as they were written, before float32 rounded them
+    if isinstance(law, dist.Uniform):
+        log_masses = np.log(np.diff(ends) / (ends[-1] - ends[0]))
+    else:
+        z = (np.array([-np.inf, *ends[1:-1], np.inf]) - float(law.loc)) / float(law.scale)
+        log_masses = stats.Normal().logcdf(z[:-1], z[1:]).real
+    return tabulation.discrete(points[None], log_masses[None])
+
+
+def are_coarse(model: SCM, noise: str) -> bool:
+    """Whether the noise has cells in float64 that float32 loses."""
+    if _ends(model, noise, _SINGLE) is None:
+        return False
+    single, double = (find(model, noise, precision) for precision in (_SINGLE, _DOUBLE))
+    return double is not None and (single is None or single.values.size != double.values.size)
+
+
+@functools.lru_cache(maxsize=256)
+def _ends(model: SCM, noise: str, precision: np.dtype) -> np.ndarray | None:
+    """The cells' edges, in order. An unbounded cell ends at any point beyond the cuts."""
+    law, found = model.noise[noise], list[float]()
     if law.shape() or not isinstance(law, dist.Uniform | dist.Normal):
         return None
-    users = (name for name, x in model._equations.items() if noise in x.inputs)
-    found: list[float] = []
-    for name in users:
-        if (more := _cuts(model, name, noise, precision)) is None:
-            return None
-        found += more
+    if precision == _DOUBLE and not model._runs_in_double:
+        return None
+    with jax.enable_x64(precision == _DOUBLE):
+        for name in (name for name, x in model._equations.items() if noise in x.inputs):
+            if (more := _cuts(model, name, noise, precision)) is None:
+                return None
+            found += more
     cuts = np.unique(found)
     if isinstance(law, dist.Uniform):
         low, high = float(law.low), float(law.high)
-        ends = np.array([low, *cuts[(low < cuts) & (cuts < high)], high])
-        log_masses = np.log(np.diff(ends) / (high - low))
     else:
-        cuts, loc, scale = cuts[np.isfinite(cuts)], float(law.loc), float(law.scale)
-        reach = 2 * abs(cuts).max(initial=scale)  # any point beyond the cuts will do
-        ends, z = np.array([-reach, *cuts, reach]), np.array([-np.inf, *cuts - loc, np.inf]) / scale
-        log_masses = stats.Normal().logcdf(z[:-1], z[1:]).real
-    points = (ends[:-1] + ends[1:]) / 2
-    narrow = np.diff(ends) < _NARROWEST * np.spacing(abs(points).astype(precision))
-    if len(points) > MOST_LEVELS or narrow.any():
-        return None
-    return tabulation.discrete(points[None], log_masses[None])
+        high = 2 * abs(cuts[np.isfinite(cuts)]).max(initial=float(law.scale))
+        low = -high
+    ends = np.array([low, *cuts[(low < cuts) & (cuts < high)], high])
+    # Numbers that differ in their last bits alone, as 0.1 + 0.2 and 0.3 do, are one cut.
+    return ends[np.diff(ends, append=np.inf) > _NARROWEST[_DOUBLE] * np.spacing(abs(ends))]
 
 
 def _cuts(model: SCM, variable: str, noise: str, precision: np.dtype) -> list[float] | None:

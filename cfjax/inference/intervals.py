@@ -5,24 +5,21 @@ impossible, and truncating to the rest drops no mass even if a mechanism is not 
 """
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from cfjax.inference.tape import RISING, Slot, Step, Tape
+from cfjax.inference import interval_rules as rules
+from cfjax.inference import overflow
+from cfjax.inference.interval_rules import Bounds, Interval, Rule, kind
+from cfjax.inference.tape import ELEMENTWISE, Slot, Step, Tape
 
-Bounds = tuple[jax.Array, jax.Array]
-
-
-class Interval(NamedTuple):
-    """Elementwise bounds, with False < True. They say nothing unless `valid`."""
-
-    low: jax.Array
-    high: jax.Array
-    valid: Any = True
+# Where these span the whole line, they may give NaN inside it: ∞ − ∞, or 0 · ∞.
+_CANCELS = {"add", "cumsum", "dot_general", "mul", "reduce_sum", "sub"}
+_TESTS = {"eq", "ge", "gt", "is_finite", "le", "lt", "ne"}
+_KEEPS_NAN = ELEMENTWISE - {"pow", "select_n"} | {"asin", "atanh", "cosh", "erf_inv", "erfc"}
 
 
 def enclose(tape: Tape, args: Sequence[Interval]) -> list[Interval]:
@@ -30,162 +27,88 @@ def enclose(tape: Tape, args: Sequence[Interval]) -> list[Interval]:
     return tape.run(_step, args, lambda value: Interval(value, value))
 
 
+def decide(tape: Tape, args: Sequence[Interval]) -> list[Bounds]:
+    """For each of a query's conditions, whether it may hold somewhere, and whether all over.
+
+    A NaN that gets as far as a condition is an error. It is not ruled out, so a draw reports it.
+    """
+    conditions = {x.number for x in tape.outputs if isinstance(x, Slot)}
+
+    def step(step: Step, *inputs: Interval) -> list[Interval]:
+        last = any(slot.number in conditions for slot in step.outputs)
+        return _step(step, *(x._replace(nan=None) if last else x for x in inputs))
+
+    bounds = tape.run(step, args, lambda value: Interval(value, value))
+    return [(x.high | ~jnp.asarray(x.valid), x.low & x.valid) for x in bounds]
+
+
 def is_tight(tape: Tape) -> bool:
     """Whether the bounds close in on each output as the arguments' intervals shrink."""
     return all(
-        _rule(step) or not any(isinstance(x, Slot) and x.dtype.kind == "f" for x in step.inputs)
+        rules.find(step)
+        or not any(isinstance(x, Slot) and x.dtype.kind == "f" for x in step.inputs)
         for step in tape.steps
     )
 
 
 def _step(step: Step, *inputs: Interval) -> list[Interval]:
-    rule = _rule(step) or _unknown
+    rule = rules.find(step) or rules.unknown
     outputs = [Interval(*bounds) for bounds in rule(step, *inputs)]
-    valid = functools.reduce(jnp.logical_and, (x.valid for x in inputs))
+    if any(x.nan for x in inputs):
+        outputs = _with_nan(step, inputs, outputs)
+    needed = inputs[:1] if rule is rules.select else inputs  # it knows which cases matter
+    valid = functools.reduce(jnp.logical_and, (x.valid for x in needed))
+    types = inputs[0].low.dtype, outputs[0].low.dtype
+    if rule is not rules.unknown and overflow.can_wrap(step.name, *types):
+        valid &= _fits(rule, step, inputs)
 
     def check(x: Interval) -> Interval:
-        ordered = jnp.all(x.low <= x.high) if _kind(x.low) in "fi" else True  # NaN, or overflow
-        return x._replace(valid=valid & jnp.all(x.valid) & ordered)
+        sound = x.low <= x.high if kind(x.low) in "fi" else True  # not if either is NaN
+        if step.name in _CANCELS and kind(x.low) == "f":
+            sound &= ~jnp.isnan(x.low + x.high)
+        sound = (sound & x.valid) | (x.nan.low if x.nan else False)
+        return x._replace(valid=valid & jnp.all(sound))
 
     return [check(x) for x in outputs]
 
 
-def _kind(x: Any) -> str:  # noqa: ANN401
-    return getattr(x.dtype, "kind", "?")  # a random key's dtype has none
+def _fits(rule: Rule, step: Step, inputs: Sequence[Interval]) -> jax.Array:
+    """Whether an operation's integers cannot overflow, which its bounds in floats show."""
+    reals = [Interval(jnp.asarray(x.low, float), jnp.asarray(x.high, float)) for x in inputs]
+    ((low, high, *_),) = reals if step.name == "convert_element_type" else rule(step, *reals)
+    return jnp.all(overflow.fits(jnp.stack([low, high]), step.outputs[0].dtype))
 
 
-def _rule(step: Step) -> Callable[..., Sequence[tuple]] | None:
-    name, source, target = step.name, _kind(step.inputs[0]), _kind(step.outputs[0])
-    if name in ("and", "or", "reduce_and", "reduce_or", "not") and source != "b":
-        return None  # on integers these work bit by bit
-    if name == "convert_element_type":
-        return _rising if source == "b" or target == "f" or source + target == "fi" else None
-    if target == "u" or (name == "div" and target != "f"):
-        return None
-    if name == "sort":
-        return _rising if len(step.inputs) == 1 else None
-    if step.moves or step.invertible or name in RISING or name in _ALSO_RISING:
-        return _rising
-    return _RULES.get(name)
+def _with_nan(step: Step, inputs: Sequence[Interval], outputs: list[Interval]) -> list[Interval]:
+    """Corrects bounds that were found as if no input could be NaN."""
+    flags: list[Any] = [x.nan or _no_nan(x) for x in inputs]
+    if step.name == "select_n" and len(inputs) == 3:
+        ((low, high, _),) = rules.select(step, inputs[0], *flags[1:])
+        return [outputs[0]._replace(nan=Interval(low, high))]
+    if step.moves:
+
+        def move(end: int) -> Sequence[jax.Array]:
+            pairs = zip(inputs, flags, strict=True)
+            return step.apply(
+                *(f[end].astype(x.low.dtype) if kind(x.low) == "f" else x.low for x, f in pairs)
+            )
+
+        moved = zip(outputs, move(0), move(1), strict=True)
+        return [x._replace(nan=Interval(low > 0, high > 0)) for x, low, high in moved]
+    keeps = step.name in _KEEPS_NAN and step.params.get("y") != 0  # NaN ** 0 is 1
+    if step.name in _TESTS or (keeps and kind(outputs[0].low) == "f"):
+        (x,) = outputs
+        own: list[Any] = [*(y.nan for y in inputs if y.nan), x.nan or _no_nan(x)]
+        always, ever = (functools.reduce(jnp.logical_or, (f[end] for f in own)) for end in (0, 1))
+        if step.name == "ne":
+            return [x._replace(low=x.low | always, high=x.high | ever)]
+        if step.name in _TESTS:
+            return [x._replace(low=x.low & ~ever, high=x.high & ~always)]
+        return [x._replace(nan=Interval(always, ever))]
+    none = ~jnp.stack([jnp.any(x.high) for x in flags]).any()
+    return [x._replace(valid=jnp.all(x.valid) & none) for x in outputs]
 
 
-def _unknown(step: Step, *inputs: Interval) -> Sequence[tuple]:
-    """Exact where no input varies, as for a table of a flag that is the same all over."""
-    same = [jnp.all(x.low == x.high) for x in inputs if x.low is not x.high]
-    outputs = step.apply(*(x.low for x in inputs))
-    return [(x, x, jnp.array(same, bool).all()) for x in outputs]
-
-
-def _rising(step: Step, *inputs: Interval) -> Sequence[tuple]:
-    ends = (step.apply(*(x.low for x in inputs)), step.apply(*(x.high for x in inputs)))
-    return list(zip(*ends, strict=True))
-
-
-def _falling(step: Step, x: Interval) -> Sequence[tuple]:
-    return _rising(step, Interval(x.high, x.low))
-
-
-def _within(low: float, high: float, step: Step, x: Interval) -> Sequence[tuple]:
-    """Rises on a domain, and is NaN outside it. That is reported when the model runs."""
-    return _rising(step, Interval(jnp.clip(x.low, low, high), jnp.clip(x.high, low, high)))
-
-
-def _difference(step: Step, a: Interval, b: Interval) -> Sequence[tuple]:
-    """Rises in `a` and falls in `b`."""
-    return _rising(step, a, Interval(b.high, b.low))
-
-
-def _less(step: Step, a: Interval, b: Interval) -> Sequence[tuple]:
-    return _rising(step, Interval(a.high, a.low), b)
-
-
-def _equal(step: Step, a: Interval, b: Interval) -> Sequence[tuple]:
-    always = (a.low == b.high) & (a.high == b.low)
-    ever = (a.low <= b.high) & (b.low <= a.high)
-    return [(always, ever) if step.name == "eq" else (~ever, ~always)]
-
-
-def _hull(values: Sequence[jax.Array]) -> Bounds:
-    return functools.reduce(jnp.minimum, values), functools.reduce(jnp.maximum, values)
-
-
-def _corners(step: Step, a: Interval, b: Interval) -> Sequence[tuple]:
-    """Monotone in each argument, in a direction that the other sets."""
-    ends = [(x.low,) if x.low is x.high else (x.low, x.high) for x in (a, b)]
-    valid: Any = True
-    if step.name == "div":
-        valid = (b.low > 0) | (b.high < 0)
-    elif step.name == "pow":
-        valid = a.low >= 0
-    return [(*_hull([step.apply(x, y)[0] for x in ends[0] for y in ends[1]]), valid)]
-
-
-def _even(step: Step, x: Interval) -> Sequence[tuple]:
-    """Rises with |x|."""
-    nearest = jnp.maximum(jnp.maximum(x.low, -x.high), 0)
-    return _rising(step, Interval(nearest, jnp.maximum(-x.low, x.high)))
-
-
-def _power(step: Step, x: Interval) -> Sequence[tuple]:
-    exponent = step.params["y"]
-    if exponent > 0:
-        return _rising(step, x) if exponent % 2 else _even(step, x)
-    return [(*_hull([step.apply(x.low)[0], step.apply(x.high)[0]]), (x.low > 0) | (x.high < 0))]
-
-
-def _wave(step: Step, x: Interval) -> Sequence[tuple]:
-    def reaches(phase: float) -> jax.Array:
-        return jnp.ceil((x.low - phase) / math.tau) <= jnp.floor((x.high - phase) / math.tau)
-
-    crest = math.pi / 2 * (step.name == "sin")
-    low, high = _hull([step.apply(x.low)[0], step.apply(x.high)[0]])
-    return [(jnp.where(reaches(crest + math.pi), -1, low), jnp.where(reaches(crest), 1, high))]
-
-
-def _select(step: Step, which: Interval, *cases: Interval) -> Sequence[tuple]:
-    if len(cases) > 2:
-        return _unknown(step, which, *cases)
-    lows, highs = (
-        [step.apply(choice, *ends)[0] for choice in (which.low, which.high)]
-        for ends in ([x.low for x in cases], [x.high for x in cases])
-    )
-    return [(_hull(lows)[0], _hull(highs)[1])]
-
-
-def _dot(step: Step, a: Interval, b: Interval) -> Sequence[tuple]:
-    (mid_a, radius_a), (mid_b, radius_b) = (
-        ((x.high + x.low) / 2, (x.high - x.low) / 2) for x in (a, b)
-    )
-    if _kind(a.low) + _kind(b.low) != "ff":
-        return _unknown(step, a, b)
-    (middle,) = step.apply(mid_a, mid_b)
-    radius = step.apply(abs(mid_a) + radius_a, radius_b)[0] + step.apply(radius_a, abs(mid_b))[0]
-    return [(middle - radius, middle + radius)]
-
-
-def _argmax(step: Step, x: Interval) -> Sequence[tuple]:
-    """From the first to the last place that may win."""
-    (axis,), dtype = step.params["axes"], step.outputs[0].dtype
-    may_win = x.high >= x.low.max(axis, keepdims=True)
-    last = may_win.shape[axis] - 1 - jnp.flip(may_win, axis).argmax(axis)
-    return [(may_win.argmax(axis).astype(dtype), last.astype(dtype))]
-
-
-_ALSO_RISING = {"and", "or", "reduce_and", "reduce_or", "reduce_max", "reduce_min", "clamp"}
-_ALSO_RISING |= {"cumlogsumexp", "cummax", "cummin"}
-_RULES: dict[str, Callable[..., Sequence[tuple]]] = {
-    **dict.fromkeys(["neg", "not", "erfc"], _falling),
-    **dict.fromkeys(["log", "sqrt"], functools.partial(_within, 0, math.inf)),
-    **dict.fromkeys(["erf_inv", "atanh", "asin"], functools.partial(_within, -1, 1)),
-    **dict.fromkeys(["sub", "gt", "ge"], _difference),
-    **dict.fromkeys(["lt", "le"], _less),
-    **dict.fromkeys(["eq", "ne"], _equal),
-    **dict.fromkeys(["mul", "div", "pow"], _corners),
-    **dict.fromkeys(["abs", "square", "cosh"], _even),
-    **dict.fromkeys(["sin", "cos"], _wave),
-    "log1p": functools.partial(_within, -1, math.inf),
-    "integer_pow": _power,
-    "select_n": _select,
-    "dot_general": _dot,
-    "argmax": _argmax,
-}
+def _no_nan(x: Interval) -> Interval:
+    never = jnp.zeros(jnp.shape(x.low), bool)
+    return Interval(never, never)

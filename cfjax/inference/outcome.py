@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax.inference import overflow
 from cfjax.scm.model import Values
-from cfjax.scm.program import COMPARISONS, Constants, Program, equal
+from cfjax.scm.program import COMPARISONS, Constants, Program
 
 CLOSE = 16  # a comparison is close if its sides are within this many rounding errors
 _LOGIC = (*COMPARISONS, "&", "|")
@@ -23,7 +24,7 @@ class Outcome(NamedTuple):
     value: jax.Array  # the target, as a float
     rounding: jax.Array  # the rounding error of `value`
     close: jax.Array  # positive if rounding in an inequality nearly changed the answer
-    culprit: jax.Array  # the first node that is NaN, or −1
+    culprit: jax.Array  # −1, or the first node that is NaN; past the last node, that overflows
 
 
 def judge(
@@ -56,7 +57,8 @@ def judge(
     close, pinned = {}, {side for x in solved or () for side in program.nodes[x].args}
     for node in program.find("<", "<="):
         _, (left, right), discrete = program.nodes[node]
-        tied = equal(values[left], values[right]) if discrete else program.margin(values, node) == 0
+        sides = values[left], values[right]
+        tied = program.equal(*sides) if discrete else program.margin(values, node) == 0
         # Of a density that is close, one part in CLOSE is in doubt. Of a mass, all of it is.
         is_mass = discrete or left in pinned or right in pinned
         close[node] = (is_close(node) & ~tied) * (CLOSE if is_mass else 1.0)
@@ -68,8 +70,26 @@ def judge(
         if values[node].dtype.kind == "f" and program.nodes[node].op != "constant":
             broken = jnp.isnan(values[node]).any() & (given | (node in evidence))
             culprit = jnp.where(broken, node, culprit)
+    culprit = _overflow(program, noise, constants, given, culprit)
     doubt = _downstream(program, values, close)
     return Outcome(given, value, errors[program.target], doubt, culprit), values
+
+
+def _overflow(
+    program: Program, noise: Values, constants: Constants, given: jax.Array, culprit: jax.Array
+) -> jax.Array:
+    """The culprit, which is another if the answer rests on an integer overflow."""
+    nodes = [*program.find("equation", "forcible"), program.given, program.target]
+
+    def run() -> list[jax.Array]:
+        values = program.evaluate(noise, constants, nodes)
+        return [values[node] for node in nodes]
+
+    marks = [False if x is None else x for x in overflow.find(run)]
+    if marks[-2] is False and marks[-1] is False:
+        return culprit
+    first = jnp.array(nodes)[jnp.array(marks).argmax()]
+    return jnp.where(marks[-2] | (given & marks[-1]), len(program.nodes) + first, culprit)
 
 
 def _downstream(
@@ -80,6 +100,7 @@ def _downstream(
     for node in sorted(values):
         op, args, _ = program.nodes[node]
         if doubts := [found[x] for x in (node, *args) if x in found]:
+            doubts = doubts if values[node].shape else [jnp.max(x) for x in doubts]
             found[node] = functools.reduce(jnp.maximum, doubts)
             for arg in args if op in ("&", "|") else ():
                 decides = (values[arg] == (op == "|")) & (found.get(arg, 0) == 0)
@@ -127,8 +148,12 @@ _nudged.defjvps(
 
 
 def blame(program: Program, culprit: int) -> str:
-    """Says which node was not a number."""
-    op, _, name = program.nodes[culprit]
+    """Says which node was not a number, or overflowed."""
+    overflows, node = divmod(culprit, len(program.nodes))
+    op, _, name = program.nodes[node]
+    if overflows:
+        where = f"the equation for {name!r}" if op in ("equation", "forcible") else "the query"
+        return f"an integer overflows in {where}: compute in floats, or set jax_enable_x64"
     if op in ("equation", "forcible"):
         return f"the equation for {name!r} gave NaN or infinity"
     if op == "noise":

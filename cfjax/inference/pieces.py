@@ -24,12 +24,14 @@ class _Walk(NamedTuple):
 
 
 def search(
-    test: Test, low: jax.Array, high: jax.Array, scale: jax.Array
+    test: Test, low: jax.Array, high: jax.Array, scale: jax.Array, patient: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """Walks from `low` to `high`, with short strides only where the condition changes.
 
     `test(a, b)` tells whether the condition holds somewhere in [a, b], and whether it holds all
     over. It may err towards "somewhere". What is left when steps or pieces run out is kept whole.
+    Strides double along a stretch that `test` cannot decide, and so overshoot its end. If
+    `patient`, they stay short, which pays where the rest of the line can be decided.
 
     Returns:
         The pieces' left and right ends, in order. An unused piece ends before it starts.
@@ -38,6 +40,8 @@ def search(
 
     def stride(walk: _Walk) -> _Walk:
         least = walk.coarseness * (2 * eps * abs(walk.position) + 1e-12 * scale)
+        if patient:
+            least = jnp.minimum(least, (abs(walk.position) + scale) / 16)
         length = jnp.maximum(walk.stride, least)
         right = jnp.minimum(walk.position + length, high)
         somewhere, everywhere = test(walk.position, right)

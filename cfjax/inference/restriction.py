@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cfjax.inference import intervals, inverses, marginals, normal, pieces, tabulation
+from cfjax.inference import intervals, inverses, marginals, normal, overflow, pieces, tabulation
 from cfjax.inference.intervals import Interval
 from cfjax.inference.marginals import REACH, Continuous, Discrete, Marginal
 from cfjax.inference.tape import Tape
@@ -40,8 +40,14 @@ class Region(NamedTuple):
 
 def levels(marginal: Discrete, truths: Function) -> jax.Array:
     """The log mass of each level at which the conditions hold, and −∞ for the others."""
-    allowed = jax.vmap(lambda level: jnp.array(truths(level), bool).all())(marginal.values)
-    return jnp.where(allowed, marginal.log_masses, -jnp.inf)
+
+    def allows(level: jax.Array) -> jax.Array:
+        """A level that overflows is kept, so that a draw reports it."""
+        (wrong,) = overflow.find(lambda: [jnp.array(truths(level), bool).all()])
+        holds = jnp.array(truths(level), bool).all()
+        return holds if wrong is None else holds | wrong
+
+    return jnp.where(jax.vmap(allows)(marginal.values), marginal.log_masses, -jnp.inf)
 
 
 def region(marginal: Continuous, truths: Function, margins: Function) -> Region:
@@ -55,12 +61,13 @@ def region(marginal: Continuous, truths: Function, margins: Function) -> Region:
         return Region(low[None], high[None], low, high, solved, searched=False)
 
     def test(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-        bounds = intervals.enclose(tape, [Interval(a, b)])
-        bounds = [x for i, x in enumerate(bounds) if i >= len(solved) or not solved[i]]
-        somewhere = jnp.stack([x.high | ~jnp.asarray(x.valid) for x in bounds]).all()
-        return somewhere, jnp.stack([x.low & x.valid for x in bounds]).all()
+        verdicts = intervals.decide(tape, [Interval(a, b)])
+        verdicts = [x for i, x in enumerate(verdicts) if i >= len(solved) or not solved[i]]
+        somewhere, everywhere = jnp.array(verdicts).all(axis=0)
+        return somewhere, everywhere
 
-    return Region(*_search(marginal, test, low, high), low, high, solved, searched=True)
+    found = _search(marginal, test, low, high, patient=intervals.is_tight(tape))
+    return Region(*found, low, high, solved, searched=True)
 
 
 def truncate(marginal: Marginal, z: jax.Array, truths: Function, margins: Function) -> Restricted:
@@ -161,12 +168,12 @@ def _roots(
     tape = Tape(lambda u: [margin(u)], marginal.from_normal(z))
 
     def test(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-        ((low, high, valid),) = intervals.enclose(tape, [Interval(a, b)])
+        ((low, high, valid, _),) = intervals.enclose(tape, [Interval(a, b)])
         return ~jnp.asarray(valid) | ((low <= 0) & (high >= 0)), valid & (low == 0) & (high == 0)
 
     starts, ends = _search(marginal, test, *marginal.bounds())
     middles, used = (starts + ends) / 2, starts < ends
-    residuals, slopes = jax.vmap(jax.value_and_grad(margin))(middles)
+    residuals, slopes = jax.jvp(jax.vmap(margin), [middles], [jnp.ones_like(middles)])
     log_masses, widths = pieces.weigh(marginal, starts, ends)
     stretch = used & (residuals == 0) & (slopes == 0)
     narrow = used & ~stretch & (abs(marginal.to_normal(ends) - marginal.to_normal(starts)) < 0.05)
@@ -196,11 +203,11 @@ def _range(marginal: Continuous) -> tuple[jax.Array, jax.Array]:
 
 
 def _search(
-    marginal: Continuous, test: pieces.Test, low: jax.Array, high: jax.Array
+    marginal: Continuous, test: pieces.Test, low: jax.Array, high: jax.Array, patient: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     least, most = _range(marginal)
     low, high = jnp.maximum(low, least), jnp.minimum(high, most)
-    return pieces.search(test, low, high, marginals.spread(marginal))
+    return pieces.search(test, low, high, marginals.spread(marginal), patient)
 
 
 def edge_error(marginal: Continuous, value: jax.Array, searched: bool) -> jax.Array | float:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import networkx as nx
 import numpy as np
 
+from cfjax._recursion import Call, recurse
 from cfjax.inference import evidence, intervals, marginals
 from cfjax.inference.evidence import Pivots
 from cfjax.inference.space import Space
@@ -24,6 +25,7 @@ from cfjax.scm.model import Values
 from cfjax.scm.program import COMPARISONS, Constants, Program
 
 _ALTERNATIVES = 16
+_FAR = 1e3  # in standard deviations
 Term = tuple[int, ...]
 
 
@@ -91,9 +93,8 @@ def dependence(space: Space) -> Dependence:
             masks[name][:, count] = smooth and not program.model.noise[name].is_discrete
         inputs = [masks[name].reshape(*point[name].shape, -1) for name in sorted(point)]
         inputs += [np.zeros((*x.shape, count + 1), bool) for x in constants]
-        found = (
-            frozenset(np.flatnonzero(x).tolist()) for x in tape.dependence(inputs, smooth=smooth)
-        )
+        rows = (x.reshape(-1, count + 1) for x in tape.dependence(inputs, smooth=smooth))
+        found = (frozenset(np.flatnonzero(x.any(axis=0)).tolist()) for x in rows)
         return dict(zip(comparisons, found, strict=True))
 
     noise = [True] * len(point) + [False] * len(constants)
@@ -140,7 +141,7 @@ def probe(space: Space, constants: Constants, rows: Term) -> tuple[np.ndarray, T
 
 def split(space: Space, event: int, constants: Constants) -> list[Stratum]:
     """The strata of an event, for a batch of queries."""
-    terms, exact, strata = _alternatives(space.program, event), exact_evidence(space), []
+    terms, exact, strata = recurse(_alternatives(space.program, event)), exact_evidence(space), []
     for term in terms:
         pivots = Pivots()
         if rows := tuple(node for node in term if node in exact):
@@ -164,17 +165,19 @@ def untruncated(space: Space, event: int) -> Stratum:
     return Stratum(space, ((event,),), (event,), Pivots(), (), (), everything)
 
 
-def _alternatives(program: Program, event: int) -> tuple[Term, ...]:
+def _alternatives(program: Program, event: int) -> Call[tuple[Term, ...]]:
     """The event as a union of conjunctions. A union that would make too many stays a condition."""
     op, args, _ = program.nodes[event]
     if op == "|":
-        terms = tuple(term for arg in args for term in _alternatives(program, arg))
+        terms: tuple[Term, ...] = ()
+        for arg in args:
+            terms += yield _alternatives(program, arg)
         return terms if len(terms) <= _ALTERNATIVES else ((event,),)
     if op != "&":
         return ((event,),)
     terms = ((),)
     for arg in args:
-        options = _alternatives(program, arg)
+        options = yield _alternatives(program, arg)
         options = options if len(terms) * len(options) <= _ALTERNATIVES else ((arg,),)
         terms = tuple((*term, *option) for term, option in itertools.product(terms, options))
     return tuple(dict.fromkeys(tuple(sorted(set(term))) for term in terms))
@@ -227,10 +230,12 @@ def is_empty(stratum: Stratum, constants: Constants) -> jax.Array:
 
         low, high = point, point
         for coordinate in range(len(space.coordinates)):
-            ends = space.marginal(coordinate).bounds()
+            law = space.marginal(coordinate)
+            ends = law.bounds()
+            if isinstance(law, marginals.Normal):  # at infinity a sum may be NaN
+                ends = law.from_normal(jnp.array(-_FAR)), law.from_normal(jnp.array(_FAR))
             low, high = space.put(low, coordinate, ends[0]), space.put(high, coordinate, ends[1])
         box = [intervals.Interval(low[x], high[x], x in space.laws) for x in sorted(point)]
-        bounds = intervals.enclose(Tape(conditions, point), box)
-        return jnp.stack([x.valid & ~x.high for x in bounds]).any()
+        return ~jnp.array(intervals.decide(Tape(conditions, point), box))[:, 0].all()
 
     return jax.vmap(one, axis_size=len(constants[0]) if constants else 1)(constants)

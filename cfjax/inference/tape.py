@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from cfjax.scm.rising import MARK
+from cfjax.scm import jaxprs
+from cfjax.scm.rising import MARK, is_marked
 
 # Primitives that only move their arguments' elements, and those that also take indices.
 MOVES = {"broadcast_in_dim", "concatenate", "copy", "pad", "reshape", "rev", "slice", "split"}
@@ -19,10 +20,9 @@ SUMS = {"cumsum", "reduce_sum"}
 STEPS = {"ceil", "floor", "round", "sign", "stop_gradient"}  # their derivative is 0
 RISING = {"add", "asinh", "atan", "cbrt", "erf", "exp", "exp2", "expm1", "logaddexp", "logistic"}
 RISING |= {"max", "min", "sinh", "tanh", *STEPS}
-_ELEMENTWISE = RISING | {"abs", "and", "convert_element_type", "cos", "div", "eq", "ge", "gt"}
-_ELEMENTWISE |= {"integer_pow", "le", "log", "log1p", "lt", "mul", "ne", "neg", "not", "or", "pow"}
-_ELEMENTWISE |= {"select_n", "sin", "sqrt", "square", "sub"}
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+ELEMENTWISE = RISING | {"abs", "and", "convert_element_type", "cos", "div", "eq", "ge", "gt"}
+ELEMENTWISE |= {"integer_pow", "le", "log", "log1p", "lt", "mul", "ne", "neg", "not", "or", "pow"}
+ELEMENTWISE |= {"select_n", "sin", "sqrt", "square", "sub"}
 
 
 class Slot(NamedTuple):
@@ -61,7 +61,8 @@ class Step(NamedTuple):
         """Whether it is affine in those inputs together."""
         return all(map(_is_float, self.outputs)) and (
             self.moves
-            or self.name in ("add", "sub", "neg", "convert_element_type")
+            or self.name in ("add", "sub", "neg")
+            or (self.name == "convert_element_type" and self.outputs[0].dtype.itemsize >= 4)
             or (self.name in ("mul", "dot_general") and not all(varying))
             or (self.name == "div" and not varying[1])
             or (self.name == "select_n" and not varying[0])
@@ -77,39 +78,24 @@ class Tape:
         self.steps: list[Step] = []
         self._size = 0
         self.inputs = [self._slot(var) for var in closed.jaxpr.invars]
-        self.outputs = self._record(closed, self.inputs)
+        self.outputs = jaxprs.replay(closed, self._add, self.inputs)
 
     def _slot(self, var: Any) -> Slot:  # noqa: ANN401
         self._size += 1
         return Slot(self._size, var.aval.shape, var.aval.dtype)
 
-    def _record(self, closed: core.ClosedJaxpr, args: list[Any]) -> list[Any]:
-        jaxpr = closed.jaxpr
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True))
-
-        def read(atom: Any) -> Any:  # noqa: ANN401
-            literal = isinstance(atom, core.Literal)
-            return np.asarray(atom.val, atom.aval.dtype) if literal else known[atom]
-
-        for equation in jaxpr.eqns:
-            name, inputs = equation.primitive.name, [read(x) for x in equation.invars]
-            apply: Callable[..., Sequence[jax.Array]] = functools.partial(_apply, equation)
-            if (
-                name == "custom_jvp_call"
-                and equation.params["call_jaxpr"].jaxpr.debug_info.func_name == "logaddexp"
-            ):
-                name, apply = "logaddexp", lambda a, b: [jnp.logaddexp(a, b)]  # softplus rises
-            if name == "jit" and equation.params["name"] == MARK:
-                name = MARK
-            if name in _CALLS:
-                outputs = self._record(equation.params[_CALLS[name]], inputs)
-            elif any(isinstance(x, Slot) for x in inputs):
-                outputs = [self._slot(var) for var in equation.outvars]
-                self.steps.append(Step(name, equation.params, apply, inputs, outputs))
-            else:
-                outputs = list(apply(*inputs))
-            known.update(zip(equation.outvars, outputs, strict=True))
-        return [read(x) for x in jaxpr.outvars]
+    def _add(self, equation: core.JaxprEqn, *inputs: Any) -> Sequence[Any]:  # noqa: ANN401
+        name = MARK if is_marked(equation) else jaxprs.name_of(equation)
+        apply: Callable[..., Sequence[jax.Array]] = functools.partial(jaxprs.apply, equation)
+        if name == "logaddexp":
+            apply = lambda a, b: [jnp.logaddexp(a, b)]  # noqa: E731
+        elif name != MARK and (inner := jaxprs.callee(equation)):
+            return jaxprs.replay(inner, self._add, inputs)
+        if not any(isinstance(x, Slot) for x in inputs):
+            return apply(*inputs)
+        outputs = [self._slot(var) for var in equation.outvars]
+        self.steps.append(Step(name, equation.params, apply, list(inputs), outputs))
+        return outputs
 
     def run(
         self,
@@ -148,7 +134,7 @@ class Tape:
             shapes = [(*slot.shape, sources) for slot in step.outputs]
             if smooth and (step.name in STEPS or not any(map(_is_float, step.outputs))):
                 return [np.zeros(shape, bool) for shape in shapes]
-            if step.name in _ELEMENTWISE:
+            if step.name in ELEMENTWISE:
                 return [np.broadcast_to(functools.reduce(np.logical_or, inputs), shapes[0])]
             union = np.any([x.reshape(-1, sources).any(axis=0) for x in inputs], axis=0)
             fixed = step.moves or (step.name == "dot_general" and not all(step.varying))
@@ -157,13 +143,6 @@ class Tape:
             return [np.broadcast_to(union, shape) for shape in shapes]
 
         return self.run(rule, masks, lambda value: np.zeros((*np.shape(value), sources), bool))
-
-
-def _apply(equation: core.JaxprEqn, *inputs: jax.Array) -> Sequence[jax.Array]:
-    outputs = equation.primitive.bind(
-        *inputs, **equation.primitive.get_bind_params(equation.params)
-    )
-    return outputs if equation.primitive.multiple_results else [outputs]
 
 
 def _is_float(slot: Slot) -> bool:

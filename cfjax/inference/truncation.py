@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cfjax._recursion import Call, recurse
 from cfjax.inference import evidence, restriction, strata
 from cfjax.inference.outcome import Outcome, judge
 from cfjax.inference.restriction import Function
@@ -66,9 +67,11 @@ def draw(stratum: Stratum, key: jax.Array, normals: jax.Array, constants: Consta
     hit = holds[stratum.terms.index(stratum.term)] & (log_weight > -jnp.inf)
     # Strata that overlap share a unit equally.
     log_weight += _log_share(stratum, point, constants) - jnp.log(jnp.maximum(sum(holds), 1))
-    violations = jnp.array([_violation(program, values, node) for node in stratum.term], float)
+    violations = jnp.array([recurse(_violation(program, values, x)) for x in stratum.term], float)
     doubt = jnp.maximum(doubt, not stratum.pivots.complete)
     hit &= outcome.culprit < 0
+    # Truncation to what an overflow gave says nothing of what the unit should weigh.
+    log_weight = jnp.where(outcome.culprit >= len(program.nodes), 0, log_weight)
     return Draw(outcome, hit, log_weight, violations, error, doubt, space.noise(point))
 
 
@@ -121,11 +124,13 @@ def _log_share(stratum: Stratum, point: Values, constants: Constants) -> jax.Arr
     return jax.nn.log_softmax(2 * jnp.fmax(jnp.stack(sizes), -1e4))[choices.index(stratum.choice)]
 
 
-def _violation(program: Program, values: dict[int, jax.Array], event: int) -> jax.Array:
+def _violation(program: Program, values: dict[int, jax.Array], event: int) -> Call[jax.Array]:
     op, args, _ = program.nodes[event]
     if op in ("&", "|"):
-        parts = jnp.array([_violation(program, values, arg) for arg in args], float)
-        return parts.sum() if op == "&" else parts.min()
+        parts = []
+        for arg in args:
+            parts.append((yield _violation(program, values, arg)))
+        return (jnp.sum if op == "&" else jnp.min)(jnp.array(parts, float))
     distance = jnp.nan_to_num(abs(program.margin(values, event)), nan=jnp.inf)
     return jnp.where(
         values[event], 0, jnp.where(distance > 0, distance, 1 if op == "!=" else 1e-30)

@@ -1,12 +1,14 @@
 """Checks a query against a model, and turns it into a program."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from cfjax._checks import check_choice
-from cfjax.scm import domains
+from cfjax._recursion import Call, recurse
+from cfjax.scm import domains, folding
 from cfjax.scm.model import SCM
 from cfjax.scm.program import COMPARISONS, Node, Program
 from cfjax.scm.query import Event, Quantity
@@ -35,14 +37,15 @@ class Bound(NamedTuple):
 def bind(model: SCM, target: Quantity, given: Event | None) -> Bound:
     """The program for the mean of `target`, given `given`."""
     binder = Binder(model)
-    evidence = binder.join("&", [] if given is None else [binder.event(given, frozenset())])
-    node = binder.quantity(target, frozenset())
+    evidence = binder.join("&", [] if given is None else [binder.node(given)])
+    node = binder.node(target)
     if shape := binder.shapes[node]:
         raise ValueError(f"{target!r} has shape {shape}: ask for one element, as in {target!r}[0]")
-    joint = binder.join("&", [evidence, node]) if isinstance(target, Event) else None
     batches = [value.shape[: value.ndim - len(unit)] for value, unit in binder.constants]
-    program = Program(model, tuple(binder.nodes), node, evidence, joint)
     shape = broadcast("the arrays in a query", batches)
+    evidence, node = folding.fold(binder, [evidence, node])
+    joint = binder.join("&", [evidence, node]) if isinstance(target, Event) else None
+    program = Program(model, tuple(binder.nodes), node, evidence, joint)
     return Bound(program, binder.constants, shape, binder.origins)
 
 
@@ -118,7 +121,11 @@ class Binder:
         self.origins.setdefault(self.memo[name, world], (name, world))
         return self.memo[name, world]
 
-    def world(self, query: Quantity, outer: _World) -> _World:
+    def node(self, query: Quantity) -> int:
+        """The node of a query, in the factual world."""
+        return recurse(self.quantity(query, frozenset()))
+
+    def world(self, query: Quantity, outer: _World) -> Call[_World]:
         forced = dict(outer)
         for name, value in zip(query._detail, query._args[1:], strict=True):
             check_choice("a variable in do", name, self.model.variables)
@@ -131,7 +138,7 @@ class Binder:
                 forced[name] = self.memo[key]
                 continue
             before, self.forcing = self.forcing, True
-            node, self.forcing = self.quantity(value, outer), before
+            node, self.forcing = (yield self.quantity(value, outer)), before
             if self.shapes[node] not in ((), kind.shape):
                 raise ValueError(
                     f"do({name}=...) needs shape {kind.shape}; {value!r} has {self.shapes[node]}"
@@ -143,25 +150,30 @@ class Binder:
             forced[name] = node if same else self.add(Node("fit", (node,), to), kind.shape)
         return frozenset(forced.items())
 
-    def quantity(self, query: Quantity, world: _World) -> int:
+    def quantity(self, query: Quantity, world: _World) -> Call[int]:
+        """A part that a query uses again, as `near` does, is bound once."""
+        if (key := (id(query), world, self.forcing)) not in self.memo:
+            bind = self.event if isinstance(query, Event) else self.number
+            self.memo[key] = yield bind(query, world)
+        return self.memo[key]
+
+    def number(self, query: Quantity, world: _World) -> Call[int]:
         op, detail = query._op, query._detail
-        if isinstance(query, Event):
-            return self.event(query, world)
         if op == "var":
             return self.variable(detail, world)
         if op == "do":
-            if (key := (id(query), world, self.forcing)) not in self.memo:  # `near` uses it twice
-                self.memo[key] = self.quantity(_first(query), self.world(query, world))
-            return self.memo[key]
-        args, shape = self.operands(query, world)
+            return (yield self.quantity(_first(query), (yield self.world(query, world))))
+        args, shape = yield self.operands(query, world)
         if op == "index" and not (shape and -shape[0] <= detail < shape[0]):
             raise ValueError(f"{_first(query)!r} has shape {shape}, and so no element {detail}")
         shape = {"index": shape[1:], "sum": ()}.get(op, shape)
         return self.add(Node(op, args, self.forcing if op == "*" else detail), shape)
 
-    def operands(self, query: Quantity, world: _World) -> tuple[tuple[int, ...], _Shape]:
+    def operands(self, query: Quantity, world: _World) -> Call[tuple[tuple[int, ...], _Shape]]:
         """The nodes of an operation's arguments, and the shape of its result."""
-        bound = [self.quantity(x, world) if isinstance(x, Quantity) else x for x in query._args]
+        bound: list[int | np.ndarray] = []
+        for x in query._args:
+            bound.append((yield self.quantity(x, world)) if isinstance(x, Quantity) else x)
         shapes = [self.shapes[x] for x in bound if isinstance(x, int)]
         shape = broadcast(f"the sides of {query!r}", shapes) if len(set(shapes)) > 1 else shapes[0]
         other = next(x for x in query._args if isinstance(x, Quantity))
@@ -171,23 +183,31 @@ class Binder:
             value = domains.encode(other, levels, value, member=query._op in ("==", "!="))
             whole = value.dtype.kind != "f" and not isinstance(query, Event)
             whole = whole and abs(value.astype(float)).max() < 2**15  # far from overflow
-            dtype = self.whole if whole else self.real
+            dtype = self.whole if whole or self.needs_integer(query, value) else self.real
             with np.errstate(over="ignore"):
                 return self.constant(value.astype(dtype), shape, other)
 
         return tuple(x if isinstance(x, int) else constant(x) for x in bound), shape
 
-    def event(self, query: Quantity, world: _World, negated: bool = False) -> int:
+    def needs_integer(self, query: Quantity, value: np.ndarray) -> bool:
+        """Whether it is a threshold so large that a float would take its neighbours for it."""
+        size = abs(value.astype(float)).max()
+        large = 2 / jnp.finfo(self.real).eps <= size <= jnp.iinfo(self.whole).max
+        return isinstance(query, Event) and value.dtype.kind != "f" and bool(large)
+
+    def event(self, query: Quantity, world: _World, negated: bool = False) -> Call[int]:
         """Moves negations down to the comparisons, and compares vectors element by element."""
         op = query._op
         if op == "do":
-            return self.event(_first(query), self.world(query, world), negated)
+            return (yield self.event(_first(query), (yield self.world(query, world)), negated))
         if op == "~":
-            return self.event(_first(query), world, not negated)
+            return (yield self.event(_first(query), world, not negated))
         if op in ("&", "|"):
-            parts = [self.event(x, world, negated) for x in query._args if isinstance(x, Quantity)]
+            parts = []
+            for x in _chain(query):
+                parts.append((yield self.event(x, world, negated)))
             return self.join("&" if (op == "&") != negated else "|", parts)
-        args, shape = self.operands(query, world)
+        args, shape = yield self.operands(query, world)
         every = (op != "!=") != negated
         op = _OPPOSITES[op] if negated else op
         if op in (">", ">="):
@@ -229,8 +249,18 @@ def _first(query: Quantity) -> Quantity:
     return first
 
 
+def _chain(event: Quantity) -> Iterator[Quantity]:
+    """The parts of a & b & c, or of a | b | c, however it is bracketed."""
+    pending = [event]
+    while pending:
+        if (top := pending.pop())._op == event._op:
+            pending += [x for x in top._args[::-1] if isinstance(x, Quantity)]
+        else:
+            yield top
+
+
 def _name(query: Quantity) -> str | None:
     """The variable that a query stands for in some world, if it does no arithmetic."""
-    if query._op in ("do", "index"):
-        return _name(_first(query))
+    while query._op in ("do", "index"):
+        query = _first(query)
     return query._detail if query._op == "var" else None

@@ -1,12 +1,15 @@
 """Reads a function as a structural equation."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Collection, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
+
+from cfjax.scm import derivatives
 
 Function = Callable[..., ArrayLike]
 Definition = Function | tuple[Sequence[str], Function]
@@ -23,8 +26,14 @@ class Equation:
     discrete: bool = False
 
     def __call__(self, *values: jax.Array) -> jax.Array:
-        if self.discrete:  # what has no derivative is treated as a mass
-            values = jax.lax.stop_gradient(values)
+        return self._run(*(jax.lax.stop_gradient(values) if self.discrete else values))
+
+    @functools.cached_property
+    def faithful(self) -> Callable[..., jax.Array]:
+        """The same, with the derivatives of its values. What has none is treated as a mass."""
+        return jax.jit(self, inline=True) if self.discrete else derivatives.faithful(self._run)
+
+    def _run(self, *values: jax.Array) -> jax.Array:
         named = dict(zip(self.inputs[self.positional :], values[self.positional :], strict=True))
         try:
             return jnp.asarray(self.function(*values[: self.positional], **named))

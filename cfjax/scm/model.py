@@ -184,6 +184,16 @@ class SCM:
             cache[precision] = noise | jax.eval_shape(lambda u: self._solve(u, {}), noise)
         return cache[precision]
 
+    @functools.cached_property
+    def _runs_in_double(self) -> bool:
+        """Not if an equation mixes float32 of its own with JAX's default, as in a loop's carry."""
+        try:
+            with jax.enable_x64(True):
+                self._types(np.dtype(np.float64))
+        except ValueError:
+            return False
+        return True
+
     def _type(self, name: str) -> jax.ShapeDtypeStruct:
         return self._types(jnp.result_type(float))[name]
 

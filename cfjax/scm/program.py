@@ -22,7 +22,7 @@ Constants = Sequence[jax.Array | np.ndarray]
 
 
 class Node(NamedTuple):
-    """An operation on earlier nodes. Comparisons are of scalars, and no node negates."""
+    """An operation on earlier nodes. Events compare scalars, and no node negates."""
 
     op: str
     args: tuple[int, ...] = ()
@@ -37,20 +37,12 @@ def _number(x: jax.Array) -> jax.Array:
     return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(int)
 
 
-def equal(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Two floats are equal if only their last bits differ, so that 0.1 + 0.2 is 0.3."""
-    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (a, b)):
-        return a == b
-    return (a == b) | (abs(a - b) < 2 * jnp.finfo(a.dtype).eps * jnp.minimum(abs(a), abs(b)))
-
-
 def _product(whole: bool, a: jax.Array, b: jax.Array) -> jax.Array:
     """Integers soon overflow, so they stay integers only where they may become an index."""
     return _number(a) * _number(b) if whole else _real(a) * _real(b)
 
 
-# Each takes the node's detail, and then its arguments. An inequality's detail says whether its
-# sides are discrete. Ties then have mass, so they must be the same ties that `==` finds.
+# Each takes the node's detail, and then its arguments.
 _OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     "+": lambda _, a, b: _number(a) + _number(b),
     "-": lambda _, a, b: _number(a) - _number(b),
@@ -62,11 +54,9 @@ _OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     "abs": lambda _, a: abs(_number(a)),
     "sum": lambda _, a: a.sum(),
     "index": lambda index, a: a[index],
+    "take": lambda places, a: a.ravel()[np.array(places)],
+    "stack": lambda _, *scalars: jnp.stack(scalars),
     "fit": lambda to, a: jnp.broadcast_to(_real(a) if to[1] else a, to[0]),
-    "<": lambda discrete, a, b: (a < b) & ~equal(a, b) if discrete else a < b,
-    "<=": lambda discrete, a, b: (a <= b) | equal(a, b) if discrete else a <= b,
-    "==": lambda _, a, b: equal(a, b),
-    "!=": lambda _, a, b: ~equal(a, b),
     "&": lambda _, *events: functools.reduce(operator.and_, events, jnp.bool_(True)),
     "|": lambda _, *events: functools.reduce(operator.or_, events),
 }
@@ -81,6 +71,14 @@ class Program:
     target: int
     given: int  # a conjunction of nothing, if there is no evidence
     joint: int | None  # both, if the target is an event
+    resolution: float = 0.0  # an epsilon for `equal`, if it is to be coarser than the floats' own
+
+    def __hash__(self) -> int:
+        return self._hash  # caches ask once for each comparison
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.model, self.nodes, self.target, self.given))
 
     def ancestors(self, wanted: Iterable[int], known: Iterable[int] = ()) -> list[int]:
         """The nodes that must be computed to get `wanted` from `known`, in order."""
@@ -107,10 +105,12 @@ class Program:
 
     def conditions(self, event: int) -> list[int]:
         """The comparisons that an event is made of."""
-        node = self.nodes[event]
-        if node.op in COMPARISONS:
-            return [event]
-        return sorted({index for arg in node.args for index in self.conditions(arg)})
+        found, pending = set[int](), [event]
+        while pending:
+            if (top := pending.pop()) not in found:
+                found.add(top)
+                pending += () if self.nodes[top].op in COMPARISONS else self.nodes[top].args
+        return sorted(index for index in found if self.nodes[index].op in COMPARISONS)
 
     def evaluate(
         self,
@@ -130,15 +130,31 @@ class Program:
             elif op == "constant":
                 value = jnp.asarray(constants[detail[0]])
             elif op == "equation":
-                value = self.model._equations[detail](*inputs)
+                value = self.model._equations[detail].faithful(*inputs)
             elif op == "forcible":  # an equation that its first argument may swap for its second
-                value = jnp.where(
-                    next(inputs), next(inputs), self.model._equations[detail](*inputs)
-                )
+                equation = self.model._equations[detail].faithful
+                value = jnp.where(next(inputs), next(inputs), equation(*inputs))
+            elif op in COMPARISONS:
+                value = self._compare(op, detail, *inputs)
             else:
                 value = _OPERATIONS[op](detail, *inputs)
             values[index] = adjust(index, jnp.asarray(value))
         return values
+
+    def equal(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        """Two floats are equal if only their last bits differ, so that 0.1 + 0.2 is 0.3."""
+        if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (a, b)):
+            return a == b
+        eps = max(self.resolution, float(jnp.finfo(a.dtype).eps))
+        return (a == b) | (abs(a - b) < 2 * eps * jnp.minimum(abs(a), abs(b)))
+
+    def _compare(self, op: str, discrete: bool, a: jax.Array, b: jax.Array) -> jax.Array:
+        """Between discrete sides ties have mass, so they must be the same ties that `==` finds."""
+        if op == "<":
+            return (a < b) & ~self.equal(a, b) if discrete else a < b
+        if op == "<=":
+            return (a <= b) | self.equal(a, b) if discrete else a <= b
+        return self.equal(a, b) if op == "==" else ~self.equal(a, b)
 
     def margin(self, values: Mapping[int, jax.Array], comparison: int) -> jax.Array:
         """A comparison's right side less its left: positive where an inequality holds."""

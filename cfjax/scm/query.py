@@ -13,7 +13,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from cfjax._checks import is_traced
+from cfjax._recursion import Call, recurse
 from cfjax.scm.model import as_constant
+
+_FORMS = {"index": "{}[{}]", "power": "({} ** {})", "sum": "{}.sum()", "abs": "abs({})"}
+_FORMS |= {"negative": "(-{})", "~": "~{}"}
 
 
 class Quantity:
@@ -132,18 +136,11 @@ class Quantity:
             "parentheses, or y.between(a, b)"
         )
 
+    def __deepcopy__(self, memo: dict) -> Quantity:
+        return self  # a query never changes
+
     def __repr__(self) -> str:
-        first, *rest = map(_show, self._args) if self._args else (self._detail,)
-        match self._op:
-            case "var":
-                return first
-            case "do":
-                return f"{first}.do({', '.join(map('{}={}'.format, self._detail, rest))})"
-            case "index" | "power" | "sum" | "abs" | "negative" | "~":
-                forms = {"index": "{}[{}]", "power": "({} ** {})", "sum": "{}.sum()"}
-                forms |= {"abs": "abs({})", "negative": "(-{})", "~": "~{}"}
-                return forms[self._op].format(first, self._detail)
-        return f"({first} {self._op} {rest[0]})"
+        return recurse(_show(self))
 
 
 class Var(Quantity):
@@ -186,7 +183,14 @@ def _operand(value: Operand) -> Quantity | np.ndarray:
     return as_constant(value)
 
 
-def _show(operand: Quantity | np.ndarray) -> str:
-    if isinstance(operand, Quantity):
-        return repr(operand)
-    return f"<array {operand.shape}>" if operand.ndim else repr(operand.item())
+def _show(operand: Quantity | np.ndarray) -> Call[str]:
+    if not isinstance(operand, Quantity):
+        return f"<array {operand.shape}>" if operand.ndim else repr(operand.item())
+    op, detail, shown = operand._op, operand._detail, []
+    for arg in operand._args:
+        shown.append((yield _show(arg)))
+    if op == "var":
+        return detail
+    if op == "do":
+        return f"{shown[0]}.do({', '.join(map('{}={}'.format, detail, shown[1:]))})"
+    return _FORMS[op].format(*shown, detail) if op in _FORMS else f"({shown[0]} {op} {shown[1]})"

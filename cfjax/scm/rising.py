@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 MARK = "cfjax_rising"
 Map = Callable[[jax.Array, Any], jax.Array]
@@ -23,3 +24,8 @@ def rising(function: Map, inverse: Map, u: jax.Array, settings: Any = ()) -> jax
 
     both.__name__ = MARK
     return jax.jit(both)(u, jnp.zeros(u.shape, u.dtype), settings)[0]
+
+
+def is_marked(step: core.JaxprEqn) -> bool:
+    """Whether a primitive is such a call."""
+    return step.primitive.name == "jit" and step.params["name"] == MARK
