@@ -87,6 +87,7 @@ def test_the_audit_reports_only_the_paths_that_are_not_allowed(fitted, monkeypat
     generator = cfjax.CounterfactualGenerator("sex", scm=MODEL, allowed="role")
     report = cfjax.audit(score, X, generator=generator)
     assert abs(report.total_effect - 1.5) < 1e-3
+    assert report.lower_bound == 0
     assert "through 'role' is allowed" in str(report)
     assert str(report).startswith("Path-specific effect of sex")
     assert abs(report.by_generator.loc["graph with more edges", "effect"] - 1.5) < 0.2

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, clone
 from sklearn.metrics import accuracy_score, r2_score
-from sklearn.utils import ClassifierTags, RegressorTags, Tags
+from sklearn.utils import ClassifierTags, RegressorTags, Tags, get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from cfjax.fairness import examples, models
@@ -70,7 +70,7 @@ class Method(BaseEstimator):
 
     def score(self, X: TableLike, y: object, sample_weight: object = None) -> float:
         """The accuracy of a classifier, and otherwise R². Several labels must all be right."""
-        found, truth = self.predict(X), examples.align(X, y)
+        found, truth = self.predict(X), models.squeeze(examples.align(X, y))
         weights = examples.weights_of(X, sample_weight)
         if not hasattr(self, "classes_"):
             return float(r2_score(truth, found, sample_weight=weights))
@@ -139,8 +139,11 @@ class Method(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
         tags.target_tags.required = "model" not in self.get_params(deep=False)
+        inner = get_tags(self._inner) if hasattr(self._inner, "__sklearn_tags__") else tags
+        tags.target_tags.multi_output = inner.target_tags.multi_output
         if models.classifies(self._inner) or hasattr(self, "classes_"):
-            tags.estimator_type, tags.classifier_tags = "classifier", ClassifierTags()
+            tags.estimator_type = "classifier"
+            tags.classifier_tags = inner.classifier_tags or ClassifierTags()
         else:
             tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
         return tags

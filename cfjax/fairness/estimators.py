@@ -21,7 +21,9 @@ from cfjax.tables.schema import Rows
 
 
 def _may_give_probabilities(self: "PCF") -> bool:
-    return models.classifies(self.model) or not hasattr(self.model, "__sklearn_tags__")
+    if hasattr(self.model, "__sklearn_tags__"):
+        return models.classifies(self.model)
+    return getattr(self, "_gives_probabilities", True)  # a function shows it in fit
 
 
 class PCF(Method):
@@ -69,6 +71,8 @@ class PCF(Method):
         check_share("strength", self.strength)
         outputs = Outputs.of(self.model, X)
         self._fit_generator(X, examples.weights_of(X, sample_weight))
+        values = outputs.split(outputs(frames.as_pandas(X).iloc[:1000]))
+        self._gives_probabilities = all(map(models.are_probabilities, values))
         self._outputs = outputs
         return self
 
@@ -171,6 +175,11 @@ class CFE(_Retrained):
     def _examples(
         self, rng: np.random.Generator, table: Table, X: TableLike
     ) -> tuple[TableLike, np.ndarray]:
+        if not table.rows.numbers.shape[1]:
+            raise ValueError(
+                f"X has {table.frame.shape[1]} feature(s), and none but the sensitive attribute "
+                "can be modelled, so there is nothing to train on"
+            )
         draw = rng.integers(2**64, size=len(table.frame), dtype=np.uint64)
         return self._inputs(table.rows, draw), np.arange(len(draw))
 

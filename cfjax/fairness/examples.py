@@ -10,7 +10,6 @@ from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
-from cfjax.fairness.models import squeeze
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
 
@@ -34,7 +33,7 @@ def align(table: TableLike, values: object, name: str = "y") -> np.ndarray:
         raise ValueError(f"X has {rows} rows, but {name} has shape {found.shape}")
     if count := pd.isna(found).sum():
         raise ValueError(f"{name} has {count} missing values (NaN)")
-    return squeeze(found)
+    return found
 
 
 def weights_of(table: TableLike, sample_weight: object) -> np.ndarray | None:

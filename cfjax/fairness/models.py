@@ -123,7 +123,7 @@ class Outputs:
     def probabilities(self, values: np.ndarray) -> np.ndarray | list[np.ndarray]:
         """Probabilities, in the shape of the model's own. One number stands for two classes."""
         found = self.split(values)
-        if not all(are_probabilities(squeeze(x)) for x in found):
+        if not all(map(are_probabilities, found)):
             raise ValueError("the model does not give probabilities; use predict")
         each = zip(self.parts, found, strict=True)
         found = [np.hstack([1 - x, x]) if part.is_number else x for part, x in each]
@@ -272,6 +272,6 @@ def classifies(model: UserModel) -> bool:
 
 
 def are_probabilities(outputs: np.ndarray) -> bool:
-    """Whether these could be one class's probabilities, or every class's."""
-    whole = outputs.ndim == 1 or np.allclose(outputs.sum(axis=1), 1, atol=1e-3)
+    """Whether these columns could be one class's probabilities, or every class's."""
+    whole = outputs.shape[1] == 1 or np.allclose(outputs.sum(axis=1), 1, atol=1e-3)
     return bool(whole and np.all((outputs >= -1e-6) & (outputs <= 1 + 1e-6)))

@@ -38,22 +38,32 @@ class Effect(NamedTuple):
         table: Table,
         generator: CounterfactualGenerator,
         fitted: Fitted,
+        *,
+        fresh: bool,
     ) -> "Effect":
-        """Measures with `fitted`, which is the generator's own fit or a rival's."""
+        """Measures with the generator's own fit or a rival's. A `fresh` one saw this table."""
         rng, own = np.random.default_rng(seed), generator._fitted
         each = measures.row_effects(rng, model, fitted, table)
         sample = Sample.draw(rng, fitted, table, seed)
         rows = sample_to_fit(seed, own.schema, table.rows)
         # A generator that was fitted to other rows is as uncertain as their number makes it.
         scale = (len(rows.a) / generator._rows[0]) ** 0.5 if fitted is own else 1.0
-        refits = scale * uncertainty.refits(rng, sample, model, fitted, rows)
-        intervals = [
-            uncertainty.intervals(effects, table.rows.a, refits[..., k])
-            for k, effects in enumerate(each.total.T)
-        ]
+        centre = fitted if fresh else fitted.refit(rows, seed)
+        reach, noise = uncertainty.fit_error(rng, sample, model, centre, rows)
+        error = uncertainty.FitError(scale * reach, scale * noise)
+        intervals = uncertainty.intervals(each.total, table.rows.a, error)
         if names_of(generator.allowed) or (own.causal and not own.causal.is_comparable):
             return cls(each, sample, intervals, None)
-        return cls(each, sample, intervals, bound.lower_bound(seed, model, own, table, each.own))
+        found = bound.lower_bound(seed, model, own, table, each.own)
+        if (
+            uncertainty.is_trained(fitted)
+            and not fitted.causal
+            and found.rows >= generator._rows[0]
+        ):
+            # A flow's lasso drops a faint effect from every refit alike, so they cannot show it.
+            for interval, plausible in zip(intervals, found.plausible, strict=True):
+                interval.loc[0, "high"] = max(interval.loc[0, "high"], plausible)
+        return cls(each, sample, intervals, found)
 
     def refutes(self, k: int, effect: float) -> bool:
         """Whether this effect on output `k` is clearly under the bound."""
@@ -68,4 +78,6 @@ class Effect(NamedTuple):
         (effect, low, high), least = map(float, self.intervals[k].iloc[0]), self.least(k)
         if self.refutes(k, effect):
             return least, (least, np.inf)
-        return effect, (low, high)
+        if self.bound is not None and least > effect:
+            return effect, (effect, max(high, float(self.bound.plausible[k])))
+        return effect, (max(low, least), high)

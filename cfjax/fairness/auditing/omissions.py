@@ -48,6 +48,7 @@ def _suspects(model: Outputs, fitted: Fitted, table: Table, sample: Sample) -> I
             why = f"is carried unchanged, as {schema.carried.get(name)}"
             why = why if name in schema.carried else "was not seen in fit"
             yield _Suspect(f"the column {name!r}, which {why}", places[name], every)
+    given = fitted.causal and fitted.causal.is_given  # a user's own SCM knows no missing cells
     gaps_move = np.isnan(sample.moved(fitted).rows.numbers) != np.isnan(sample.table.rows.numbers)
     for field, numbers, moves in zip(
         schema.fields, table.rows.numbers.T, gaps_move.any(axis=0), strict=True
@@ -58,7 +59,8 @@ def _suspects(model: Outputs, fitted: Fitted, table: Table, sample: Sample) -> I
         if field.labels and (unseen := ~gaps & ~(numbers >= 0)).any():
             words = f"levels of {name!r} that were not seen in fit, in {unseen.sum():,} rows"
             yield _Suspect(words, places[name], unseen)
-        if field.affected and not moves and 0 < gaps.mean() < 1:
+        modelled = moves or (name in schema.encoding.missing and not given)
+        if field.affected and not modelled and 0 < gaps.mean() < 1:
             counts = stats.contingency.crosstab(table.rows.a, gaps).count
             if stats.chi2_contingency(counts).pvalue < 1e-3:
                 words = f"whether {name!r} is missing, which differs between the groups"

@@ -87,7 +87,8 @@ def audit(
         fitted = chosen.fitted
 
         begin("Measuring the effect")
-        effect = Effect.measure(seed, outputs, table, generator, fitted)
+        fresh = chosen is candidates[0] and not came_fitted
+        effect = Effect.measure(seed, outputs, table, generator, fitted, fresh=fresh)
         sample = effect.sample
 
         begin("Finding what carries it")

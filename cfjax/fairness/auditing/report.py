@@ -95,7 +95,7 @@ class Report:
 
     @property
     def _unaffected(self) -> list[str]:
-        return [field.name for field in self.generator._fitted.schema.fields if not field.affected]
+        return self.generator.unaffected_
 
     @property
     def _allowed(self) -> list[str]:

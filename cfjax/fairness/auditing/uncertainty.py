@@ -1,5 +1,7 @@
 """How much of an effect could be chance, in the rows or in the generator's fit."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 from scipy import stats
@@ -14,33 +16,58 @@ from cfjax.tables.schema import Rows
 _REFITS, _PERMUTATIONS = (30, 5), (10, 3)  # for a fit in closed form, and for a trained one
 
 
-def _is_trained(fitted: Fitted) -> bool:
+def is_trained(fitted: Fitted) -> bool:
+    """Whether it holds networks, and so is slow to fit again."""
     return bool(fitted.causal) or any(generator.training for generator in fitted.generators)
 
 
-def refits(
+class FitError(NamedTuple):
+    """What chance in a generator's fit does to the effect, overall and then in each group.
+
+    The effect is a mean of absolute changes, which misleads a plain bootstrap twice. Near 0, refits
+    whose changes differ in sign give like effects, so their spread is too small. And noise in the
+    changes never cancels, so the effect is too large: about √(true effect² + noise²).
+
+    Attributes:
+        reach: Half the width of a 95% interval, of shape (1 + groups, outputs).
+        noise: The effect that the fit's noise would give by itself.
+    """
+
+    reach: np.ndarray
+    noise: np.ndarray
+
+
+def fit_error(
     rng: np.random.Generator, sample: Sample, model: Outputs, fitted: Fitted, rows: Rows
-) -> np.ndarray:
-    """The effect overall and in each group, by generators fitted to bootstrap samples."""
-    results, a = [], sample.table.rows.a
-    for seed in rng.integers(2**30, size=_REFITS[_is_trained(fitted)]):
+) -> FitError:
+    """From generators fitted to bootstrap samples of the `rows` that `fitted` was fitted to."""
+    a, own = sample.table.rows.a, model(sample.table.frame)
+
+    def means(values: np.ndarray) -> np.ndarray:
+        by_group = (values[a == group].mean(axis=0) for group in range(fitted.num_groups))
+        return np.array([sample.mean(values)[0], *by_group])
+
+    change = model(sample.moved(fitted).frame) - own
+    usual = pd.DataFrame(change).groupby([a, sample.to]).transform("mean").to_numpy()
+    direction, results = np.sign(np.where(change == 0, usual, change)), []
+    for seed in rng.integers(2**30, size=_REFITS[is_trained(fitted)]):
         refit = fitted.refit(rows.take(resample(rng, rows.a)), int(seed))
-        effects = sample.effects(model, refit)
-        by_group = (effects[a == group].mean(axis=0) for group in range(fitted.num_groups))
-        results.append([sample.mean(effects)[0], *by_group])
-    return np.array(results)
+        new = model(sample.moved(refit).frame) - own
+        results.append([means(model.distance(new)), means(model.total(new * direction))])
+    spread = np.std(results, axis=0, ddof=1).max(axis=0)
+    excess = np.mean(results, axis=0)[0] ** 2 - means(model.distance(change)) ** 2
+    return FitError(spread * stats.t.ppf(0.975, len(results) - 1), np.maximum(excess, 0) ** 0.5)
 
 
-def intervals(effects: np.ndarray, a: np.ndarray, refitted: np.ndarray) -> pd.DataFrame:
-    """95% intervals, overall and then by group, for the chance in the rows and in the fit."""
+def intervals(effects: np.ndarray, a: np.ndarray, error: FitError) -> list[pd.DataFrame]:
+    """For each output, 95% intervals for the chance in the rows and in the fit."""
     parts = [effects, *(effects[a == group] for group in range(a.max() + 1))]
-    means, sizes = np.array([part.mean() for part in parts]), np.array([len(p) for p in parts])
-    by_rows = np.array([stats.sem(part) for part in parts]) * stats.t.ppf(0.975, sizes - 1)
-    by_fit = refitted.std(axis=0, ddof=1) * stats.t.ppf(0.975, len(refitted) - 1)
-    reach = np.hypot(by_rows, by_fit)
-    return pd.DataFrame(
-        {"effect": means, "low": np.maximum(means - reach, 0), "high": means + reach}
-    )
+    means = np.array([part.mean(axis=0) for part in parts])
+    by_rows = np.array([stats.sem(part) * stats.t.ppf(0.975, len(part) - 1) for part in parts])
+    reach = np.hypot(by_rows, error.reach)
+    low = np.sqrt(np.maximum(means - reach, error.noise) ** 2 - error.noise**2)
+    figures = np.transpose([means, low, means + reach])
+    return [pd.DataFrame(x, columns=["effect", "low", "high"]) for x in figures]
 
 
 def permuted(
@@ -49,7 +76,7 @@ def permuted(
     """The effects that noise alone gives. A model that was given is fitted to no noise."""
     if fitted.causal and fitted.causal.is_given:
         return np.zeros((2, len(model.parts)))
-    deals = _PERMUTATIONS[_is_trained(fitted)]
+    deals = _PERMUTATIONS[is_trained(fitted)]
     return np.array([_deal(rng, sample, model, fitted, rows) for _ in range(deals)])
 
 
