@@ -24,23 +24,12 @@ from cfjax.cli import arguments, main
 
 RNG = np.random.default_rng(0)
 A, U = (RNG.random(3000) < 0.7).astype(int), RNG.normal(size=(3000, 3))
-
-
-def world(a):
-    return pd.DataFrame({"a": a + 0 * A, "p": a + U[:, 0], "<b>q": 0.5 * U[:, 0] + U[:, 1]})
+X = pd.DataFrame({"a": A, "p": A + U[:, 0], "q": 0.5 * U[:, 0] + U[:, 1]})
+Y = X @ [1, 2, 1] + U[:, 2]
 
 
 def truth(rows):
-    return rows["a"] + 2 * rows["p"] + rows["<b>q"]  # the total effect is 1 + 2
-
-
-X = world(A)
-Y = truth(X) + U[:, 2]
-
-
-@pytest.fixture(scope="module")
-def generator():
-    return cfjax.CounterfactualGenerator("a").fit(X)
+    return rows @ [1, 2, 1]
 
 
 def command(*argv):
@@ -69,14 +58,14 @@ def test_the_audit_command_with_a_default_classifier_and_an_ascii_terminal(folde
     assert "staż" in Path("audit.html").read_text(encoding="utf-8")
     found = float(re.search(r"class probabilities: (\S+)", printed)[1])
     cuts = np.quantile(Y, [1 / 3, 2 / 3])[:, None]
-    below = stats.norm.cdf(cuts - truth(world(0)).array) - stats.norm.cdf(
-        cuts - truth(world(1)).array
-    )
+    first = (truth(X) - 3 * A).to_numpy()  # in group 0; the total effect is 1 + 2
+    below = stats.norm.cdf(cuts - first) - stats.norm.cdf(cuts - first - 3)
     assert found == pytest.approx(below.max(axis=0).mean(), rel=0.1)
     assert "gradient-boosted trees" in Path("audit.html").read_text(encoding="utf-8")
 
 
-def test_the_other_commands_match_the_library(folder, generator):
+def test_the_other_commands_match_the_library(folder):
+    generator = cfjax.CounterfactualGenerator("a").fit(X)
     options = "rows.csv", "--target=y", "--ignore=label"
     command("counterfactual", *options, "--to=1", "--out=moved.parquet")
     pd.testing.assert_frame_equal(
@@ -123,7 +112,7 @@ def staff():
         "hired": days.dt.strftime("%d/%m/%Y"),
         "p": X["p"],
     }
-    return pd.concat([pd.DataFrame(columns), X["<b>q"].rename("p")], axis=1)[:600]
+    return pd.concat([pd.DataFrame(columns), X["q"].rename("p")], axis=1)[:600]
 
 
 def test_a_model_sees_what_pandas_reads(predict):
