@@ -6,6 +6,7 @@ left to wrap, as hashes and random bits need.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from cfjax._checks import is_traced
 from cfjax.inference.tape import ELEMENTWISE, MOVES
 from cfjax.scm import jaxprs
 
@@ -29,6 +31,7 @@ class Marked(NamedTuple):
 
     value: Any
     wrong: Any = None
+    size: float = math.inf  # a limit on its integers, which spares most operations their check
 
     @property
     def marks(self) -> jax.Array:
@@ -41,7 +44,7 @@ def find(function: Callable[[], Sequence[jax.Array]]) -> list[jax.Array | None]:
     closed = jax.make_jaxpr(function)()
     if not _is_at_risk(closed.jaxpr):
         return [None] * len(closed.out_avals)
-    return [_any([x]) for x in jaxprs.replay(closed, _step, [], Marked)]
+    return [_any([x]) for x in jaxprs.replay(closed, _step, [], _lift)]
 
 
 def can_wrap(name: str, source: np.dtype, target: np.dtype) -> bool:
@@ -79,15 +82,43 @@ def _either(marks: Sequence[Any]) -> jax.Array | None:
 
 def _step(step: core.JaxprEqn, *inputs: Marked) -> list[Marked]:
     if inner := jaxprs.callee(step):
-        return jaxprs.replay(inner, _step, inputs, Marked)
+        return jaxprs.replay(inner, _step, inputs, _lift)
     name, values = step.primitive.name, [x.value for x in inputs]
     if name in _CONTROL and any(map(_is_at_risk, core.jaxprs_in_params(step.params))):
         outputs, wrong = _CONTROL[name](step, *values)
         return [Marked(x, _either([wrong, _any(inputs)])) for x in outputs]
     outputs = jaxprs.apply(step, *values)
-    own = _wraps(step, values, outputs[0]) if _can_wrap(step) else None
+    size, own = _size(step, inputs), None
+    if _can_wrap(step) and not size <= -jnp.iinfo(outputs[0].dtype).min - 1:
+        own = _wraps(step, values, outputs[0])
     inherited = _inherit(step, inputs)
-    return [Marked(x, _either([own, old])) for x, old in zip(outputs, inherited, strict=True)]
+    return [Marked(x, _either([own, old]), size) for x, old in zip(outputs, inherited, strict=True)]
+
+
+def _lift(value: Any) -> Marked:  # noqa: ANN401
+    known = not is_traced(value) and jnp.issubdtype(value.dtype, jnp.integer)
+    size = float(abs(np.asarray(value, float)).max(initial=0)) if known else math.inf
+    return Marked(value, size=size)
+
+
+def _size(step: core.JaxprEqn, inputs: Sequence[Marked]) -> float:
+    """A limit on the magnitude of a primitive's signed integers, from its inputs' limits."""
+    name, sizes = step.primitive.name, [1 if x.value.dtype == bool else x.size for x in inputs]
+    if not all(jnp.issubdtype(x.aval.dtype, jnp.signedinteger) for x in step.outvars):  # type: ignore[attr-defined]
+        return math.inf
+    if name in MOVES or name in ("convert_element_type", "max", "min", "select_n", "stop_gradient"):
+        return max(sizes)
+    if name == "dynamic_slice":
+        return sizes[0]
+    if name in ("add", "sub"):
+        return sum(sizes)
+    if name in ("mul", "dot_general", "reduce_sum"):
+        return math.prod(max(x, 1) for x in sizes) * (
+            1 if name == "mul" else np.size(inputs[0].value)
+        )
+    if name in ("argmax", "argmin"):
+        return np.size(inputs[0].value)
+    return max(step.params["shape"]) if name == "iota" else math.inf
 
 
 def _inherit(step: core.JaxprEqn, inputs: Sequence[Marked]) -> Sequence[Any]:
@@ -135,7 +166,7 @@ def _wraps(step: core.JaxprEqn, inputs: Sequence[Any], result: jax.Array) -> jax
 
 
 def _call(closed: core.ClosedJaxpr, *args: jax.Array) -> _Outputs:
-    outputs = jaxprs.replay(closed, _step, [*map(Marked, args)], Marked)
+    outputs = jaxprs.replay(closed, _step, [*map(Marked, args)], _lift)
     return [x.value for x in outputs], Marked(0, _any(outputs)).marks
 
 
