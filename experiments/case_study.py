@@ -14,6 +14,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import train_test_split
 
 import cfjax
+from cfjax.generators.tabular.check import choose_groups
 from experiments import _flags, _job, _kusner, _output
 from experiments._flags import flag
 
@@ -85,12 +86,12 @@ def _trial(table: str, seed: int) -> Iterator[tuple]:
 def _moved(
     rng: np.random.Generator, grader: cfjax.CounterfactualGenerator, rows: pd.DataFrame
 ) -> pd.DataFrame:
-    """Each row in one of its other groups, at random."""
+    """Each row in one of its other groups, drawn in proportion to their sizes."""
     worlds = [grader.counterfactual(rows, to=group) for group in grader.groups_]
     others = np.array(
         [(world[grader.sensitive] != rows[grader.sensitive]).any(axis=1) for world in worlds]
     )
-    chosen = np.argmax(others * rng.random(others.shape), axis=0)
+    chosen = choose_groups(rng, others.T * np.sum(~others, axis=1))
     return pd.concat(world[chosen == g] for g, world in enumerate(worlds)).loc[rows.index]
 
 
