@@ -60,6 +60,19 @@ def full_precision() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def float64() -> Iterator[None]:
+    """Computes in float64, which a TPU leaves to its host. Pass in NumPy arrays, not a device's."""
+    device = jax.default_device.value
+    if jax.default_backend() == "tpu":
+        try:
+            device = jax.local_devices(backend="cpu")[0]
+        except RuntimeError as error:
+            raise ValueError("float64 needs the CPU: set JAX_PLATFORMS=tpu,cpu") from error
+    with jax.enable_x64(True), jax.default_device(device):
+        yield
+
+
 def jit_small_sums(function: Callable[..., Result], static: int = 1) -> Callable[..., Result]:
     """`jax.jit`, for a function full of tiny sums, whose first `static` arguments are static.
 

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import cfjax
+from cfjax.inference import tabulation
 from experiments import _flags
 from tests import shared_work
 from tests.slurm import free_port
@@ -109,6 +110,24 @@ def test_a_parent_leaves_the_accelerator_to_its_children(tmp_path, command):
         check=False,
     )
     assert "In the child: Unable to initialize backend 'absent'" in run.stderr
+
+
+def test_a_tpu_leaves_float64_to_its_host(monkeypatch):
+    def spy(law, values, log_prob=tabulation._log_prob):
+        seen.append((jax.default_device.value, law.rate.dtype))
+        return log_prob(law, values)
+
+    def no_cpu(backend):
+        raise RuntimeError(f"Unknown backend {backend}")
+
+    seen, law = [], dist.Poisson(jax.numpy.array(3.0))
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(tabulation, "_log_prob", spy)
+    assert tabulation.masses(law)[1][0, 0] == pytest.approx(-3, abs=1e-12)
+    assert seen == [(jax.local_devices(backend="cpu")[0], np.float64)]
+    monkeypatch.setattr(jax, "local_devices", no_cpu)
+    with pytest.raises(ValueError, match="JAX_PLATFORMS=tpu,cpu"):
+        tabulation.masses(law)
 
 
 @pytest.mark.long

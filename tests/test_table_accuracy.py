@@ -121,12 +121,20 @@ def test_missing_cells_do_not_shrink_the_effect():
     np.testing.assert_allclose(change[A == 0][["p", "q"]].mean(), 3, atol=4 * 0.035)
 
 
+def test_a_small_tables_flag_keeps_the_groups_whole_difference():
+    a = A[:400] % 2
+    frame = pd.DataFrame({"a": a, "flag": U[:400, 0] < 0.5 * a})
+    fair = cfjax.PCF(lambda rows: 1.0 * rows["flag"], "a").fit(frame).predict(frame)
+    assert frame.groupby("a")["flag"].mean().diff()[1] > 0.12
+    assert abs(fair[a == 1].mean() - fair[a == 0].mean()) < 1 / 32  # one of PCF's draws
+
+
 def test_discrete_cells_follow_their_exact_counterfactual_distribution():
     a = A % 2
     frame = pd.DataFrame(
         {"a": a, "flag": U[:, 0] < a - 0.5, "level": np.digitize(U[:, 1] + a, [0, 1])}
     )
-    fair = cfjax.PCF(lambda rows: rows[["flag", "level"]], "a").fit(frame)
+    fair = cfjax.PCF(lambda rows: 1.0 * rows[["flag", "level"]], "a").fit(frame)
     rows = pd.DataFrame({"a": 0, "flag": [False, True], "level": [0, 1]})
     # As a = 1: P(flag | none) = 0.383 / 0.691, P(level 1 | 0) = 0.341 / 0.5, and 1 becomes 2.
     exact = rows[["flag", "level"]] * (1 - a.mean()) + a.mean() * np.array([[0.554, 0.683], [1, 2]])

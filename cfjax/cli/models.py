@@ -17,7 +17,7 @@ from cfjax.tables import cells
 from cfjax.tables.fields import MOST_LEVELS
 from cfjax.tables.schema import Schema
 
-_TREE_LEVELS = 255
+_TREE_LEVELS = 254  # and one for the rest
 
 
 def load(reference: str) -> UserModel:

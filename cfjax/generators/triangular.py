@@ -27,12 +27,15 @@ class TriangularFlow(Generator):
         width: The hidden units of each column's network.
         penalty: Scales a lasso, which drops the columns that are not causes, and lets the groups
             share the mechanisms that they do not change.
+        spared: The columns that the group is known to change. The lasso would shrink that change,
+            and on a small table erase it, so it spares the group's own shift of them.
     """
 
     training: Training | None = TRAINING
     order: tuple[str, ...] | None = None
     width: int = 32
     penalty: float = 1.0
+    spared: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,7 +73,10 @@ class TriangularFlow(Generator):
             self.param("stderr", lambda _: jnp.array(len(x) ** -0.5, float))
         )
         spreads = np.arange(len(self.networks.owners)) >= self.layout.size
-        cost = self.networks.penalty(stderr, shy=spreads) + self.units.penalty(stderr)
+        spared = np.array([c.name in self.spared for c in self.layout.columns])
+        is_group = self.networks.sources == len(spared)
+        known = is_group[:, None] & spared[causal.owners(self.layout)] & ~spreads
+        cost = self.networks.penalty(stderr, spreads, known) + self.units.penalty(stderr)
         return self.penalty * cost - self._invert(x, a).log_likelihoods.sum(axis=-1).mean()
 
     def abduct(self, x: jax.Array, a: jax.Array, noise: jax.Array) -> jax.Array:

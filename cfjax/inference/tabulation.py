@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 from numpyro.distributions import Distribution, biject_to
 from scipy.special import logsumexp, ndtri_exp
 
+from cfjax._devices import float64
 from cfjax.inference.marginals import REACH, Discrete, Table
 
 TABLE_ERROR = 2e-4  # the relative error allowed for in a probability read from a table
@@ -28,7 +29,7 @@ def masses(law: Distribution) -> tuple[np.ndarray, np.ndarray] | None:
         levels = np.asarray(law.enumerate_support(expand=False)).ravel()
     else:
         levels = np.arange(_LEVELS, dtype=np.int32)
-    with jax.enable_x64(True), np.errstate(divide="ignore"):
+    with float64(), np.errstate(divide="ignore"):
         if isinstance(law, dist.BernoulliProbs):  # whose log_prob moves 0 and 1 inwards
             p = np.asarray(law.probs, np.float64).reshape(-1, 1)
             log_masses = np.log(np.hstack([1 - p, p]))
@@ -85,7 +86,7 @@ def quantiles(law: Distribution) -> Table | None:
     centre, scale, t = np.zeros(size), np.ones(size), np.linspace(-90, 90, _GRID)
 
     def integrand() -> list[np.ndarray]:
-        with jax.enable_x64(True):
+        with float64():
             where = (x.reshape(law.batch_shape) for x in (centre, scale))
             parts = _integrand(_widen(law), *where, t.reshape(-1, *[1] * len(law.batch_shape)))
         return [np.asarray(part).reshape(_GRID, -1).T for part in parts]
@@ -125,7 +126,7 @@ def _widen(law: Distribution) -> Distribution:
     def widen(leaf: jax.Array) -> jax.Array:
         return jnp.asarray(leaf, float) if jnp.result_type(leaf).kind == "f" else leaf
 
-    return jax.tree.map(widen, law)
+    return jax.tree.map(widen, jax.device_get(law))
 
 
 @jax.jit

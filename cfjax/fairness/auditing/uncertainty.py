@@ -1,5 +1,6 @@
 """How much of an effect could be chance, in the rows or in the generator's fit."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -90,7 +91,10 @@ def _deal(
     dealt[rng.permutation(len(dealt))[: 2 * fitted.num_groups]] = (
         np.arange(2 * fitted.num_groups) // 2
     )
-    null = fitted.refit(Rows(rows.numbers, dealt), sample.seed)
+    # The levels that a real group lacks say nothing of a dealt one.
+    encoding = dataclasses.replace(fitted.schema.encoding, supports=())
+    null = dataclasses.replace(fitted, schema=dataclasses.replace(fitted.schema, encoding=encoding))
+    null = null.refit(Rows(rows.numbers, dealt), sample.seed)
     table = sample.table
     moved = table.become(null, Rows(sample.moved(null).rows.numbers, table.rows.a))
     return sample.mean(model.distance(model(moved.frame) - model(table.frame)))[0]

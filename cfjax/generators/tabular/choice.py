@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from cfjax.generators import registry
 from cfjax.generators.base import Generator
@@ -11,7 +12,7 @@ from cfjax.generators.tabular import dependence, linear_ild, stages
 from cfjax.generators.tabular.ordering import Orders
 from cfjax.generators.tabular.rows import held_out, resample, stratified
 from cfjax.generators.transport import context
-from cfjax.tables import Layout
+from cfjax.tables import Column, Layout, association
 
 _FEWEST_ROWS, _MOST_ROWS, _SEARCH_ROWS = 200, 20_000, 6_000
 _MOST_SPARSITY, _RESTARTS = 3, 5
@@ -27,6 +28,15 @@ class Plan(NamedTuple):
     reason: str
 
 
+def _differs(column: Column, x: np.ndarray, a: np.ndarray) -> bool:
+    """Whether the groups differ in a discrete column's coordinates `x`, at the 5% level."""
+    if column.edges:
+        return bool(stats.kruskal(*(x[a == g, 0] for g in np.unique(a))).pvalue < 0.05)
+    return association.differs(
+        association.counts(x.argmax(axis=1) if column.levels else x[:, 0], a), 0.05
+    )
+
+
 class Planner:
     """Makes plans for the rows `x`, in `layout`, of the groups `a`."""
 
@@ -35,11 +45,13 @@ class Planner:
         self.rng = np.random.default_rng(seed)
         self.smooth = stages.smooth_layout(layout)
         self.names = [c.name for c in layout.columns if c.affected and not c.discrete]
-        strengths = {
-            column.name: dependence.with_group(x[:, span], a)
+        discrete = {
+            column.name: (column, x[:, span])
             for column, span in zip(layout.columns, layout.slices, strict=True)
             if column.affected and column.discrete
         }
+        strengths = {name: dependence.with_group(own, a) for name, (_, own) in discrete.items()}
+        self.spared = [name for name, pair in discrete.items() if _differs(*pair, a)]
         # The columns that the group changes most come first, and the others follow them.
         self.discrete = sorted(strengths, key=lambda name: -strengths[name])
         sample = stratified(self.rng, a, _MOST_ROWS)
@@ -64,7 +76,9 @@ class Planner:
 
     def ordered(self, order: Sequence[str], reason: str) -> Plan:
         """A triangular flow through every affected column."""
-        return Plan("triangular", (stages.flow(self.layout, self.num_groups, order),), reason)
+        return Plan(
+            "triangular", (stages.flow(self.layout, self.num_groups, order, self.spared),), reason
+        )
 
     def best_order(self) -> list[str]:
         """The smooth columns in the order that fits best, and then the discrete ones."""
@@ -92,7 +106,7 @@ class Planner:
         if self.smooth:
             generators.append(stages.SMOOTH[method](self.smooth, self.num_groups, **settings))
         if self.discrete:
-            generators.append(stages.flow(self.layout, self.num_groups, self.discrete))
+            generators.append(stages.flow(self.layout, self.num_groups, self.discrete, self.spared))
         return Plan(method, tuple(generators), reason)
 
     def _try_ild(self) -> tuple[int, str]:

@@ -44,12 +44,16 @@ def smooth_layout(layout: Layout) -> Layout | None:
     return Layout(columns) if any(column.affected for column in columns) else None
 
 
-def flow(layout: Layout, num_groups: int, order: Sequence[str]) -> TriangularFlow:
+def flow(
+    layout: Layout, num_groups: int, order: Sequence[str], spared: Sequence[str]
+) -> TriangularFlow:
     """A triangular flow that moves the columns in `order`, given all the others."""
     columns = [dataclasses.replace(c, affected=c.name in order) for c in layout.columns]
     # The masked matrices grow with the product of these two.
     width = int(np.clip(24_000 // (len(order) * layout.size), 4, 32))
-    generator = TriangularFlow(Layout(columns), num_groups, order=tuple(order), width=width)
+    generator = TriangularFlow(
+        Layout(columns), num_groups, order=tuple(order), width=width, spared=tuple(spared)
+    )
     if all(column.discrete for column in columns if column.affected):
         # The chance in a discrete cell outweighs what longer training would gain.
         generator = generator.clone(training=dataclasses.replace(TRAINING, epochs=16))
