@@ -81,6 +81,21 @@ def test_a_generator_that_does_not_fit_is_caught():
     assert cfjax.CounterfactualGenerator("a", method="transport").fit(frame).check_.passed
 
 
+def test_auto_falls_back_on_a_flow_where_transport_fails():
+    def world(a):  # the unaffected column sets the spread, which transport takes as constant
+        return table(
+            np.column_stack([U[:, 0], U[:, 1] * np.exp((a - 0.5) * 2 * np.tanh(U[:, 0]))]), a
+        )
+
+    generator = cfjax.CounterfactualGenerator("a", unaffected="p").fit(frame := world(A % 2))
+    assert (generator.method_, generator.check_.passed) == ("triangular", True)
+    assert "transport failed the check" in generator.reason_
+    error, change = (
+        abs(x["q"] - world(1)["q"]).mean() for x in (generator.counterfactual(frame, 1), frame)
+    )
+    assert error < 0.15 * change
+
+
 def test_unaffected_columns_are_adjusted_for_and_weight_pcf():
     chance = 1 / (1 + np.exp(-1.5 * U[:, 0]))
     a = (RNG.random(len(U)) < chance).astype(int)

@@ -123,12 +123,7 @@ class CounterfactualGenerator(BaseEstimator):
             plan = Plan("graph", (), "a graph was given")
             plan = plan if self.scm is None else Plan("scm", (), "an SCM was given")
         elif fitted.moves:
-            plan = self._plan(fitted, sample)
-            labels = ("Trial fit", "Final fit") if self.progress else (None, None)
-            fit = functools.partial(fitted.fit, plan.generators, progress=labels[0])
-            fitted, result = check.trial(fit, sample, seed)
-            if result is not None:
-                fitted = fitted.fit(plan.generators, sample, seed, labels[1])
+            plan, fitted, result = self._fit_stages(fitted, sample)
 
         self._fitted, self._rows = fitted, (len(sample.a), len(X))
         self._repeats = bool(pd.Series(hashes(sample)).duplicated().mean() > 0.2)
@@ -235,7 +230,7 @@ class CounterfactualGenerator(BaseEstimator):
                 f"The {self.method_} generator does not fit this table well: a classifier tells "
                 f"its rows from real ones with {self.check_}."
                 + " Try method='triangular'."
-                * (self.method_ != "triangular" and not self._fitted.causal)
+                * (self.method not in ("auto", "triangular"))
             )
         if causal := self._fitted.causal:
             doubts = causal.doubts(names_of(self.allowed))
@@ -272,9 +267,26 @@ class CounterfactualGenerator(BaseEstimator):
         checked = fitted.moves and found.is_comparable
         return fitted, check.trial(fitted.refit, rows, seed)[1] if checked else None
 
-    def _plan(self, start: Fitted, rows: Rows) -> Plan:
-        schema = start.schema
-        planner = Planner(start.seed, schema.layout, start.training_rows(rows, start.seed), rows.a)
+    def _fit_stages(self, start: Fitted, rows: Rows) -> tuple[Plan, Fitted, check.Check | None]:
+        seed, schema = start.seed, start.schema
+        planner = Planner(seed, schema.layout, start.training_rows(rows, seed), rows.a)
+        labels = ("Trial fit", "Final fit") if self.progress else (None, None)
+
+        def trial(plan: Plan) -> tuple[Fitted, check.Check | None]:
+            fit = functools.partial(start.fit, plan.generators, progress=labels[0])
+            return check.trial(fit, rows, seed)
+
+        fitted, result = trial(plan := self._plan(planner, schema))
+        if result is None:
+            return plan, fitted, None
+        if not result.passed and self.method == "auto" and plan.method != "triangular":
+            reason = f"{plan.method} failed the check, with {result}"
+            second = trial(other := planner.ordered(planner.best_order(), reason))[1]
+            if second and second.auc < result.auc - 2 * result.stderr:
+                plan, result = other, second
+        return plan, start.fit(plan.generators, rows, seed, labels[1]), result
+
+    def _plan(self, planner: Planner, schema: Schema) -> Plan:
         if self.order is None:
             return planner.auto() if self.method == "auto" else planner.named(self.method)
         order = names_of(self.order)
