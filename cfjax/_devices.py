@@ -63,13 +63,13 @@ def full_precision() -> Iterator[None]:
 @contextlib.contextmanager
 def float64() -> Iterator[None]:
     """Computes in float64, which a TPU leaves to its host. Pass in NumPy arrays, not a device's."""
-    device = jax.default_device.value
+    device, team = jax.default_device.value, _TEAM.get()
     if jax.default_backend() == "tpu":
         try:
-            device = jax.local_devices(backend="cpu")[0]
+            device, team = jax.local_devices(backend="cpu")[0], team._replace(devices=1)
         except RuntimeError as error:
             raise ValueError("float64 needs the CPU: set JAX_PLATFORMS=tpu,cpu") from error
-    with jax.enable_x64(True), jax.default_device(device):
+    with jax.enable_x64(True), jax.default_device(device), _using(team):
         yield
 
 

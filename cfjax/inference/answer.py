@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from cfjax._checks import check_choice, check_count, check_key, is_traced
-from cfjax._devices import full_precision
+from cfjax._devices import float64, full_precision
 from cfjax.inference import exact, grouping, importance, precision, rejection, strata
 from cfjax.inference.batch import Batch
 from cfjax.inference.estimate import Estimate
@@ -168,7 +168,7 @@ def _estimate(
         for rows, batch in batches:
             in_doubt[rows] = _may_need_double(batch)
         if in_doubt.any() and model._runs_in_double:
-            with jax.enable_x64(True):
+            with float64():
                 double = [precision.with_single_ties(bind(model, *query)) for query in queries]
                 for rows, batch in grouping.by_program(double, shape, keys, in_doubt):
                     if (needed := np.flatnonzero(precision.needs_double(batch))).size:

@@ -11,6 +11,7 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy import stats
 
+from cfjax._devices import float64
 from cfjax.inference import tabulation
 from cfjax.inference.marginals import MOST_LEVELS, Discrete
 from cfjax.inference.tape import MOVES, Slot, Step, Tape
@@ -56,7 +57,7 @@ def _ends(model: SCM, noise: str, precision: np.dtype) -> np.ndarray | None:
         return None
     if precision == _DOUBLE and not model._runs_in_double:
         return None
-    with jax.enable_x64(precision == _DOUBLE):
+    with float64() if precision == _DOUBLE else jax.enable_x64(False):
         for name in (name for name, x in model._equations.items() if noise in x.inputs):
             if (more := _cuts(model, name, noise, precision)) is None:
                 return None

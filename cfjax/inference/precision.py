@@ -29,8 +29,8 @@ _JUMP = 0.01  # as a share of what the quantity varies by among the probes
 
 
 def is_single() -> bool:
-    """Whether JAX computes in float32, and could in float64, which a TPU lacks."""
-    return jnp.result_type(float) == _SINGLE and jax.default_backend() != "tpu"
+    """Whether JAX computes in float32."""
+    return jnp.result_type(float) == _SINGLE
 
 
 def has_bounded_noise(program: Program) -> bool:
