@@ -145,15 +145,43 @@ def test_what_is_set_at_birth_stays(generator):
     proxy = X["sex"].mask(X.index % 50 == 0, "F")
     assert held(X[["sex", "age"]].assign(ethnicity=proxy), "sex") == ["age"]
     assert held(X[["sex", "age"]].assign(over_age_25=X["age"] > 25), "over_age_25") == ["sex"]
+    race = np.array(["a", "b", "c", "d"])[X.index % 4]
+    assert held(X[["sex", "age"]].assign(race=race, hispanic=race == "b"), "race") == ["age", "sex"]
+
+
+def test_blanks_rounding_and_the_calendar_are_kept():
+    day = X["start"].dt
+    frame = X[["sex", "base", "premium"]].assign(
+        cost=(X["base"] + X["premium"].fillna(0)).round(),
+        day=day.strftime("%Y%m%d").astype(int),
+        weekday=day.day_name(),
+        month=day.month,
+    )
+    generator = cfjax.CounterfactualGenerator("sex", method="transport").fit(frame)
+    rows = generator.counterfactual(frame[frame["sex"] == "F"], "M")
+    assert (abs(rows["cost"] - rows["base"] - rows["premium"].fillna(0)) <= 0.5 + 1e-9).all()
+    assert_mean(rows["premium"].isna(), 0.3, stderrs=4 * 2**0.5)
+    day = pd.to_datetime(rows["day"].astype(str), format="%Y%m%d").dt
+    assert (rows["weekday"] == day.day_name()).all()
+    assert (rows["month"] == day.month).all()
+    assert (rows["day"] != frame["day"][rows.index]).mean() > 0.9
 
 
 def test_names_of_traits():
-    for name in ("Age (years)", "DOB", "birth_date", "applicantAge", "native-country", "GENDER"):
+    for name in (
+        "Age (years)",
+        "DOB",
+        "birth_date",
+        "applicantAge",
+        "native-country",
+        "birth_year",
+    ):
         assert names.birth_trait(name), name
     for name in ("account_age", "age_at_first_arrest", "wage", "race_time", "birth_weight", "s"):
         assert not names.birth_trait(name), name
     assert names.birth_trait("race_Other", flag=True)
-    assert not names.birth_trait("white_collar", flag=True)
+    for name in ("white_collar", "sex_offence", "race_discrimination_claim"):
+        assert not names.birth_trait(name, flag=True), name
 
 
 RNG = np.random.default_rng(2)
@@ -175,6 +203,11 @@ RANK = stats.rankdata(RNG.normal(MALE)).astype(int)
         ("zip", RNG.integers(1000, 1060, ROWS), "label"),
         ("salary", 1000 * RNG.permutation(300)[LEVEL], "number"),
         ("year", 1950 + RNG.binomial(60, 0.4 + 0.2 * MALE), "number"),
+        ("lines_of_code", RNG.normal(200 + 10 * MALE, 30).round(), "number"),
+        ("step", (31214 * 1.031 ** (RNG.integers(24, size=ROWS) + MALE)).round(), "number"),
+        ("load", RNG.normal(40, 8, 600).round()[2 * (np.arange(ROWS) % 200) + MALE], "number"),
+        ("born", pd.to_datetime(RANK, unit="D").strftime("%m/%d/%Y"), "date"),
+        ("card_number", 4 * 10**15 + PERSON * 7919, "it looks like an identifier"),
         ("merit", RANK, "number"),
         ("joined", pd.to_datetime(RANK, unit="D").astype(str), "date"),
         ("ticket", RNG.permutation(ROWS), "it looks like an identifier"),

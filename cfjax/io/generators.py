@@ -21,7 +21,7 @@ from cfjax.tables.imputation import Imputer
 
 KIND = "generator"
 
-_FINDINGS = ("method_", "reason_", "check_", "_rows", "_repeats", "_spellings")
+_FINDINGS = ("method_", "reason_", "check_", "_rows", "_repeats")
 
 
 def take_apart(generator: CounterfactualGenerator) -> tuple[dict, dict]:
@@ -78,7 +78,6 @@ def _from_version_1(header: dict, tree: dict) -> tuple[dict, dict]:
     header, centres = copy.deepcopy(header), tree["imputer"]["centres"]
     schema = header["schema"]["fields"]
     schema["encoding"] = {"type": "Encoding", "fields": {"parts": schema["fields"]}}
-    header["findings"]["fields"]["_spellings"] = to_json({})
     return header, tree | {"imputer": tree["imputer"] | {"residuals": 0 * centres[:, None]}}
 
 

@@ -51,10 +51,12 @@ def is_nested(table: np.ndarray) -> bool:
 
 def is_rough(table: np.ndarray) -> bool:
     """Whether neighbouring levels differ in their groups nearly as much as distant ones do."""
-    table = table[:, table.any(axis=0)]
+    table = table[:, table.sum(axis=0) >= 0.08 * table.sum(axis=0).max()]  # rare groups are noise
+    table = table[table.any(axis=1)]
     sizes, overall = table.sum(axis=1), table.sum(axis=0) / table.sum()
     shares, weights = table / sizes[:, None], 1 / (1 / sizes[1:] + 1 / sizes[:-1])
-    freedom = len(weights) * (len(overall) - 1)
+    if not (freedom := len(weights) * (len(overall) - 1)):
+        return False
     excess = weights @ np.sum(np.diff(shares, axis=0) ** 2 / overall, axis=1) - freedom
     return bool(
         excess > 6 * np.sqrt(3 * freedom) and excess > (_chi_square(table)[0] - freedom) / 3

@@ -23,11 +23,12 @@ _FORMS: dict[str, Form] = {
 }
 _EPOCH, _SECOND = pd.Timestamp(0).as_unit("s"), pd.Timedelta(1, "s").as_unit("s")
 _DATE_PATTERNS = {
-    r"\d{4}-\d\d-\d\d": "%Y-%m-%d",
-    r"\d{4}-\d\d-\d\d \d\d:\d\d": "%Y-%m-%d %H:%M",
-    r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d": "%Y-%m-%d %H:%M:%S",
-    r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d": "%Y-%m-%dT%H:%M:%S",
-    r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ": "%Y-%m-%dT%H:%M:%SZ",
+    r"\d{4}-\d\d-\d\d": ["%Y-%m-%d"],
+    r"\d{4}-\d\d-\d\d \d\d:\d\d.*": ["%Y-%m-%d %H:%M", "%Y-%m-%d %H:%M:%S"],
+    r"\d{4}-\d\d-\d\dT.*": ["%Y-%m-%dT%H:%M:%S", "%Y-%m-%dT%H:%M:%SZ"],
+    r"\d\d?/\d\d?/\d{4}": ["%m/%d/%Y", "%d/%m/%Y"],
+    r"\d\d?\.\d\d?\.\d{4}": ["%d.%m.%Y"],
+    r"(19|20)\d{6}": ["%Y%m%d"],
 }
 
 
@@ -69,13 +70,18 @@ def spellings(labels: Sequence[Label], counts: np.ndarray) -> list[list[int]]:
 
 
 def date_pattern(column: pd.Series) -> str:
-    """The format of text with no gaps, if it is all ISO 8601 dates spelt alike, or else ""."""
-    if types.infer_dtype(column) == "string":
-        for shape, pattern in _DATE_PATTERNS.items():
-            if re.fullmatch(shape, column.iloc[0]):
-                dates = pd.to_datetime(column, format=pattern, errors="coerce")
-                return pattern if dates.notna().all() else ""
+    """The one format by which text or numbers with no gaps are all dates, or else ""."""
+    if types.infer_dtype(column) in ("string", "integer", "floating"):
+        for shape, patterns in _DATE_PATTERNS.items():
+            if re.fullmatch(shape, str(column.iloc[0]).removesuffix(".0")):
+                fitting = [each for each in patterns if _parse(column, each).notna().all()]
+                return fitting[0] if len(fitting) == 1 else ""
     return ""
+
+
+def _parse(column: pd.Series, pattern: str) -> pd.Series:
+    text = column.astype(str).str.removesuffix(".0")
+    return pd.to_datetime(text, format=pattern, errors="coerce")
 
 
 def zone_of(column: pd.Series) -> str:
@@ -111,15 +117,15 @@ def read_labels(column: pd.Series, labels: Sequence[Label]) -> np.ndarray:
     return np.array([*map(places.get, found), np.nan])[codes]
 
 
-def read_numbers(column: pd.Series, form: Form, zone: str = "") -> np.ndarray:
+def read_numbers(column: pd.Series, form: Form, zone: str = "", pattern: str = "") -> np.ndarray:
     """Floats, with NaN for missing cells. Dates are seconds on `zone`'s clock, or their own."""
     if (column := dense(column)).isna().all():
         return np.full(len(column), np.nan)
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)
     wrong = column.notna().to_numpy() & (form_of(column) != form)
-    if form == "date" and types.infer_dtype(column.dropna()) == "string":
-        column, text = pd.to_datetime(column, format="ISO8601", errors="coerce"), column
+    if pattern and wrong.any():
+        column, text = _parse(column, pattern), column
         if (wrong := wrong & column.isna().to_numpy()).any():
             column = text
     if wrong.any():
@@ -176,8 +182,9 @@ def time_cells(
     if form == "duration":
         return _cast(cells, like)
     cells = cells + _EPOCH
-    if isinstance(sample, str) or (sample is None and pattern):
-        return _cast(cells.dt.strftime(pattern or "%Y-%m-%d %H:%M:%S"), like)
+    if pattern and not isinstance(sample, datetime.date):
+        text = cells.dt.strftime(pattern)
+        return _cast(text.astype(int) if types.is_number(sample) else text, like)
     if sample is not None and not hasattr(sample, "tzinfo"):
         return _cast(cells.dt.date, like)
     if own := zone if sample is None else sample.tzinfo:

@@ -24,7 +24,7 @@ class Field:
         scale: How the numbers become coordinates, if they are ordered.
         affected: Whether the sensitive attribute may change it.
         zone: The time zone on whose clock its dates are read, if they have one.
-        pattern: How its dates are spelt, as for `strftime`, if they are text.
+        pattern: How its dates are spelt, as for `strftime`, if they are text or numbers.
     """
 
     name: str
@@ -61,7 +61,7 @@ class Field:
         """The cells' numbers. A missing cell is NaN."""
         if self.form == "label":
             return cells.read_labels(column, self.labels)
-        return cells.read_numbers(column, self.form, self.zone)
+        return cells.read_numbers(column, self.form, self.zone, self.pattern)
 
     def encode(self, numbers: np.ndarray, noise: np.ndarray, *, fitting: bool) -> np.ndarray:
         """One coordinate for each number, or the level itself. What is not known is NaN."""

@@ -12,7 +12,8 @@ EMPTY, CONSTANT = "it is empty", "it is constant"
 IDENTIFIER, FREE_TEXT = "it looks like an identifier", "it looks like free text"
 
 _MANY = 20  # distinct values; fewer identify nobody
-_DETERMINES = 0.6  # of the attribute's variance, which a flag that agrees in 89% of rows explains
+_DETERMINES = 0.7  # of a group's variance, which a flag that agrees in 92% of rows explains
+_PERSONAL_TEXT = r".*(\d{6}|\d{4}[ -]\d{4}|@).*|[A-Z][a-z]+,? [A-Z][a-z]+"
 
 
 def infer(
@@ -49,7 +50,7 @@ def infer(
         scale = scales.choose(cells.read_labels(present, labels), ranks=True)
         return Field(name, form, labels, scale, affected)
 
-    pattern = cells.date_pattern(present) if form == "label" and count > _MANY else ""
+    pattern = cells.date_pattern(present) if count > _MANY else ""
     form = "date" if pattern else form
     is_label = form == "label" or (count == 2 and form == "number" and column.dtype != object)
     if is_label or (form == "number" and not quantity and _is_whole(present)):
@@ -63,7 +64,7 @@ def infer(
             )
 
     zone = cells.zone_of(present) if form == "date" and not pattern else ""
-    numbers = cells.read_numbers(present, form, zone)
+    numbers = cells.read_numbers(present, form, zone, pattern)
     values = scales.usual(numbers, a[column.notna().to_numpy()])
     if values.min() == values.max():  # one instant in several zones, or digits beyond a float's
         return CONSTANT
@@ -71,16 +72,19 @@ def infer(
     return Field(name, form, (), scale, affected, zone, pattern)
 
 
-def is_set_at_birth(
-    field: Field, column: pd.Series, a: np.ndarray, sensitive: Sequence[str]
-) -> bool:
-    """Whether its name says so, and it is not just the attribute in another form."""
+def is_set_at_birth(field: Field, column: pd.Series, sensitive: Sequence[pd.Series]) -> bool:
+    """Whether its name says so, and it is not just the attribute, or one group, in another form."""
     trait = names.birth_trait(field.name, flag=len(field.labels) == 2)
-    if trait is None or trait in (names.birth_trait(name, flag=True) for name in sensitive):
+    if trait is None or trait in (names.birth_trait(str(s.name), flag=True) for s in sensitive):
         return False
     numbers = field.read(column)
     levels = numbers if field.scale is None else association.bins(numbers, 50)
-    return association.strength(association.counts(levels, a)) < _DETERMINES
+    for attribute in sensitive:
+        table = association.counts(levels, pd.factorize(cells.dense(attribute))[0])
+        for own in table.T:
+            if association.strength(np.c_[own, table.sum(axis=1) - own]) > _DETERMINES:
+                return False
+    return True
 
 
 def _is_whole(column: pd.Series) -> bool:
@@ -96,8 +100,10 @@ def _why_carried(
         return None
     if names.is_personal(name) and is_label:
         return IDENTIFIER
-    if names.is_key(name) and association.is_nested(table):
-        return IDENTIFIER
+    if association.is_nested(table):
+        personal = pd.Series(values[:1000]).astype(str).str.fullmatch(_PERSONAL_TEXT).mean() > 0.5
+        if names.may_be_owned(name) or (is_label and personal):
+            return IDENTIFIER
     if np.sum(sizes == 1) <= sizes.sum() / 2:
         return None
     if is_label:
@@ -123,12 +129,20 @@ def _is_code(name: str, values: np.ndarray, table: np.ndarray) -> bool:
     repeated = np.sum(sizes == 1) < 0.1 * sizes.sum()
     if len(values) <= 8 or not repeated or values[0] < -1 or np.gcd.reduce(steps) > 1:
         return False
-    if np.mean(values % 5 == 0) > 0.5:  # round amounts
+    is_scale = np.median(steps) > 1 and np.median(abs(np.diff(np.log(steps)))) < 0.2
+    if names.is_quantity(name) or is_scale or np.mean(values % 5 == 0) > 0.5 or _has_shape(sizes):
         return False
     as_long = values[0] >= 100 and len(str(int(values[0]))) + 1 >= len(str(int(values[-1])))
     if as_long and np.median(steps) >= 20:
         return True
     return bool((as_long or sizes.max() < 0.15 * sizes.sum()) and association.is_rough(table))
+
+
+def _has_shape(sizes: np.ndarray) -> bool:
+    """Whether the rows at each of some rising values follow a curve, as a quantity's do."""
+    places, heights = np.linspace(-1, 1, len(sizes)), np.sqrt(sizes)
+    rest = heights - np.polyval(np.polyfit(places, heights, 3), places)
+    return bool(rest.var(ddof=4) < 0.6 * heights.var(ddof=1))
 
 
 def _labels(column: pd.Series, a: np.ndarray) -> tuple[cells.Label, ...]:

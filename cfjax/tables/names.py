@@ -11,16 +11,25 @@ _PERSONAL = (
     r"|(.* )?(e ?mail|phone|telephone|ssn|passport|iban)( address| number| no)?"
 )
 _KEY = rf"(.* )?(id|uid|uuid|guid|key)|id .*|index|unnamed \d+|({_PERSON})( number| no| nr| num)?"
-_CODE = r"(.* )?(zip|zipcode|postcode|postal|plz|fips|naics|icd|code)( .*)?"
+_CODE = r"((?!(of|at|in|per|by) )\w+ )*(zip|zipcode|postcode|postal|plz|fips|naics|icd|code)( \d+)?"
+_OWNED = rf"(.* )?({_PERSON}|holder|owner|account|card|name|number|no|nr|num)"
+_QUANTITY = (
+    r"(.* )?(age|salary|pay|wages?|income|price|cost|amount|balance|score|count|total|hours|days"
+    r"|weeks|months|years?)"
+)
 _RANK = r"(.* )?(rank|ranking|position|place|standing|percentile)( .*)?"
 
 # `account_age` and `age_at_first_arrest` are not set at birth, so only these words may be added.
 _QUALIFIER = (
     rf"{_PERSON}|s|is|in|of|the|years?|yrs|cat|category|group|band|bin|bracket|range|code|label"
-    r"|binary|over|under|above|below|squared|sq|\d+"
+    r"|binary|over|under|above|below|squared|sq|\d+|current|derived|legal|self|reported|cust|driver"
+    r"|holder|owner"
 )
 _TRAITS = {
-    "age": r"age|agegroup|dob|yob|(birth|born) ?(date|day|year)|(date|year) (birth|born)",
+    "age": (
+        r"age( at (application|admission|baseline|intake|interview|screening))?|agegroup|dob|yob"
+        r"|(birth|born) ?(date|day)|birthyear|(date|days) (birth|born)|birth"
+    ),
     "sex": r"sex|gender|male|female|(sex|gender)( assigned)? at birth",
     "race": r"race|race ethnicity|white|black|asian|caucasian|african american",
     "ethnicity": r"ethnicity|ethnic( origin)?|hispanic|latino",
@@ -28,6 +37,17 @@ _TRAITS = {
         r"(birth|native) ?(country|place)|(country|place) (birth|origin)|national origin"
         r"|foreign born|born( \w+)?"
     ),
+}
+# What may follow a trait in the name of a one-hot column. `sex_offence` is none.
+_PEOPLES = (
+    r".*(white|black|asian|hispanic|latin|other|native|indian|islander|amer|caucasian|mixed|multi"
+    r"|mexican|puerto|unknown|more).*|\w"
+)
+_LEVELS = {
+    "sex": r"\w|male|female|man|woman|other|unknown|non ?binary|non",
+    "race": _PEOPLES,
+    "ethnicity": _PEOPLES,
+    "birthplace": r".+",
 }
 
 
@@ -50,6 +70,16 @@ def is_key(name: str) -> bool:
     return _says(_KEY, name)
 
 
+def may_be_owned(name: str) -> bool:
+    """Whether it could name a person, or something that belongs to one."""
+    return is_key(name) or _says(_OWNED, name)
+
+
+def is_quantity(name: str) -> bool:
+    """Whether its numbers measure something."""
+    return _says(_QUANTITY, name)
+
+
 def is_code(name: str) -> bool:
     """Whether its numbers stand for places or kinds."""
     return _says(_CODE, name)
@@ -62,10 +92,9 @@ def is_rank(name: str) -> bool:
 
 def birth_trait(name: str, *, flag: bool = False) -> str | None:
     """The trait set at birth that it names. A `flag` may add a level, as `race_Other` does."""
-    words = [word for word in _words(name) if not re.fullmatch(_QUALIFIER, word)]
+    words = " ".join(word for word in _words(name) if not re.fullmatch(_QUALIFIER, word))
     for trait, pattern in _TRAITS.items():
-        is_level = flag and trait != "age" and re.match(f"({pattern}) ", " ".join(words))
-        if is_level or re.fullmatch(pattern, " ".join(words)):
-            colour = words[0] in ("white", "black") and len(words) > 1  # as in `white_collar`
-            return None if colour else trait
+        level = f"( ({_LEVELS[trait]}))?" if flag and trait in _LEVELS else ""
+        if re.fullmatch(f"({pattern}){level}", words):
+            return trait
     return None

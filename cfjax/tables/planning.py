@@ -108,13 +108,16 @@ class _Planner:
             and field.name not in self.missing.values()
         ]
         for weights, offset in relations.sums(fields, self.columns):
+            blanks = self._blanks(weights, offset)
             for name in self._totals_first(weights):
                 terms = tuple(term for term in weights if term != name)
-                if not self.fields[name].labels and self._can_derive(name, terms):
+                needed = [blanks.get(term, term) for term in terms]
+                if self.fields[name].labels or name in blanks or name in self._ancestors(terms):
+                    continue
+                if self._can_derive(name, needed):
                     slopes = tuple(-weights[term] / weights[name] for term in terms)
-                    self._derive(
-                        Sum(name, terms, slopes, -offset / weights[name], self._unit(name))
-                    )
+                    rule = Sum(name, terms, slopes, -offset / weights[name], self._unit(name))
+                    self._derive(dataclasses.replace(rule, blanks=tuple(blanks.items())))
                     break
 
     def find_functions(self) -> None:
@@ -219,6 +222,18 @@ class _Planner:
         binding = tuple(rule for rule in constraints if moves(rule.names))
         supports = tuple(filter(None, map(self._support, parts)))
         return Encoding(parts, self.missing, (*derivations.values(),), binding, supports), held
+
+    def _blanks(self, weights: dict[str, float], offset: float) -> dict[str, str]:
+        """The terms of a sum that count as 0 where they are missing, and their flags."""
+        terms = np.column_stack([weight * self.columns[name] for name, weight in weights.items()])
+        gaps, errors = np.isnan(terms), abs(np.nansum(terms, axis=1) + offset)
+        slack = 1.5 * errors[~gaps.any(axis=1)].max() + 1e-9 * np.nanmax(abs(terms))
+        alone = gaps & (gaps.sum(axis=1) == 1)[:, None]
+        return {
+            name: self.missing[name]
+            for name, rows in zip(weights, alone.T, strict=True)
+            if rows.sum() >= 3 and errors[rows].max() <= slack
+        }
 
     def _totals_first(self, weights: dict[str, float]) -> list[str]:
         """A sum's columns, in the order in which they should be tried as the derived one."""

@@ -3,6 +3,7 @@
 Each search sifts on a few rows, and confirms on all. NaN is a missing cell, which breaks no rule.
 """
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from scipy import optimize, sparse, special
 
 from cfjax.tables import scales
 from cfjax.tables.fields import Field
-from cfjax.tables.rules import Columns, Exclusion, Lookup, Order
+from cfjax.tables.rules import Columns, Exclusion, Lookup, Order, calendar_part
 
 _SIFTED, _FEWEST_ROWS, _MOST_KNOTS = 500, 20, 1000
 _EVIDENCE = 25.0  # nats against chance, for a function
@@ -114,26 +115,27 @@ def _dependent_sets(x: np.ndarray) -> Iterator[np.ndarray]:
         size = len(kept)
         shadow = basis[:size] @ x[:, place]
         rest = x[:, place] - shadow @ basis[:size]
-        if (error := np.linalg.norm(rest)) > 1e-3:
+        if (error := np.linalg.norm(rest)) < 0.05:  # it may be a sum that was rounded
+            weights = np.linalg.solve(upper[:size, :size], shadow)
+            terms = np.array(kept)[abs(weights) > error + 1e-7]
+            if error <= 1e-3 or len(terms) <= 10:
+                yield np.r_[terms, place]
+        if error > 1e-3:
             basis[size], upper[:size, size], upper[size, size] = rest / error, shadow, error
             kept.append(place)
-        else:
-            weights = np.linalg.solve(upper[:size, :size], shadow)
-            yield np.r_[np.array(kept)[abs(weights) > 3 * error + 1e-7], place]
 
 
 def _exact_sum(fields: Sequence[Field], x: np.ndarray) -> tuple[dict[str, float], float] | None:
-    """The sum that gives the last column, up to cents and single precision, if there is one."""
+    """The sum that gives the last column, up to rounding and single precision, if there is one."""
     centres, spreads = x.mean(axis=0), x.std(axis=0)
     fit = np.linalg.lstsq(((x - centres) / spreads)[:, :-1], x[:, -1] - centres[-1])[0]
     fit = np.r_[fit / spreads[:-1], -1]
     units = np.array([scales.smooth(column).unit for column in x.T])
     numeric = np.array([field.form == "number" for field in fields])
-    for digits in (2, 5, 17):  # the simplest weights that serve
+    rounding = np.where((units < 1) | (numeric & (units > units.min())), units / 2, 0)
+    for digits in (1, 2, 5, 17):  # the simplest weights that serve
         weights = np.array([float(f"{weight:.{digits}g}") for weight in fit])
-        slack = (
-            2e-7 * abs(x) * numeric + np.where(units < 1, units / 2, 0) + 1e-12 * abs(x)
-        ) @ abs(weights)
+        slack = (2e-7 * abs(x) * numeric + rounding + 1e-12 * abs(x)) @ abs(weights)
         total = x @ weights
         for offset in (0.0, -float(np.median(total))):
             if np.all(abs(total + offset) <= slack):
@@ -143,8 +145,17 @@ def _exact_sum(fields: Sequence[Field], x: np.ndarray) -> tuple[dict[str, float]
 
 
 def functions(source: Field, fields: Sequence[Field], columns: Columns) -> Iterator[Lookup]:
-    """The fields that are functions of `source`."""
-    x, others = columns[source.name], [field for field in fields if field is not source]
+    """The fields that are functions of `source`, or if it is a date, of its month or the like."""
+    yield from _functions(source, fields, columns)
+    for part in ("month", "day", "day_of_week", "hour") if source.form == "date" else ():
+        levels = dataclasses.replace(source, scale=None)
+        parts = columns | {source.name: calendar_part(columns[source.name], part)}
+        for rule in _functions(levels, fields, parts):
+            yield dataclasses.replace(rule, calendar=part)
+
+
+def _functions(source: Field, fields: Sequence[Field], columns: Columns) -> Iterator[Lookup]:
+    x, others = columns[source.name], [field for field in fields if field.name != source.name]
     rows = np.argsort(x, kind="stable")[: np.count_nonzero(~np.isnan(x))]
     # Pairs of neighbours, which are tied if the source has many ties.
     starts = _sift(np.arange(len(rows) - 1), _SIFTED // 2)

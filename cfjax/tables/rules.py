@@ -9,6 +9,7 @@ import dataclasses
 import functools
 
 import numpy as np
+import pandas as pd
 from scipy.interpolate import PchipInterpolator
 
 from cfjax.tables import association, scales
@@ -43,7 +44,8 @@ class Sum(Derivation):
     """name = offset + Σ weights·terms, to a multiple of `unit`.
 
     A new row that breaks the rule keeps its remainder. If `is_split`, the last term is no column of
-    the table, but whatever makes up the sum, as a stay does between two dates.
+    the table, but whatever makes up the sum, as a stay does between two dates. A term in
+    `blanks` counts as 0 where the flag that it is paired with says that it is missing.
     """
 
     name: str
@@ -52,10 +54,11 @@ class Sum(Derivation):
     offset: float
     unit: float
     is_split: bool = False
+    blanks: tuple[tuple[str, str], ...] = ()
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return self.terms
+        return (*self.terms, *(flag for _, flag in self.blanks))
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -69,7 +72,8 @@ class Sum(Derivation):
 
     def join(self, old: Columns, new: Columns, to: np.ndarray, noise: np.ndarray) -> Columns:
         before, after = self._total(old), self._total(new)
-        moved = scales.round_to(after + np.nan_to_num(old[self.name] - before), self.unit)
+        remainder = np.nan_to_num(old[self.name] - scales.round_to(before, self.unit))
+        moved = scales.round_to(after + remainder, self.unit)
         stays = (before == after) & ~np.isnan(old[self.name])
         return {self.name: np.where(stays, old[self.name], moved)}
 
@@ -79,6 +83,7 @@ class Sum(Derivation):
         return (self.weights, self.offset) == ((1.0,), 0.0)
 
     def _total(self, columns: Columns) -> np.ndarray:
+        columns = columns | {n: np.where(columns[f] == 1, 0, columns[n]) for n, f in self.blanks}
         parts = zip(self.weights, self.terms, strict=True)
         return sum((weight * columns[term] for weight, term in parts), np.array(self.offset))
 
@@ -97,6 +102,7 @@ class Lookup(Derivation):
     """A column that is a function of another: `values` at the nearest of the rising `knots`.
 
     With a `unit`, even of 0, the function is a curve through those points, rounded to it.
+    With a `calendar` part, such as "month", it is a function of that part of a date.
     """
 
     name: str
@@ -104,6 +110,7 @@ class Lookup(Derivation):
     knots: tuple[float, ...]
     values: tuple[float, ...]
     unit: float | None = None
+    calendar: str = ""
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -127,7 +134,7 @@ class Lookup(Derivation):
         return np.isnan(source + own) | np.isclose(self(source), own, rtol=1e-3, atol=0)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        knots = np.array(self.knots)
+        knots, x = np.array(self.knots), calendar_part(x, self.calendar) if self.calendar else x
         if self.unit is None:
             return np.array(self.values)[np.searchsorted((knots[1:] + knots[:-1]) / 2, x)]
         curve, inside = PchipInterpolator(knots, self.values), x.clip(knots[0], knots[-1])
@@ -241,6 +248,11 @@ class Exclusion:
 
 
 Constraint = Order | Range | Exclusion | Lookup | OneHot
+
+
+def calendar_part(seconds: np.ndarray, part: str) -> np.ndarray:
+    """The month, the day of the week or the like, under pandas's name for it."""
+    return np.asarray(getattr(pd.to_datetime(seconds.round(), unit="s"), part), float)
 
 
 def draw(weights: np.ndarray, noise: np.ndarray) -> np.ndarray:

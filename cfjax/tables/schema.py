@@ -79,7 +79,7 @@ class Schema:
             if unaffected is None and isinstance(found, Field):
                 return (
                     kind(affected=False)
-                    if kinds.is_set_at_birth(found, columns[name], a, sensitive)
+                    if kinds.is_set_at_birth(found, columns[name], [columns[s] for s in sensitive])
                     else found
                 )
             return found

@@ -182,7 +182,7 @@ class Report:
             effects = self.trade_off.pivot(
                 index=["strength", "error"], columns="graded_by", values="effect"
             )
-            title = "PCF's error, and its effect as graded by other generators"
+            title = "At each strength, PCF's error, and the effect that other generators find left"
             tables[title] = effects.rename_axis(columns=None).reset_index("error")
         exact, lines = dict.fromkeys(("auc", "error"), "{:.4g}".format), []
         for title, table in tables.items():

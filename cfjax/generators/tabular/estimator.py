@@ -127,11 +127,17 @@ class CounterfactualGenerator(BaseEstimator):
 
         self._fitted, self._rows = fitted, (len(sample.a), len(X))
         self._repeats = bool(pd.Series(hashes(sample)).duplicated().mean() > 0.2)
-        self._spellings = summary.merged_spellings(schema, X)
+        spellings = summary.merged_spellings(schema, X)
         self.method_, self.reason_, self.check_ = plan.method, plan.reason, result
         _logger.info(self.summary())
         for caveat in self._caveats():
             warnings.warn(caveat, stacklevel=2)
+        for name, (label, other) in spellings.items():  # not in the summary, which shows no cell
+            warnings.warn(
+                f"In column {name!r}, labels that differ only in case or spaces are taken as one, "
+                f"such as {label!r} and {other!r}.",
+                stacklevel=2,
+            )
         return self
 
     def counterfactual(self, X: TableLike, to: object) -> TableLike:
@@ -219,11 +225,6 @@ class CounterfactualGenerator(BaseEstimator):
             "explain counts as the attribute's effect."
             for name, why in self._fitted.schema.unmodelled.items()
             if name in names_of(self.unaffected)
-        ]
-        caveats += [
-            f"In column {name!r}, labels that differ only in case or spaces are taken as one, such "
-            f"as {label!r} and {other!r}."
-            for name, (label, other) in self._spellings.items()
         ]
         if self.check_ is not None and not self.check_.passed:
             caveats.append(

@@ -6,6 +6,7 @@ import pandas as pd
 
 from cfjax.tables import cells
 from cfjax.tables.codes import Code
+from cfjax.tables.fields import Field
 from cfjax.tables.rules import Exclusion, Range
 from cfjax.tables.schema import Schema, by_name
 
@@ -27,6 +28,8 @@ def modelling(schema: Schema) -> list[str]:
         lines.append(f"The attribute may change which cells are missing in: {listed(gaps)}.")
     if codes := [rule.name for rule in encoding.derivations if isinstance(rule, Code)]:
         lines.append(f"Read as codes, whose levels are pooled into classes: {listed(codes)}.")
+    if numbered := [f.name for f in schema.fields if _is_numbered(f) and f.name not in codes]:
+        lines.append(f"Read as labels, though they are numbers: {listed(numbered)}.")
     names = {field.name for field in schema.fields}
     rules = [
         rule
@@ -38,6 +41,10 @@ def modelling(schema: Schema) -> list[str]:
     if rules or limits:
         lines.append(f"Rules that moved rows keep: {listed([*rules, *limits], '; ')}.")
     return lines
+
+
+def _is_numbered(field: Field) -> bool:
+    return field.scale is None and len(field.labels) > 2 and not isinstance(field.labels[0], str)
 
 
 def merged_spellings(schema: Schema, frame: pd.DataFrame) -> dict[str, tuple]:
