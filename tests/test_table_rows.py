@@ -153,6 +153,13 @@ def test_other_kinds_of_table_give_the_same_rows():
     assert moved.equals(polars.DataFrame(expected.to_dict("list") | more))
 
 
+def test_sparse_columns_give_the_same_rows_as_dense_ones(generator, as_men):
+    kinds = {"bit": pd.SparseDtype("int8", 0), "gain": pd.SparseDtype(float, 0.0)}
+    sparse = X.astype(kinds)
+    assert Schema.infer(sparse, ["sex"], None).with_rules(sparse) == generator._fitted.schema
+    pd.testing.assert_frame_equal(generator.counterfactual(sparse, "M"), as_men.astype(kinds))
+
+
 def test_weights_are_the_same_as_repeated_rows():
     rows, weights = X[["sex", "height", "id"]][:1500], np.resize([0, 1, 5], 1500)
     with pytest.warns(UserWarning, match="'id' is carried"):
