@@ -223,7 +223,7 @@ LATER = {
 AWKWARD = {
     "employer": Recipe(employer, 6_000, (0.5, 0.5), "latent"),
     "postcode": Recipe(postcode, 4_000, (0.6, 0.4), "latent", ("postcode",)),
-    "rank": Recipe(rank, 3_000, (0.5, 0.5), "latent"),
+    "rank": Recipe(rank, 4_000, (0.5, 0.5), "latent"),  # as many as test rows: ranks share a scale
     "unreported": Recipe(unreported, 4_000, (0.6, 0.4), "latent"),
 }
 SETS = {"earlier": EARLIER, "later": LATER, "awkward": AWKWARD}
