@@ -160,6 +160,11 @@ def test_sparse_columns_give_the_same_rows_as_dense_ones(generator, as_men):
     pd.testing.assert_frame_equal(generator.counterfactual(sparse, "M"), as_men.astype(kinds))
 
 
+def test_weights_in_another_order_are_refused():
+    with pytest.raises(ValueError, match="sample_weight has another index"):
+        cfjax.CounterfactualGenerator("sex").fit(X, sample_weight=(1 + X["bit"]).iloc[::-1])
+
+
 def test_weights_are_the_same_as_repeated_rows():
     rows, weights = X[["sex", "height", "id"]][:1500], np.resize([0, 1, 5], 1500)
     with pytest.warns(UserWarning, match="'id' is carried"):

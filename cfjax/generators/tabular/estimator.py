@@ -95,6 +95,11 @@ class CounterfactualGenerator(BaseEstimator):
         `y` is ignored. A row with a `sample_weight` of 2 counts as two rows.
         """
         X = frames.as_pandas(X)
+        if isinstance(sample_weight, pd.Series) and not sample_weight.index.equals(X.index):
+            raise ValueError(
+                "sample_weight has another index than X. Reindex it, or give an array to go by "
+                "position"
+            )
         if sample_weight is not None:
             X = X.iloc[frames.repeats(sample_weight, len(X))]
         if not callable(self.method):
