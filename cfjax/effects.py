@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from cfjax.inference import Estimate, expectation, probability
-from cfjax.inference.answer import Given, Method
-from cfjax.inference.learned import Proposal
+from cfjax.inference.api import Given, Method
+from cfjax.inference.estimators.learned import Proposal
 from cfjax.scm import SCM, Event, Quantity, Var
 from cfjax.scm.query import Operand, as_event
 

@@ -12,18 +12,20 @@ import numpy as np
 import pandas as pd
 
 import cfjax
-from experiments import _flags, _job, _output, _peers, _resources, _scaling
-from experiments._flags import flag
+from experiments._common import flags, output, resources
+from experiments._common.flags import flag
+from experiments._common.job import start
+from experiments._studies import peers, scaling
 
 # Each comparison's function, its arguments and the packages that it needs.
-_COMPARISONS: dict[str, tuple[Callable[..., _peers.Rows], tuple, tuple[str, ...]]] = {
-    "cvae": (_peers.cvae, (), ("torch",)),
-    "rare": (_peers.rare, (), ("pyro",)),
-    "proposal": (_peers.proposal, (), ()),
-    "graph": (_peers.graph, (), ("dowhy",)),
-    "pcf_continuous": (_peers.pcf, ("chain",), ()),
-    "pcf_mixed": (_peers.pcf, ("payroll",), ()),
-    "cold_start": (_scaling.cold_start, (), ()),
+_COMPARISONS: dict[str, tuple[Callable[..., peers.Rows], tuple, tuple[str, ...]]] = {
+    "cvae": (peers.cvae, (), ("torch",)),
+    "rare": (peers.rare_event, (), ("pyro",)),
+    "proposal": (peers.proposal, (), ()),
+    "graph": (peers.graph, (), ("dowhy",)),
+    "pcf_continuous": (peers.pcf, ("chain",), ()),
+    "pcf_mixed": (peers.pcf, ("payroll",), ()),
+    "cold_start": (scaling.cold_start, (), ()),
 }
 _SIZES: dict[str, tuple[int, ...]] = {
     "rows": (10**4, 10**5, 10**6),
@@ -35,7 +37,7 @@ _SIZES: dict[str, tuple[int, ...]] = {
     "draws": (10**6, 10**8),
 }
 _PARTS = (*_COMPARISONS, *_SIZES)
-SUMMARY = _output.Summary(("part", "size", "way"), ("seconds", "setup_seconds"))
+SUMMARY = output.Summary(("part", "size", "way"), ("seconds", "setup_seconds"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +54,11 @@ def _measure(part: str, size: int | None) -> pd.DataFrame:
         function, arguments, _ = _COMPARISONS[part]
         table = pd.DataFrame(function(*arguments))
         return table.assign(ratio=table["seconds"] / table["seconds"][0])
-    work = getattr(_scaling, part)(size)
+    work = getattr(scaling, part)(size)
     with cfjax.sharded():
-        result, cost = _resources.timed(work)
+        result, cost = resources.timed(work)
     record: dict[str, Any] = {"way": "cfjax", "size": size, **cost}
-    record["peak_mib"] = _resources.peak_mib()
+    record["peak_mib"] = resources.peak_mib()
     if isinstance(result, cfjax.Estimate):
         error = np.median(result.stderr / result.value)
         record |= {"reliable": np.mean(result.reliable), "relative_stderr": error}
@@ -65,7 +67,7 @@ def _measure(part: str, size: int | None) -> pd.DataFrame:
 
 
 def _step(part: str, size: int | None) -> pd.DataFrame:
-    table = _resources.apart(_measure, part, size)
+    table = resources.apart(_measure, part, size)
     table.insert(0, "part", part)
     return table
 
@@ -82,7 +84,7 @@ def main(run: Settings) -> None:
     cases = [
         (p, size) for p in run.part for size in (run.size or _SIZES[p] if p in _SIZES else [None])
     ]
-    with _job.start(run, run.out) as job:
+    with start(run, run.out) as job:
         results = job.table(_step, cases)
         for part, table in results.groupby("part", sort=False):
             shown = table.drop(columns="part").dropna(axis=1, how="all")
@@ -94,8 +96,8 @@ def main(run: Settings) -> None:
             "training of a proposal. ratio: seconds over the first row's."
         )
         results.to_csv(job.folder / "results.csv", index=False)
-        _output.write_settings(job.folder, run, {}, _resources.apart(_output.devices))
+        output.write_settings(job.folder, run, {}, resources.apart(output.devices))
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings, delegates=True)
+    flags.run(main, Settings, delegates=True)

@@ -16,12 +16,14 @@ import pandas as pd
 from scipy import stats
 
 import cfjax
-from experiments import _flags, _gaussian, _job, _output, _plots
-from experiments._flags import flag
+from experiments._common import flags, output, plots
+from experiments._common.flags import flag
+from experiments._common.job import Job, start
+from experiments._problems import gaussian
 
 _TAILS = 10.0 ** -np.arange(3, 13, 3)
 _VAGUE = 1e-3  # a reference with a larger relative error cannot grade an estimate
-SUMMARY = _output.Summary(("study",), ("covered", "reliable"))
+SUMMARY = output.Summary(("study",), ("covered", "reliable"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Settings:
     out: str = flag("results/calibration", "The folder to write to.")
 
 
-def _tails(noises: int) -> _gaussian.Problem:
+def _tails(noises: int) -> gaussian.Problem:
     """P(Y₁ > t + 1, Y₀ > t), where Y is X plus the last of a chain of partial sums."""
     noise = {f"u{i}": dist.Normal() for i in range(noises)} | {"ux": dist.Bernoulli(0.5)}
     inputs = {f"s{i}": [f"s{i - 1}"] * (i > 0) + [f"u{i}"] for i in range(noises)}
@@ -46,20 +48,20 @@ def _tails(noises: int) -> _gaussian.Problem:
     model = cfjax.SCM(noise, {name: (x, lambda *terms: sum(terms)) for name, x in inputs.items()})
     y, t = cfjax.Var("y"), stats.norm.isf(_TAILS) * noises**0.5
     event = (y.do(x=1) > t + 1) & (y.do(x=0) > t)
-    return _gaussian.Problem(model, event, 2, lambda: np.array([_TAILS, 0 * _TAILS]))
+    return gaussian.Problem(model, event, 2, lambda: np.array([_TAILS, 0 * _TAILS]))
 
 
-def _problems(run: Settings) -> Iterator[tuple[str, list[_gaussian.Problem]]]:
+def _problems(run: Settings) -> Iterator[tuple[str, list[gaussian.Problem]]]:
     """For each model, its study and its problems."""
     for noises in run.noises if run.method == "auto" else ():
         yield "tail", [_tails(noises)]
     rng = np.random.default_rng(run.seed)
     for _ in range(run.models):
         size, worlds = int(rng.integers(3, 7)), int(rng.integers(2, 5))
-        yield "random", _gaussian.problems(rng, run.queries, size, worlds, run.shapes)
+        yield "random", gaussian.problems(rng, run.queries, size, worlds, run.shapes)
 
 
-def _ask(key: jax.Array, problem: _gaussian.Problem, **options: Any) -> pd.DataFrame:  # noqa: ANN401
+def _ask(key: jax.Array, problem: gaussian.Problem, **options: Any) -> pd.DataFrame:  # noqa: ANN401
     estimate = cfjax.probability(key, problem.model, problem.event, **options)
     (exact, error), (low, high) = problem.reference(), estimate.interval
     noises = sum(not law.is_discrete for law in problem.model.noise.values())
@@ -69,7 +71,7 @@ def _ask(key: jax.Array, problem: _gaussian.Problem, **options: Any) -> pd.DataF
     return pd.DataFrame(columns | {"covered": (low <= exact) & (exact <= high)})
 
 
-def _solve(run: Settings, job: _job.Job) -> pd.DataFrame:
+def _solve(run: Settings, job: Job) -> pd.DataFrame:
     models = list(_problems(run))
 
     def step(index: int) -> pd.DataFrame:
@@ -113,10 +115,10 @@ def _report(results: pd.DataFrame) -> str:
 
 
 def _plot(path: Path, results: pd.DataFrame) -> None:
-    figure, (ax,) = _plots.panels("Errors in standard errors: 95% should be in the band", 1, 1)
+    figure, (ax,) = plots.panels("Errors in standard errors: 95% should be in the band", 1, 1)
     ax.axhspan(-1.96, 1.96, color="grey", alpha=0.15, linewidth=0)
     labels = results["study"].where(results["reliable"], "flagged")
-    for colour, (label, part) in zip(_plots.COLOURS, results.groupby(labels), strict=False):
+    for colour, (label, part) in zip(plots.COLOURS, results.groupby(labels), strict=False):
         scores = (part["value"] - part["exact"]) / part["stderr"]
         ax.scatter(part["exact"], scores, s=12, color=colour, label=label)
     ax.set(xscale="log", xlabel="exact probability", ylabel="(estimate − exact) / standard error")
@@ -126,13 +128,13 @@ def _plot(path: Path, results: pd.DataFrame) -> None:
 
 def main(run: Settings) -> None:
     """Writes `results.csv`, `errors.png` and `settings.json`."""
-    with _job.start(run, run.out) as job:
+    with start(run, run.out) as job:
         results = _solve(run, job)
         print(f"\n{_report(results)}")
         results.to_csv(job.folder / "results.csv", index=False)
         _plot(job.folder / "errors.png", results[~results["vague_reference"]])
-        _output.write_settings(job.folder, run, {})
+        output.write_settings(job.folder, run, {})
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    flags.run(main, Settings)

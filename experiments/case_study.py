@@ -15,11 +15,13 @@ from sklearn.model_selection import train_test_split
 
 import cfjax
 from cfjax.generators.tabular.check import choose_groups
-from experiments import _flags, _job, _kusner, _output
-from experiments._flags import flag
+from experiments._baselines import kusner
+from experiments._common import flags, output
+from experiments._common.flags import flag
+from experiments._common.job import Tables, start
 
 _GRADED_ROWS = 3_000
-SUMMARY = _output.Summary(("method",), ("error", "te"))
+SUMMARY = output.Summary(("method",), ("error", "te"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +52,11 @@ def _trial(table: str, seed: int) -> Iterator[tuple]:
     grader = clone(generator).set_params(order=order).fit(train)
     generator.fit(train)
 
-    def predictor(model: BaseEstimator) -> _kusner.Predictor:
+    def predictor(model: BaseEstimator) -> kusner.Predictor:
         return model.predict if table == "law" else lambda rows: model.predict_proba(rows)[:, 1]
 
     if table == "law":
-        methods = _kusner.fit(train, y_train)
+        methods = kusner.fit(train, y_train)
     else:
         unaware = clone(estimator).fit(train.drop(columns="sex"), y_train)
         methods = {
@@ -97,9 +99,9 @@ def _moved(
 
 def main(run: Settings) -> None:
     """Writes `results.csv` and the first split's `audit.html`, and prints the means."""
-    with _job.start(run, run.out or f"results/case_study/{run.table}") as job:
+    with start(run, run.out or f"results/case_study/{run.table}") as job:
 
-        def split(seed: int) -> _job.Tables:
+        def split(seed: int) -> Tables:
             (model, test, y_test, generator), *scores = _trial(run.table, seed)
             records = [(seed, *score) for score in scores]
             tables = {"results": pd.DataFrame(records, columns=["seed", "method", "error", "te"])}
@@ -116,12 +118,12 @@ def main(run: Settings) -> None:
         results, (report, html) = tables["results"], tables["audit"].iloc[0]
         page.write_bytes(html)
         results.to_csv(job.folder / "results.csv", index=False)
-        _output.write_settings(job.folder, run, {})
-        print(report, _output.summary(results, ["method"], ["error", "te"]), sep="\n\n")
+        output.write_settings(job.folder, run, {})
+        print(report, output.summary(results, ["method"], ["error", "te"]), sep="\n\n")
         print("te is graded by a triangular flow in a plausible order, which no method used.")
         if run.table == "law":
-            print("Published errors:", ", ".join(f"{k} {v}" for k, v in _kusner.PUBLISHED.items()))
+            print("Published errors:", ", ".join(f"{k} {v}" for k, v in kusner.PUBLISHED.items()))
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    flags.run(main, Settings)

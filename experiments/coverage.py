@@ -18,10 +18,11 @@ from cfjax.fairness.auditing.effect import Effect
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.estimator import seed_of
-from experiments import _flags, _job, _output
-from experiments._flags import flag
+from experiments._common import flags, output
+from experiments._common.flags import flag
+from experiments._common.job import Job, start
 
-SUMMARY = _output.Summary(("design",), ("covered", "width"))
+SUMMARY = output.Summary(("design",), ("covered", "width"))
 _POPULATION = 400_000
 
 
@@ -115,7 +116,7 @@ def measure(design: Design, frame: pd.DataFrame, random_state: int) -> dict[str,
     return {"method": generator.method_, **figures}
 
 
-def _solve(run: Settings, job: _job.Job) -> pd.DataFrame:
+def _solve(run: Settings, job: Job) -> pd.DataFrame:
     def step(name: str, index: int) -> pd.DataFrame:
         rng = np.random.default_rng([run.seed, list(DESIGNS).index(name), index])
         frame = simulate(rng, DESIGNS[name], run.rows)[0]
@@ -146,12 +147,12 @@ def _report(results: pd.DataFrame) -> str:
 
 def main(run: Settings) -> None:
     """Writes `results.csv` and `settings.json`."""
-    with _job.start(run, run.out) as job:
+    with start(run, run.out) as job:
         results = _solve(run, job)
         print(f"\n{_report(results)}")
         results.to_csv(job.folder / "results.csv", index=False)
-        _output.write_settings(job.folder, run, {})
+        output.write_settings(job.folder, run, {})
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    flags.run(main, Settings)

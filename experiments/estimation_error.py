@@ -15,8 +15,9 @@ from matplotlib.axes import Axes
 from cfjax.datasets.published import Dataset
 from cfjax.datasets.semisynthetic import Truth, make_truth
 from cfjax.fairness.estimation_error import PANELS, estimation_error
-from experiments import _flags, _job, _output, _plots
-from experiments._flags import flag
+from experiments._common import flags, output, plots
+from experiments._common.flags import flag
+from experiments._common.job import start
 
 _TITLES = {
     "a": "(a) Estimating the latent",
@@ -24,9 +25,7 @@ _TITLES = {
     "c": "(c) Estimating both",
     "d": "(d) CDA by share of rows added",
 }
-SUMMARY = _output.Summary(
-    ("dataset", "generator", "share", "method"), ("error", "te", "te0", "te1")
-)
+SUMMARY = output.Summary(("dataset", "generator", "share", "method"), ("error", "te", "te0", "te1"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +48,11 @@ def _draw_shares(ax: Axes, results: pd.DataFrame, task: str) -> None:
     for share, point in mean.iterrows():
         place = (point["te"], point["error"])
         ax.annotate(f"{share:g}", place, xytext=(5, 6), textcoords="offset points")
-    ax.set(xlabel="TE", ylabel=_plots.ERRORS[task])
+    ax.set(xlabel="TE", ylabel=plots.ERRORS[task])
 
 
 def _plot(path: Path, results: pd.DataFrame, dataset: str, task: str) -> None:
-    figure, axes = _plots.panels(f"{dataset}: * is true, ^ is estimated", 2, 2)
+    figure, axes = plots.panels(f"{dataset}: * is true, ^ is estimated", 2, 2)
     figure.set_figwidth(13)
     for ax, (panel, sources) in zip(axes, PANELS.items(), strict=True):
         ax.set_title(_TITLES[panel])
@@ -61,7 +60,7 @@ def _plot(path: Path, results: pd.DataFrame, dataset: str, task: str) -> None:
             _draw_shares(ax, results, task)
             continue
         shown = results[results["generator"].isin(["none", *sources]) & (results["share"] == 1)]
-        legend = _plots.trade_off(ax, shown, task)
+        legend = plots.trade_off(ax, shown, task)
         ax.legend(handles=legend, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     figure.savefig(path)
 
@@ -82,17 +81,17 @@ def main(settings: Settings) -> None:
         frame.insert(0, "dataset", dataset)
         return frame
 
-    with _job.start(settings, settings.out) as job:
+    with start(settings, settings.out) as job:
         results = job.table(study, ((name,) for name in settings.dataset), together=True)
         for dataset, frame in results.groupby("dataset"):
             _plot(job.folder / f"{dataset}.png", frame, dataset, truth(dataset).simulation.task)
         models: dict[str, object] = {name: truth(name).model.rows for name in settings.dataset}
         shown = results[(results["share"] == 1) | results["generator"].isin(PANELS["d"])]
         by = ["dataset", "generator", "method", "share"]
-        print(f"\n{_output.summary(shown, by, SUMMARY.metrics)}")
+        print(f"\n{output.summary(shown, by, SUMMARY.metrics)}")
         results.to_csv(job.folder / "results.csv", index=False)
-        _output.write_settings(job.folder, settings, models)
+        output.write_settings(job.folder, settings, models)
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    flags.run(main, Settings)

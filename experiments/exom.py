@@ -16,17 +16,20 @@ import pandas as pd
 
 import cfjax
 from cfjax import exom
-from cfjax.exom.conditioner import Reduction
-from cfjax.exom.masks import Mask
-from cfjax.inference.estimate import Z95
+from cfjax.exom.paper.conditioner import Reduction
+from cfjax.exom.paper.masks import Mask
+from cfjax.inference.statistics.estimate import Z95
 from cfjax.scm import Box
-from experiments import _exom_plots, _flags, _job, _output, _proposals, _reference
-from experiments._flags import flag
-from experiments._proposals import FAILURE, TOLERANCE, Run
-from experiments._reference import Estimates
+from experiments._baselines import reference
+from experiments._baselines.reference import Estimates
+from experiments._common import flags, output
+from experiments._common.flags import flag
+from experiments._common.job import Tables, start
+from experiments._studies import exom_plots, proposals
+from experiments._studies.proposals import FAILURE, TOLERANCE, Run
 
 _WRONG = 4  # standard errors
-SUMMARY = _output.Summary(
+SUMMARY = output.Summary(
     ("scm", "worlds", "mask", "reduction", "method"), ("esp", "fr", "ess", "ratio", "coverage")
 )
 
@@ -38,7 +41,7 @@ class Settings:
     scm: tuple[str, ...] = flag(("simpson_nlin",), "The models.", cfjax.scm.BENCHMARKS)
     worlds: tuple[int, ...] = flag((3,), "The numbers of worlds.", minimum=1)
     method: tuple[str, ...] = flag(
-        ("cfjax",), "The methods.", ["rs", *_proposals.PUBLISHED, "cfjax"]
+        ("cfjax",), "The methods.", ["rs", *proposals.PUBLISHED, "cfjax"]
     )
     mask: tuple[str, ...] = flag(("mb1",), "The published networks' masks.", get_args(Mask))
     reduction: tuple[str, ...] = flag(("attn",), "How they pool the worlds.", get_args(Reduction))
@@ -54,7 +57,7 @@ class Settings:
 
 def _runs(settings: Settings, scm: str, worlds: int) -> Iterator[Run]:
     for method, seed in itertools.product(settings.method, range(settings.seeds)):
-        published = method in _proposals.PUBLISHED
+        published = method in proposals.PUBLISHED
         for variant in itertools.product(settings.mask, settings.reduction) if published else [()]:
             yield Run(scm, worlds, method, seed, *variant)
 
@@ -64,15 +67,15 @@ def _measure(settings: Settings, run: Run, boxes: Box) -> tuple[Estimates, dict,
     train_key, key = jax.random.split(jax.random.fold_in(jax.random.key(1), run.seed))
     model, start = cfjax.scm.benchmark(run.scm), time.perf_counter()
     if run.method == "rs":
-        found = _reference.rejection(key, model, boxes, settings.rs_draws)
+        found = reference.rejection(key, model, boxes, settings.rs_draws)
         cost = {"train_seconds": 0.0, "answer_seconds": time.perf_counter() - start}
         return found, cost | {"steps": 0, "draws": settings.rs_draws}, []
-    watcher = _proposals.Watcher(model, boxes)
+    watcher = proposals.Watcher(model, boxes)
     process, budget = exom.Bernoulli(run.worlds), (settings.steps, settings.minutes)
-    proposal = _proposals.train(train_key, run, model, process, *budget, watcher)
+    proposal = proposals.train(train_key, run, model, process, *budget, watcher)
     cost = {"train_seconds": time.perf_counter() - start - watcher.seconds}
     watcher(watcher.steps, proposal, last=True)
-    found, cost["answer_seconds"] = _proposals.answer(
+    found, cost["answer_seconds"] = proposals.answer(
         key, run, model, proposal, boxes, settings.draws
     )
     return found, cost | {"steps": watcher.steps, "draws": settings.draws}, watcher.history
@@ -103,8 +106,8 @@ def _prepare(settings: Settings, scm: str, worlds: int) -> tuple[Box, dict, dict
         keys[0], cfjax.scm.benchmark(scm), process, settings.events, TOLERANCE
     )
     boxes = jax.device_get(boxes)
-    values, errors = _reference.reference(keys[1], scm, boxes, settings.reference_draws)
-    scores = _reference.check(keys[2], scm, boxes, settings.reference_draws, settings.rs_draws)
+    values, errors = reference.reference(keys[1], scm, boxes, settings.reference_draws)
+    scores = reference.check(keys[2], scm, boxes, settings.reference_draws, settings.rs_draws)
     quality = {
         "median_error": np.median(errors[values > 0] / values[values > 0]),
         "not_found": np.count_nonzero(~(values > 0)),
@@ -123,7 +126,7 @@ def main(settings: Settings) -> None:
     """Writes `results.csv`, the tables behind it, the plots and `settings.json`."""
     prepare = functools.cache(functools.partial(_prepare, settings))
 
-    def step(run: Run) -> _job.Tables:
+    def step(run: Run) -> Tables:
         boxes, reference, quality = prepare(run.scm, run.worlds)
         (found, cost, history), name = _measure(settings, run, boxes), run._asdict()
         events = pd.DataFrame(name | found._asdict() | reference).rename_axis("event")
@@ -136,7 +139,7 @@ def main(settings: Settings) -> None:
         print(_show(tables["results"]), flush=True)
         return tables | ({"convergence": pd.DataFrame(history).assign(**name)} if history else {})
 
-    with _job.start(settings, settings.out) as job:
+    with start(settings, settings.out) as job:
         cases = itertools.product(settings.scm, settings.worlds)
         tables = job.tables(step, ((run,) for case in cases for run in _runs(settings, *case)))
         tables["reference"] = tables["reference"].drop_duplicates(["scm", "worlds"])
@@ -146,9 +149,9 @@ def main(settings: Settings) -> None:
         tables["convergence"] = curves.reindex(columns=[*Run._fields, "steps", "ll", "esp", "fr"])
         for stem, table in tables.items():
             table.to_csv(job.folder / f"{stem}.csv", index=False)
-        _exom_plots.draw(job.folder, tables["results"], tables["events"], tables["convergence"])
-        _output.write_settings(job.folder, settings, {})
+        exom_plots.draw(job.folder, tables["results"], tables["events"], tables["convergence"])
+        output.write_settings(job.folder, settings, {})
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    flags.run(main, Settings)

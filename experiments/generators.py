@@ -21,20 +21,23 @@ from tqdm.auto import tqdm
 
 import cfjax
 from cfjax.generators.tabular.stages import METHODS
-from experiments import _dowhy, _flags, _job, _output, _plots, _table_models, _tables
-from experiments._flags import flag
+from experiments._baselines import dowhy
+from experiments._common import flags, output, plots
+from experiments._common.flags import flag
+from experiments._common.job import start
+from experiments._problems import table_models, tables
 
 _BASELINES = ("shift", "quantile", "gaussian")
 _ON_GRAPHS = ("true_order", "true_graph", "true_scm", "dowhy")
 _TEST_ROWS = 4_000
-SUMMARY = _output.Summary(("table", "model", "generator"), ("te", "left", "rmse_ratio"))
+SUMMARY = output.Summary(("table", "model", "generator"), ("te", "left", "rmse_ratio"))
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """The flags."""
 
-    table: tuple[str, ...] = flag(tuple(_tables.TABLES), "The tables.", _tables.TABLES)
+    table: tuple[str, ...] = flag(tuple(tables.TABLES), "The tables.", tables.TABLES)
     generator: tuple[str, ...] = flag(
         (*_BASELINES, "auto", "true_order"),
         "The generators. Those named true_ are told that much of a graph table, as is dowhy.",
@@ -64,27 +67,27 @@ def _models(codes: tuple[str, ...]) -> dict[str, Pipeline]:
     }
 
 
-def _score(predictions: np.ndarray, test: _tables.Simulated) -> dict[str, float]:
+def _score(predictions: np.ndarray, test: tables.Simulated) -> dict[str, float]:
     """From the predictions on every individual's true row in every group."""
     own = predictions[test.a, np.arange(len(test.a))]
     effect = abs(predictions - own).sum(axis=0).mean() / (len(predictions) - 1)
     return {"te": effect, "rmse": np.sqrt(np.mean((own - test.y) ** 2))}
 
 
-def _settings(method: str, name: str, train: _tables.Simulated) -> dict:
+def _settings(method: str, name: str, train: tables.Simulated) -> dict:
     match method:
         case "true_order":
             return {"order": train.order}
         case "true_graph":
-            return {"graph": _table_models.graph(name)}
+            return {"graph": table_models.graph(name)}
         case "true_scm":
-            return {"scm": _table_models.model(name)}
+            return {"scm": table_models.model(name)}
     return {"method": method}
 
 
 def _trial(run: Settings, name: str, seed: int) -> Iterator[dict]:
-    recipe, rng = _tables.TABLES[name], np.random.default_rng(seed)
-    train, test = (_tables.simulate(recipe, rng, n) for n in (run.rows or recipe.rows, _TEST_ROWS))
+    recipe, rng = tables.TABLES[name], np.random.default_rng(seed)
+    train, test = (tables.simulate(recipe, rng, n) for n in (run.rows or recipe.rows, _TEST_ROWS))
     frame = train.observed
     models = {kind: model.fit(frame, train.y) for kind, model in _models(recipe.codes).items()}
 
@@ -101,13 +104,13 @@ def _trial(run: Settings, name: str, seed: int) -> Iterator[dict]:
             continue
         if method == "dowhy":
             try:
-                move = _dowhy.fit(frame, _table_models.graph(name))
+                move = dowhy.fit(frame, table_models.graph(name))
             except NotImplementedError as error:
                 tqdm.write(f"On {name}, {error}.")
                 continue
             shares = frame["group"].value_counts(normalize=True)
             for kind, model in models.items():
-                predict = functools.partial(_dowhy.pcf, move, model.predict, shares)
+                predict = functools.partial(dowhy.pcf, move, model.predict, shares)
                 yield {"model": kind, "generator": method, **_score(everywhere(predict), test)}
             continue
         settings = _settings(method, name, train)
@@ -118,7 +121,7 @@ def _trial(run: Settings, name: str, seed: int) -> Iterator[dict]:
         for kind, model in models.items():
             fair = cfjax.PCF(model, generator=generator).fit(frame)
             score = _score(everywhere(fair.predict), test)
-            if method == "auto" and name in _tables.AWKWARD:
+            if method == "auto" and name in tables.AWKWARD:
                 truth = _score(np.array([model.predict(w) for w in train.worlds]), train)["te"]
                 score["audited"] = (
                     cfjax.audit(model, frame, generator=generator).total_effect / truth
@@ -126,8 +129,8 @@ def _trial(run: Settings, name: str, seed: int) -> Iterator[dict]:
             yield {"model": kind, "generator": method, **score, **found}
 
 
-def _plot(results: pd.DataFrame) -> _plots.Figure:
-    figure, axes = _plots.panels("The share of the true TE that PCF leaves", 1, 2)
+def _plot(results: pd.DataFrame) -> plots.Figure:
+    figure, axes = plots.panels("The share of the true TE that PCF leaves", 1, 2)
     tables = results["table"].unique().tolist()
     learned = results[~results["generator"].isin(["none", "oracle"])]
     for ax, (kind, runs) in zip(axes, learned.groupby("model"), strict=True):
@@ -135,7 +138,7 @@ def _plot(results: pd.DataFrame) -> _plots.Figure:
         for place, (generator, part) in enumerate(groups):
             left = part.groupby("table")["left"].agg(["mean", "sem"]).fillna(0)
             heights = left.index.map(tables.index) + 0.7 * ((place + 0.5) / len(groups) - 0.5)
-            colour = _plots.COLOURS[place % len(_plots.COLOURS)]
+            colour = plots.COLOURS[place % len(plots.COLOURS)]
             ax.errorbar(
                 left["mean"],
                 heights,
@@ -155,10 +158,10 @@ def main(run: Settings) -> None:
     """Writes `results.csv` and `generators.png`, and prints the means."""
     if "dowhy" in run.generator and not importlib.util.find_spec("dowhy"):
         raise ValueError("--generator=dowhy needs the extra: pip install 'cfjax[peers]'")
-    with _job.start(run, run.out) as job:
+    with start(run, run.out) as job:
 
         def trial(name: str, seed: int) -> pd.DataFrame:
-            half = next(title for title, tables in _tables.SETS.items() if name in tables)
+            half = next(title for title, tables in tables.SETS.items() if name in tables)
             names = {"half": half, "table": name, "seed": seed}
             return pd.DataFrame(names | record for record in _trial(run, name, seed))
 
@@ -168,21 +171,21 @@ def main(run: Settings) -> None:
             base = results[results["generator"] == reference].set_index(keys)[metric]
             results[ratio] = results[metric] / results.join(base.rename("base"), on=keys)["base"]
         results.to_csv(job.folder / "results.csv", index=False)
-        _output.write_settings(job.folder, run, {})
+        output.write_settings(job.folder, run, {})
         _plot(results).savefig(job.folder / "generators.png")
         shown = results[results["generator"] != "oracle"]
         print(
-            _output.summary(
+            output.summary(
                 shown, ["half", "table", "model", "generator"], ["te", "left", "rmse_ratio"]
             )
         )
         print("left: the TE over the unfair model's. rmse_ratio: the RMSE over oracle PCF's.")
         for name, runs in results[results["generator"] == "auto"].groupby("table", sort=False):
             print(f"On {name}, auto chose {', '.join(runs['used'].unique())}.")
-            if name in _tables.AWKWARD:
+            if name in tables.AWKWARD:
                 low, high = runs["audited"].agg(["min", "max"])
                 print(f"  The audit gave {low:.2f} to {high:.2f} times the true TE.")
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    flags.run(main, Settings)

@@ -19,12 +19,13 @@ from cfjax.generators.ild_flow import Mixing
 from cfjax.generators.mechanisms import Variant
 from cfjax.nn import DivergenceError, Training
 from cfjax.tables import Layout
-from experiments import _flags, _job, _output, _plots
-from experiments._flags import flag
+from experiments._common import flags, output, plots
+from experiments._common.flags import flag
+from experiments._common.job import start
 
 _HELD_OUT = 1000  # rows of each group for validation, and as many for the test
 _PAPER = Training(epochs=500, batch_size=500, learning_rate=1e-3, momentum=0.5, decay=False)
-SUMMARY = _output.Summary(("model", "sparsity", "variant"), ("error",))
+SUMMARY = output.Summary(("model", "sparsity", "variant"), ("error",))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,8 +100,8 @@ def _errors(
 
 def _plot(path: Path, results: pd.DataFrame, run: Settings) -> None:
     title = f"ILD ({run.model}), true sparsity {len(run.intervened)}: mean ± standard error"
-    figure, (ax,) = _plots.panels(title, 1, 1)
-    for colour, (name, runs) in zip(_plots.COLOURS, results.groupby("variant"), strict=False):
+    figure, (ax,) = plots.panels(title, 1, 1)
+    for colour, (name, runs) in zip(plots.COLOURS, results.groupby("variant"), strict=False):
         if name in ("dense", "shift"):  # these have no sparsity to vary
             mean, spread = runs["error"].mean(), runs["error"].sem() if len(runs) > 1 else 0
             ax.axhline(mean, color=colour, linestyle="--", label=name)
@@ -128,7 +129,7 @@ def main(settings: Settings) -> None:
         for sparsity in (run.size,) if variant == "dense" else run.sparsity:
             models[variant, sparsity] = _generator(run, variant, sparsity)
     data_keys, fit_keys = (jax.random.split(jax.random.key(i), run.seeds) for i in (0, 1))
-    with _job.start(run, run.out) as job:
+    with start(run, run.out) as job:
         data = _simulate(run, data_keys)
 
         def score(variant: str, sparsity: int) -> pd.DataFrame:
@@ -137,13 +138,13 @@ def main(settings: Settings) -> None:
             return pd.DataFrame(names | {"seed": range(run.seeds), "error": errors})
 
         results = job.table(score, models, together=True)
-        print(f"\n{_output.summary(results, ['variant', 'sparsity'], ['error'])}")
+        print(f"\n{output.summary(results, ['variant', 'sparsity'], ['error'])}")
         medians = results.groupby(["variant", "sparsity"], sort=False)["error"].median()
         print(f"\nMedians, since a few bad fits decide the means:\n{medians.round(4).to_string()}")
         results.to_csv(job.folder / "results.csv", index=False)
         _plot(job.folder / "error_vs_sparsity.png", results, run)
-        _output.write_settings(job.folder, run, {f"{n} {k}": m for (n, k), m in models.items()})
+        output.write_settings(job.folder, run, {f"{n} {k}": m for (n, k), m in models.items()})
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    flags.run(main, Settings)

@@ -20,8 +20,10 @@ from cfjax.datasets.semisynthetic import Sensitive, default_amplification, real_
 from cfjax.fairness.comparison import BASELINES, METHODS, Compare
 from cfjax.fairness.predictors import Predict
 from cfjax.generators.registry import GENERATORS
-from experiments import _flags, _job, _output, _pcf_plots
-from experiments._flags import flag
+from experiments._common import flags, output
+from experiments._common.flags import flag
+from experiments._common.job import start
+from experiments._studies import pcf_plots
 
 # Each dataset's task, and a toy dataset's form.
 _DATASETS: dict[str, tuple[Any, Any]] = {
@@ -33,7 +35,7 @@ _DATASETS: dict[str, tuple[Any, Any]] = {
     "toy_cubic_binary": ("classification", "cubic"),
 }
 _PREDICTORS = {"regression": ("ridge", "linear", "mlp"), "classification": ("logistic", "mlp")}
-SUMMARY = _output.Summary(
+SUMMARY = output.Summary(
     ("dataset", "sensitive", "method", "generator"), ("error", "te", "te0", "te1")
 )
 
@@ -180,15 +182,15 @@ def _predictor(run: Settings) -> fairness.Predictor:
 
 def _plot(folder: Path, results: pd.DataFrame, sweeps: pd.DataFrame, run: Settings) -> None:
     setting, task = f"{run.dataset} with {run.predictor}", _DATASETS[run.dataset][0]
-    _pcf_plots.error_vs_te(sweeps, setting, task).savefig(folder / "error_vs_te.png")
-    _pcf_plots.te_by_method(results, setting).savefig(folder / "te_by_method.png")
+    pcf_plots.error_vs_te(sweeps, setting, task).savefig(folder / "error_vs_te.png")
+    pcf_plots.te_by_method(results, setting).savefig(folder / "te_by_method.png")
 
 
 def main(settings: Settings) -> None:
     """Writes `results.csv`, `sweeps.csv`, two plots and `settings.json`."""
     run = resolve(settings)
     simulation_key, benchmark_key = jax.random.split(jax.random.key(run.simulation_seed))
-    with _job.start(run, run.out) as job:
+    with start(run, run.out) as job:
         simulation = functools.cache(functools.partial(_simulate, simulation_key, run))
         predictor = _predictor(run)
         baselines = tuple(method for method in run.method if method in BASELINES)
@@ -218,16 +220,14 @@ def main(settings: Settings) -> None:
         sweeps = job.table(score, cases, together=True)
         sweeps.insert(0, "dataset", run.dataset)
         results = sweeps.query("share == 1 and strength == 1").drop(columns=["share", "strength"])
-        print(
-            f"\n{_output.summary(results, ['sensitive', 'generator', 'method'], SUMMARY.metrics)}"
-        )
+        print(f"\n{output.summary(results, ['sensitive', 'generator', 'method'], SUMMARY.metrics)}")
         print("The seeds split one simulated table; --simulation_seed draws another.")
         results.to_csv(job.folder / "results.csv", index=False)
         sweeps.to_csv(job.folder / "sweeps.csv", index=False)
         _plot(job.folder, results, sweeps, run)
         models = sources(run.sensitive[0], run.generator) | {"predictor": predictor}
-        _output.write_settings(job.folder, run, models)
+        output.write_settings(job.folder, run, models)
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    flags.run(main, Settings)

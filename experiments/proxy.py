@@ -17,10 +17,13 @@ import cfjax
 from cfjax import exom
 from cfjax.exom.processes import Process
 from cfjax.scm import SCM, Box
-from experiments import _flags, _job, _output, _proposals, _proxies, _reference
-from experiments._flags import flag
-from experiments._proposals import TOLERANCE, Run
-from experiments._proxies import EFFECTS
+from experiments._baselines import reference
+from experiments._common import flags, output
+from experiments._common.flags import flag
+from experiments._common.job import start
+from experiments._studies import proposals, proxies
+from experiments._studies.proposals import TOLERANCE, Run
+from experiments._studies.proxies import EFFECTS
 
 _DENSITY_MODEL, _EFFECT_MODEL = "simpson_nlin", "fairness"
 _OWN_DRAWS = 2**22  # for a proxy's own effects
@@ -32,7 +35,7 @@ _PAPER = {
     ("exom_nice", "original"): (0.00, 0.02, 0.01, 0.01, 0.01, 0.01, 0.01),
     ("exom_nice", "proxy"): (0.01, 0.40, 0.61, 0.01, 0.01, 0.01, 0.01),
 }
-SUMMARY = _output.Summary(("query", "model", "method"), ("measured", "true_error"))
+SUMMARY = output.Summary(("query", "model", "method"), ("measured", "true_error"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Settings:
     method: tuple[str, ...] = flag(
         ("rs", "exom_maf", "exom_nice", "cfjax"),
         "The methods.",
-        ["rs", *_proposals.PUBLISHED, "cfjax"],
+        ["rs", *proposals.PUBLISHED, "cfjax"],
     )
     worlds: tuple[int, ...] = flag((1, 3, 5), "The numbers of worlds.", minimum=1)
     effect: tuple[str, ...] = flag(EFFECTS, "The effects.", EFFECTS)
@@ -63,7 +66,7 @@ def _model(settings: Settings, name: str, proxy: int | None) -> SCM:
     """The original model, or its proxy of that number."""
     if proxy is None:
         return cfjax.scm.benchmark(name)
-    return _proxies.fit(proxy, _model(settings, name, None), settings.rows, settings.training)
+    return proxies.fit(proxy, _model(settings, name, None), settings.rows, settings.training)
 
 
 @functools.cache
@@ -71,22 +74,22 @@ def _events(worlds: int, count: int) -> tuple[Box, np.ndarray]:
     """Events and their true probabilities. They come from the original model, as in the paper."""
     model, process = cfjax.scm.benchmark(_DENSITY_MODEL), exom.Bernoulli(worlds)
     boxes = jax.device_get(exom.sample_boxes(jax.random.key(0), model, process, count, TOLERANCE))
-    return boxes, _reference.reference(jax.random.key(2), _DENSITY_MODEL, boxes, 2**14)[0]
+    return boxes, reference.reference(jax.random.key(2), _DENSITY_MODEL, boxes, 2**14)[0]
 
 
 def _train(settings: Settings, run: Run, model: SCM, process: Process) -> exom.Proposal:
     key = jax.random.fold_in(jax.random.key(1), run.seed)
-    return _proposals.train(key, run, model, process, settings.steps, minutes=10)
+    return proposals.train(key, run, model, process, settings.steps, minutes=10)
 
 
 def _densities(settings: Settings, run: Run, model: SCM) -> Iterator[dict]:
     boxes, truth = _events(run.worlds, settings.events)
     key = jax.random.fold_in(jax.random.key(3), run.seed)
     if run.method == "rs":
-        found = _reference.rejection(key, model, boxes, settings.draws)
+        found = reference.rejection(key, model, boxes, settings.draws)
     else:
         proposal = _train(settings, run, model, exom.Bernoulli(run.worlds))
-        found = _proposals.answer(key, run, model, proposal, boxes, settings.draws)[0]
+        found = proposals.answer(key, run, model, proposal, boxes, settings.draws)[0]
     yield {
         "query": f"K={run.worlds}",
         "measured": np.mean(~(found.hit_rate > 0)),
@@ -97,15 +100,15 @@ def _densities(settings: Settings, run: Run, model: SCM) -> Iterator[dict]:
 def _effects(settings: Settings, run: Run, model: SCM) -> Iterator[dict]:
     original, key, proposal = _model(settings, _EFFECT_MODEL, None), jax.random.key(4), None
     for effect in settings.effect:
-        terms, exact = _proxies.terms(model, effect), _proxies.terms(original, effect)
-        own = truth = _reference.reference(key, _EFFECT_MODEL, exact, 0)[0]
+        terms, exact = proxies.terms(model, effect), proxies.terms(original, effect)
+        own = truth = reference.reference(key, _EFFECT_MODEL, exact, 0)[0]
         if model is not original:
-            own = _reference.rejection(key, model, terms, _OWN_DRAWS).value
+            own = reference.rejection(key, model, terms, _OWN_DRAWS).value
         if run.method != "rs" and not (run.method == "cfjax" and proposal):  # ours serves them all
             proposal = _train(settings, run, model, exom.Effect(effect))  # type: ignore[arg-type]
-        estimates = _proxies.combine(effect, _terms(settings, run, model, proposal, terms))
+        estimates = proxies.combine(effect, _terms(settings, run, model, proposal, terms))
         kept = estimates[abs(estimates) <= 1]
-        errors = [abs(kept - _proxies.combine(effect, x)) for x in (own, truth)]
+        errors = [abs(kept - proxies.combine(effect, x)) for x in (own, truth)]
         yield {
             "query": effect,
             "measured": pd.Series(errors[0]).mean(),
@@ -124,10 +127,10 @@ def _terms(
         keys = jax.random.split(key, len(boxes.low))
         each = (Box(*(x[None] for x in row)) for row in zip(*boxes, strict=True))
         found = [
-            _reference.rejection(k, model, x, draws).value for k, x in zip(keys, each, strict=True)
+            reference.rejection(k, model, x, draws).value for k, x in zip(keys, each, strict=True)
         ]
     else:
-        found = _proposals.answer(key, run, model, proposal, boxes, draws)[0].value  # type: ignore[assignment]
+        found = proposals.answer(key, run, model, proposal, boxes, draws)[0].value  # type: ignore[assignment]
     return np.reshape(found, (settings.repeats, -1))
 
 
@@ -150,10 +153,10 @@ def main(settings: Settings) -> None:
 
     cases = [*((_DENSITY_MODEL, worlds) for worlds in settings.worlds), (_EFFECT_MODEL, 3)]
     proxies, seeds = (None, *range(settings.proxies)), range(settings.seeds)
-    with _job.start(settings, settings.out) as job:
+    with start(settings, settings.out) as job:
         results = job.table(step, itertools.product(cases, proxies, settings.method, seeds))
         results.to_csv(job.folder / "results.csv", index=False)
-        _output.write_settings(job.folder, settings, {})
+        output.write_settings(job.folder, settings, {})
         paper = pd.DataFrame(_PAPER, ["K=1", "K=3", "K=5", *EFFECTS]).T
         print(
             f"K: the share of {_DENSITY_MODEL}'s events with no hit. Effects: the mean absolute "
@@ -170,4 +173,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    flags.run(main, Settings)

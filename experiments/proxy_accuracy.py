@@ -16,8 +16,10 @@ import pandas as pd
 import cfjax
 from cfjax import effects
 from cfjax.scm import SCM
-from experiments import _flags, _job, _output, _proxies
-from experiments._flags import flag
+from experiments._common import flags, output
+from experiments._common.flags import flag
+from experiments._common.job import start
+from experiments._studies import proxies
 
 _TEST_ROWS, _DRAWS = 10_000, 10**6
 Records = Iterator[tuple[str, str, float]]  # a case, a measure and its value
@@ -46,15 +48,15 @@ def _effects(seed: int) -> Records:
 
     model = cfjax.scm.benchmark("fairness")
     for method in ("auto", "adversarial"):
-        errors = abs(all_four(_proxies.fit(seed, model, 32_768, method)) - all_four(model))
-        for effect, error in zip(_proxies.EFFECTS, errors, strict=True):
+        errors = abs(all_four(proxies.fit(seed, model, 32_768, method)) - all_four(model))
+        for effect, error in zip(proxies.EFFECTS, errors, strict=True):
             yield f"fairness, {method}", f"error in {effect}", error
 
 
 def _units(seed: int) -> Records:
     for name in ("simpson_nlin", "triangle_nlin"):
         model, key = cfjax.scm.benchmark(name), jax.random.key(1000 + seed)
-        proxy, rows = _proxies.fit(seed, model, 20_000), _proxies.table(key, model, _TEST_ROWS)
+        proxy, rows = proxies.fit(seed, model, 20_000), proxies.table(key, model, _TEST_ROWS)
         errors = []
         for value in rows["x1"].quantile([0.25, 0.5, 0.75]):
             truth = pd.DataFrame(model.sample(key, _TEST_ROWS, do={"x1": value}))
@@ -82,7 +84,7 @@ def _ranges(seed: int) -> Records:
 
 
 _PARTS = {"speed": _speed, "effects": _effects, "units": _units, "ranges": _ranges}
-SUMMARY = _output.Summary(("case", "measure"), ("value",))
+SUMMARY = output.Summary(("case", "measure"), ("value",))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,13 +103,13 @@ def _step(part: str, seed: int) -> pd.DataFrame:
 
 def main(settings: Settings) -> None:
     """Writes `results.csv` and `settings.json`, and prints the mean and the worst of the seeds."""
-    with _job.start(settings, settings.out) as job, warnings.catch_warnings():
+    with start(settings, settings.out) as job, warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # of poor fits, which the errors show
         if "speed" in settings.part:
             jax.config.update("jax_enable_compilation_cache", False)
         results = job.table(_step, itertools.product(settings.part, range(settings.seeds)))
         results.to_csv(job.folder / "results.csv", index=False)
-        _output.write_settings(job.folder, settings, {})
+        output.write_settings(job.folder, settings, {})
         table = results.groupby(["case", "measure"], sort=False)["value"].agg(
             ["mean", "sem", "max"]
         )
@@ -115,4 +117,4 @@ def main(settings: Settings) -> None:
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    flags.run(main, Settings)

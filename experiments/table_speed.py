@@ -11,12 +11,14 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 import cfjax
-from experiments import _flags, _job, _output, _resources, _tables
-from experiments._flags import flag
+from experiments._common import flags, output, resources
+from experiments._common.flags import flag
+from experiments._common.job import start
+from experiments._problems import tables
 
 # Ten columns each: a graph of continuous ones, and then mixed types.
 _PARTS = {"continuous": ("chain", "small_shift"), "mixed": ("payroll", "small_shift")}
-SUMMARY = _output.Summary(("table", "rows", "job"), ("seconds", "peak_mib"))
+SUMMARY = output.Summary(("table", "rows", "job"), ("seconds", "peak_mib"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +30,14 @@ class Settings:
 
 
 def _simulated(kind: str, rows: int) -> tuple[pd.DataFrame, np.ndarray]:
-    first, second = (_tables.TABLES[name].equations for name in _PARTS[kind])
+    first, second = (tables.TABLES[name].equations for name in _PARTS[kind])
 
-    def equations(g: np.ndarray, u: _tables.Noise) -> _tables.Columns:
+    def equations(g: np.ndarray, u: tables.Noise) -> tables.Columns:
         (left, mean), (right, _) = first(g, u), second(g, u)
         return left | {f"more_{name}": column for name, column in right.items()}, mean
 
-    recipe = _tables.Recipe(equations, rows, (0.6, 0.4), "graph")
-    table = _tables.simulate(recipe, np.random.default_rng(0), rows)
+    recipe = tables.Recipe(equations, rows, (0.6, 0.4), "graph")
+    table = tables.simulate(recipe, np.random.default_rng(0), rows)
     return table.observed, table.y
 
 
@@ -58,23 +60,23 @@ def _measure(job: str, table: str, rows: int | None) -> dict:
         generator = cfjax.CounterfactualGenerator(sensitive).fit(frame)
     seconds, method = time.perf_counter() - start, generator.method_
     record = {"job": job, "table": table, "rows": len(frame), "method": method}
-    return record | {"seconds": seconds, "peak_mib": _resources.peak_mib()}
+    return record | {"seconds": seconds, "peak_mib": resources.peak_mib()}
 
 
 def _step(*case: object) -> pd.DataFrame:
-    return pd.DataFrame([_resources.apart(_measure, *case)])
+    return pd.DataFrame([resources.apart(_measure, *case)])
 
 
 def main(run: Settings) -> None:
     """Writes and prints `results.csv`. Times include compilation, and not training the model."""
     jobs = [("fit", table, rows) for table in _PARTS for rows in run.rows]
     jobs += [("audit", "mixed", rows) for rows in run.rows]
-    with _job.start(run, run.out) as job:
+    with start(run, run.out) as job:
         results = job.table(_step, [*jobs, ("audit", "adult", None)])
         results.to_csv(job.folder / "results.csv", index=False)
-        _output.write_settings(job.folder, run, {}, _resources.apart(_output.devices))
+        output.write_settings(job.folder, run, {}, resources.apart(output.devices))
         print(results.to_string(index=False, float_format="{:.1f}".format))
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings, delegates=True)
+    flags.run(main, Settings, delegates=True)

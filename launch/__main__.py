@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from launch import places
+from launch import backends
 from launch.folder import Folder
 
 
@@ -50,12 +50,12 @@ def _run(flags: argparse.Namespace) -> bool:
     folder.check()
     left = folder.having("waiting", "failed")
     if flags.slurm:
-        work = {-1: places.slurm(folder, left, flags.processes, flags.option)} if left else {}
+        work = {-1: backends.slurm(folder, left, flags.processes, flags.option)} if left else {}
     elif flags.tpu:
         vm = flags.tpu, flags.processes, flags.python or "python3", flags.option
-        work = {index: places.tpu(folder, index, *vm) for index in left}
+        work = {index: backends.tpu(folder, index, *vm) for index in left}
     else:
-        work = {index: places.local(folder, index) for index in left}
+        work = {index: backends.local(folder, index) for index in left}
     commands = [command for own in work.values() for command in own]
     if flags.dry_run:
         for command in commands:
@@ -99,7 +99,7 @@ def _job(flags: argparse.Namespace) -> bool:
     folder = Folder.open(flags.folder)
     if flags.index not in range(count := len(folder.plan.jobs)):
         raise ValueError(f"the jobs are 0 to {count - 1}; got {flags.index}")
-    folder.run(flags.index, places.local(folder, flags.index, flags.processes))
+    folder.run(flags.index, backends.local(folder, flags.index, flags.processes))
     print(f"Job {flags.index}: {(state := folder.state(flags.index))}.")
     return state == "finished"
 

@@ -4,7 +4,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from cfjax._files import replacing
-from experiments import _output, _plots
+from experiments._common import output, plots
 from launch import sweep
 from launch.folder import Folder, Plan
 
@@ -17,7 +17,7 @@ def gather(folder: Folder) -> str:
     parts = {i: pd.read_csv(file) for i, file in files.items()}
     results = pd.concat(parts, names=["index"]).reset_index("index").reset_index(drop=True)
     results, varied = _with_flags(results, folder.plan)
-    summary: _output.Summary = sweep.experiment(folder.plan.experiment).SUMMARY
+    summary: output.Summary = sweep.experiment(folder.plan.experiment).SUMMARY
     by = [name for name in (*varied, *summary.by) if name in results]
     by = list(dict.fromkeys(by[::-1]))[::-1]  # the last of `summary.by` stays last
     labels = [results[name].astype(object).fillna("").astype(str) for name in by]
@@ -55,15 +55,15 @@ def _with_flags(results: pd.DataFrame, plan: Plan) -> tuple[pd.DataFrame, list[s
 
 def _plot(table: pd.DataFrame, by: list[str], metric: str, title: str) -> Figure:
     """A band for each setting, in which the last of `by` gives the colours if they suffice."""
-    coloured = len(by) > 1 and table[by[-1]].nunique() <= len(_plots.COLOURS)
+    coloured = len(by) > 1 and table[by[-1]].nunique() <= len(plots.COLOURS)
     rows = by[:-1] if coloured else by
     bands, names = pd.factorize(table[rows].agg(", ".join, axis=1))
-    figure, (ax,) = _plots.panels(f"{title}: mean ± standard error", 1, 1)
+    figure, (ax,) = plots.panels(f"{title}: mean ± standard error", 1, 1)
     figure.set_size_inches(9, min(1.5 + 0.25 * len(names) + 0.05 * len(table), 100))
     groups = table.groupby(table[by[-1]] if coloured else 0 * bands, sort=False)
     for place, (label, part) in enumerate(groups):
         heights = bands[part.index] + 0.7 * ((place + 0.5) / len(groups) - 0.5)
-        style = {"fmt": "o", "ms": 4, "color": _plots.COLOURS[place], "label": label}
+        style = {"fmt": "o", "ms": 4, "color": plots.COLOURS[place], "label": label}
         ax.errorbar(part[metric], heights, xerr=part[f"{metric}_stderr"].fillna(0), **style)
     ax.set_yticks(range(len(names)), names)
     ax.set(xlabel=metric, ylabel=", ".join(rows), ylim=(len(names) - 0.5, -0.5))

@@ -8,12 +8,12 @@ import tomllib
 from pathlib import Path
 from types import ModuleType
 
-from absl import flags
+from absl.flags import FlagValues
 
 import cfjax
 import experiments
 from cfjax._checks import check_choice
-from experiments import _flags
+from experiments._common import flags
 from launch.folder import Plan
 
 READY = {path.stem: path for path in sorted(Path(__file__).with_name("sweeps").glob("*.toml"))}
@@ -57,7 +57,7 @@ def _plan(sweep: dict) -> Plan:
             chosen = shared | dict(zip(grid, values, strict=True))
             job = {name: _text(value) for name, value in chosen.items()}
             argv = ["", *(f"--{name}={text}" for name, text in job.items())]
-            parsed = _flags.parse(module.Settings, argv, flags.FlagValues())
+            parsed = flags.parse(module.Settings, argv, FlagValues())
             full = getattr(module, "resolve", lambda same: same)(parsed)
             if full in settings:
                 raise ValueError(f"two jobs have the same settings: {' '.join(argv[1:])}")

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from experiments import _job
+from experiments._common.job import start
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +23,7 @@ def work(out, ready):
     def step(seed):
         return pd.DataFrame(np.random.default_rng(seed).random((5000, 2)), columns=["a", "b"])
 
-    with _job.start(Settings(str(out)), str(out)) as job:
+    with start(Settings(str(out)), str(out)) as job:
         os.write(ready, b".")
         table = job.table(step, [(seed,) for seed in range(8)])
         for name in table:

@@ -16,7 +16,8 @@ import cfjax
 from cfjax import generators
 from cfjax.nn import Training
 from cfjax.tables import Layout
-from experiments import _flags, _job
+from experiments._common import flags
+from experiments._common.job import start
 
 
 def answers():
@@ -40,7 +41,7 @@ def answers():
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    out: str = _flags.flag("", "The folder to write to.")
+    out: str = flags.flag("", "The folder to write to.")
 
 
 def main(run):
@@ -62,7 +63,7 @@ def main(run):
             raise ValueError("the second process failed")
         return pd.DataFrame({"index": [index], "process": jax.process_index(), "retry": failed})
 
-    with _job.start(run, run.out) as job:
+    with start(run, run.out) as job:
         cases, failed = [(index,) for index in range(5)], False
         try:
             job.table(step, cases)
@@ -75,4 +76,4 @@ def main(run):
 
 
 if __name__ == "__main__":
-    _flags.run(main, Settings)
+    flags.run(main, Settings)

@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 
 import cfjax
-from cfjax.inference import tabulation
-from experiments import _flags
+from cfjax.inference.noise import tabulation
+from experiments._common import flags
 from tests import shared_work
 from tests.slurm import free_port
 
@@ -75,26 +75,26 @@ def test_a_slurm_task_takes_the_gpus_that_are_bound_to_it(monkeypatch, variables
     calls, environment = [], dict(x.split("=") for x in f"SLURM_LOCALID=1 {variables}".split())
     monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
     monkeypatch.setattr(os, "environ", environment)
-    _flags._Hosts(coordinator="auto").join()
+    flags._Hosts(coordinator="auto").join()
     assert calls == [{"local_device_ids": expected}]
 
 
 # The parent works, though its accelerator cannot be opened. Only its children try to.
 PARENT = """
 import runpy, sys
-from experiments import _output, _resources
+from experiments._common import output, resources
 from launch import sweep
 
 for name in sweep.READY:
     sweep.read(name)
 
-def apart(measure, *arguments, start=_resources.apart):
+def apart(measure, *arguments, start=resources.apart):
     try:
-        start(_output.devices)
+        start(output.devices)
     except RuntimeError as error:
         sys.exit(f"In the child: {error}")
 
-_resources.apart = apart
+resources.apart = apart
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 
@@ -133,11 +133,13 @@ def test_a_tpu_leaves_float64_to_its_host(monkeypatch):
 @pytest.mark.long
 def test_the_main_job_agrees_on_one_device_on_four_and_in_two_processes(tmp_path):
     means = []
-    for place, (devices, flags) in enumerate([(1, [()]), (4, [()]), (1, joined(2))]):
+    for place, (devices, processes) in enumerate([(1, [()]), (4, [()]), (1, joined(2))]):
         out = tmp_path / str(place)
         command = "experiments.pcf", "--sensitive=sex", f"--out={out}"
-        finish(*(start(devices, *command, *own) for own in flags))
-        assert json.loads((out / "settings.json").read_text())["devices"] == devices * len(flags)
+        finish(*(start(devices, *command, *own) for own in processes))
+        assert json.loads((out / "settings.json").read_text())["devices"] == devices * len(
+            processes
+        )
         results = pd.read_csv(out / "results.csv").drop(columns=["dataset", "sensitive"])
         means.append(results.groupby(["generator", "method"]).mean())
     gaps = [abs(other - means[0]).max().max() for other in means[1:]]

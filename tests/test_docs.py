@@ -6,10 +6,10 @@ import shlex
 from pathlib import Path
 
 import pytest
-from absl import flags
+from absl.flags import FlagValues
 
 from cfjax.cli import arguments
-from experiments import _flags
+from experiments._common import flags
 from launch import __main__ as launch
 from launch import sweep
 
@@ -33,7 +33,7 @@ def test_commands_parse():
     assert commands
     for name, argv in commands:
         module = importlib.import_module(name)
-        settings = _flags.parse(module.Settings, [name, *argv.split()], flags.FlagValues())
+        settings = flags.parse(module.Settings, [name, *argv.split()], FlagValues())
         getattr(module, "resolve", id)(settings)
     for line in re.findall(r"^cfjax ((?:audit|counterfactual|predict) .*)", text, re.MULTILINE):
         assert arguments.parser().parse_args(shlex.split(line)).sensitive

@@ -1,10 +1,10 @@
 """Learned proposals: ours, and Exogenous Matching as it was published."""
 
-from cfjax.exom.fit import fit_proposal
+from cfjax.exom.amortized.fit import fit_proposal
+from cfjax.exom.paper.fit import fit_published
 from cfjax.exom.processes import Bernoulli, Effect, sample_boxes
-from cfjax.exom.published import fit_published
-from cfjax.inference.answer import estimate_boxes
-from cfjax.inference.learned import Draws, Proposal
+from cfjax.inference.api import estimate_boxes
+from cfjax.inference.estimators.learned import Draws, Proposal
 
 __all__ = [
     "Bernoulli",

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cfjax.exom import walk
-from cfjax.inference.template import Template, template
+from cfjax.exom import box_ghk
+from cfjax.inference.batching.box_program import Template, template
 from cfjax.scm import SCM, boxes
 from cfjax.scm.model import Values
 
@@ -46,12 +46,12 @@ def _units(form: Template) -> Values:
     """In every other unit, half of the coordinates range far and wide, to reach rare regimes."""
     space, keys = form.space, jax.random.split(jax.random.key(0), 2 + _UNITS)
     shape = (_UNITS, len(space.coordinates))
-    ordinary = jax.vmap(functools.partial(walk.locate, space))(jax.random.normal(keys[0], shape))
-    reach = np.array([1 if walk.levels(space, i) else _REACH for i in range(shape[1])])
+    ordinary = jax.vmap(functools.partial(box_ghk.locate, space))(jax.random.normal(keys[0], shape))
+    reach = np.array([1 if box_ghk.levels(space, i) else _REACH for i in range(shape[1])])
     places, coins = jax.random.uniform(keys[1], (2, *shape), minval=-1)
     wide = (coins > 0) & (np.arange(_UNITS) % 2 == 0)[:, None]
     positions = jnp.where(wide, reach * places, ordinary)
-    return jax.vmap(functools.partial(walk.noise, space))(keys[2:], positions)
+    return jax.vmap(functools.partial(box_ghk.noise, space))(keys[2:], positions)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -10,7 +10,7 @@ from flax import struct
 from cfjax._checks import check_key, check_positive, is_traced
 from cfjax.exom import fingerprint
 from cfjax.exom.fingerprint import Fingerprint
-from cfjax.inference.learned import Draws
+from cfjax.inference.estimators.learned import Draws
 from cfjax.nn.training import Data, Params, Training, train
 from cfjax.scm import SCM, Box
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from cfjax import _linalg
 from cfjax._checks import check_bits, check_choice, check_finite
 from cfjax.datasets.simulation import Task
-from cfjax.nn import Training, linalg, mlp
+from cfjax.nn import Training, mlp
 from cfjax.nn.training import train
 
 Predict = Callable[[jax.Array], jax.Array]
@@ -37,7 +38,7 @@ class Linear:
     def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
         inputs, y = _checked(inputs, y)
         mean, spread = inputs.mean(axis=0), _spread(inputs)
-        left, singular, right = linalg.svd((inputs - mean) / spread)
+        left, singular, right = _linalg.svd((inputs - mean) / spread)
         gains = jnp.where(singular <= 1e-4 * singular[0], 0, 1 / singular)
         slopes = gains * ((y - y.mean()) @ left) @ right
         return lambda new: (new - mean) / spread @ slopes + y.mean()
@@ -57,7 +58,7 @@ class Ridge:
     def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
         inputs, y = _checked(inputs, y)
         mean, target, penalties = inputs.mean(axis=0), y - y.mean(), jnp.array(self.penalties)
-        left, singular, right = linalg.svd(inputs - mean)
+        left, singular, right = _linalg.svd(inputs - mean)
         projection = target @ left
         gains = singular / (singular**2 + penalties[:, None])
         leverages = gains * singular @ left.T**2 + 1 / len(y)
@@ -90,7 +91,7 @@ class Logistic:
             p = nn.sigmoid(design @ weights)
             hessian = design.T * (p * (1 - p)) @ design + jnp.diag(penalties)
             hessian += jnp.diag(1e-5 * jnp.diag(hessian))  # large twin columns round to singular
-            direction = linalg.solve(hessian, gradient(weights))
+            direction = _linalg.solve(hessian, gradient(weights))
             # Shortened so that no logit far from certainty jumps, which is how Newton overshoots.
             jump = jnp.max(jnp.abs(design @ direction) * 4 * p * (1 - p))
             return weights - direction / jnp.maximum(1, jump / 4)

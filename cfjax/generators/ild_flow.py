@@ -10,10 +10,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from cfjax import _linalg
 from cfjax._checks import check_choice
 from cfjax.generators.base import Generator, check_continuous, merge
 from cfjax.generators.mechanisms import Mechanisms, Variant, check_structure
-from cfjax.nn import flows, linalg
+from cfjax.nn import flows
 
 Mixing = Literal["linear", "smooth", "leaky_relu", "coupling"]
 
@@ -104,7 +105,7 @@ class ILDFlow(Generator):
         if not self.precondition:
             return jnp.zeros(self._size), identity, identity
         centre = x.mean(axis=0)
-        _, spread, axes = linalg.svd((x - centre) / len(x) ** 0.5)
+        _, spread, axes = _linalg.svd((x - centre) / len(x) ** 0.5)
         spread = jnp.maximum(spread, 1e-4 * spread[0])
         white = (x - centre) @ axes.T / spread
 
@@ -114,5 +115,5 @@ class ILDFlow(Generator):
         moments = jnp.einsum("ng,ni,nj->gij", averaging, white, white)
         excess = moments - means[:, :, None] * means[:, None] - identity
         differences = jnp.tensordot(shares, excess @ excess, 1) + means.T * shares @ means
-        rotation = linalg.eigh(differences)[1]
+        rotation = _linalg.eigh(differences)[1]
         return centre, axes.T / spread @ rotation, rotation.T * spread @ axes

@@ -9,8 +9,9 @@ import numpy as np
 from scipy.special import ndtr
 from scipy.stats import chi2
 
+from cfjax import _linalg
 from cfjax.generators.base import Generator, check_continuous, merge
-from cfjax.nn import Training, linalg, monotone
+from cfjax.nn import Training, monotone
 
 Array = TypeVar("Array", jax.Array, np.ndarray)
 
@@ -141,10 +142,10 @@ def _slopes(groups: _Groups, inputs: jax.Array, x: jax.Array) -> jax.Array:
     identity = jnp.eye(inputs.shape[1])
     grams = groups.moments(inputs, inputs)
     pooled = jnp.tensordot(groups.shares, grams, 1) + max(0.1 / len(x), 1e-5) * identity
-    shared = linalg.solve(pooled, inputs.T @ x / len(x))
+    shared = _linalg.solve(pooled, inputs.T @ x / len(x))
     x -= inputs @ shared
     cross = groups.moments(inputs, x)
-    own = jax.vmap(linalg.solve)(
+    own = jax.vmap(_linalg.solve)(
         grams + identity * (2 / groups.counts[:, None, None] + 1e-5), cross
     )
     explained = jnp.sum(own * cross, axis=1) / (groups.mean(x**2) + 1e-9)
@@ -218,7 +219,7 @@ def _correlations(groups: _Groups, scores: jax.Array) -> jax.Array:
 
 def _roots(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A positive matrix's square root, and its inverse."""
-    values, vectors = linalg.eigh(matrix)
+    values, vectors = _linalg.eigh(matrix)
     roots = jnp.sqrt(jnp.maximum(values, 1e-12 * values[-1]))
     return vectors * roots @ vectors.T, vectors / roots @ vectors.T
 
@@ -233,7 +234,7 @@ def _barycentre_maps(covariances: jax.Array, shares: jax.Array) -> tuple[jax.Arr
 
     def align(_: int, rotations: jax.Array) -> jax.Array:
         centre = jnp.tensordot(shares, rotations @ roots, 1)
-        left, _, right = jax.vmap(linalg.svd)(centre @ roots)
+        left, _, right = jax.vmap(_linalg.svd)(centre @ roots)
         return left @ right
 
     rotations = jax.lax.fori_loop(
@@ -241,4 +242,4 @@ def _barycentre_maps(covariances: jax.Array, shares: jax.Array) -> tuple[jax.Arr
     )
     factors = rotations @ roots
     centre = jnp.tensordot(shares, factors, 1)
-    return jax.vmap(linalg.solve, (None, 0))(centre, factors), inverses @ rotations.mT @ centre
+    return jax.vmap(_linalg.solve, (None, 0))(centre, factors), inverses @ rotations.mT @ centre

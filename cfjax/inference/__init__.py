@@ -1,6 +1,6 @@
 """Counterfactual probabilities, expectations and effects, with their errors."""
 
-from cfjax.inference.answer import expectation, probability
-from cfjax.inference.estimate import Estimate
+from cfjax.inference.api import expectation, probability
+from cfjax.inference.statistics.estimate import Estimate
 
 __all__ = ["Estimate", "expectation", "probability"]

@@ -16,9 +16,9 @@ import numpy as np
 from scipy import special, stats
 
 from cfjax._chunks import in_chunks
-from cfjax.inference import strata, truncation
-from cfjax.inference.space import Space
-from cfjax.inference.strata import Stratum
+from cfjax.inference.noise.space import Space
+from cfjax.inference.truncation import ghk, strata
+from cfjax.inference.truncation.strata import Stratum
 from cfjax.scm import SCM, Event, Graph, Var
 from cfjax.scm.binding import bind
 from cfjax.scm.model import Values
@@ -241,9 +241,7 @@ def _draw(
     def row(normals: jax.Array, constants: list) -> tuple[Values, jax.Array]:
         keys = jax.random.split(jax.random.key(0), len(normals))
         draws = [
-            jax.vmap(functools.partial(truncation.draw, stratum), (0, 0, None))(
-                keys, normals, constants
-            )
+            jax.vmap(functools.partial(ghk.draw, stratum), (0, 0, None))(keys, normals, constants)
             for stratum in found
         ]
         weighted = ((d.noise, jnp.where(d.hit, d.log_weight, -jnp.inf)) for d in draws)

@@ -5,8 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from cfjax.exom.network import Truncated
-from cfjax.exom.published import Published
+from cfjax.exom.amortized.network import Truncated
+from cfjax.exom.paper.fit import Published
 from cfjax.exom.trained import TrainedProposal
 
 KINDS = {"proposal": Truncated, "published_proposal": Published}

@@ -14,7 +14,7 @@ from cfjax.proxies import mechanisms
 from cfjax.proxies.design import Design
 from cfjax.proxies.mechanisms import Mechanism, Mechanisms
 from cfjax.scm.equations import Definition
-from cfjax.scm.rising import rising
+from cfjax.scm.invertible import rising
 from cfjax.tables.scales import Grid
 
 _SLOPE = 2.54  # the square of the slope at 0 of the map from normal to logistic noise

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 
 from cfjax._checks import check_choice, check_key
 from cfjax._devices import full_precision
-from cfjax.inference import abduction
-from cfjax.proxies import caveats, graphs, units
+from cfjax.inference.abduction import Abduction, project
+from cfjax.proxies import abduction, caveats, graphs
+from cfjax.proxies.abduction import Numbers
 from cfjax.proxies.model import Proxy
-from cfjax.proxies.units import Numbers
 from cfjax.proxies.variables import nearest
 from cfjax.scm import SCM, Graph, domains
 from cfjax.scm.model import as_constant
@@ -35,12 +35,12 @@ class Replay:
     @functools.cached_property
     def graph(self) -> Graph:
         """The model's, over the fields."""
-        return abduction.project(self.model, self.fields)
+        return project(self.model, self.fields)
 
     @functools.cached_property
-    def _plan(self) -> abduction.Abduction:
+    def _plan(self) -> Abduction:
         moving = tuple(graphs.descendants(self.graph, self.forced))
-        return abduction.Abduction(self.model, self.graph.variables, self.forced, moving)
+        return Abduction(self.model, self.graph.variables, self.forced, moving)
 
     @property
     def _proxy(self) -> Proxy | None:
@@ -51,7 +51,7 @@ class Replay:
     @property
     def noise_size(self) -> int:
         """How many uniform numbers one row's draw takes."""
-        return units.noise_size(self._proxy._design) if self._proxy else self._plan.noise_size
+        return abduction.noise_size(self._proxy._design) if self._proxy else self._plan.noise_size
 
     def __call__(
         self, numbers: Numbers, forced: Numbers, uniform: np.ndarray
@@ -59,7 +59,7 @@ class Replay:
         """The numbers of what can change, and the noise that was inferred."""
         if proxy := self._proxy:
             own = {variable.name: variable.field for variable in proxy._design.variables}
-            run = functools.partial(units.replay, proxy._design, proxy._mechanisms)
+            run = functools.partial(abduction.replay, proxy._design, proxy._mechanisms)
         else:
             own = {name: Field(name, "number", (), None, True) for name in self.fields}
             run = self._plan.replay  # type: ignore[assignment]

@@ -14,11 +14,11 @@ from cfjax._devices import full_precision, jit_small_sums
 from cfjax.nn import Training
 from cfjax.nn.training import Params, train
 from cfjax.proxies import adversarial, diagnostics, overlap
+from cfjax.proxies.abduction import Numbers
 from cfjax.proxies.design import Design, States
 from cfjax.proxies.diagnostics import Score
 from cfjax.proxies.flow import Examples, Flow, Wiring
 from cfjax.proxies.mechanisms import Mechanisms
-from cfjax.proxies.units import Numbers
 
 TRAINING = Training(epochs=25, learning_rate=0.01, keep_best=False, clip=20.0)
 _NARROW_TRAINING = dataclasses.replace(TRAINING, learning_rate=0.02, batch_size=512)

@@ -12,7 +12,7 @@ from jax.nn import sigmoid, softplus
 from jax.scipy.special import erfinv
 
 from cfjax._checks import check_choice
-from cfjax.scm import regional
+from cfjax.scm import canonical_models
 from cfjax.scm.model import SCM
 
 
@@ -132,7 +132,7 @@ def benchmark(name: str) -> SCM:
     """The model of that name in `BENCHMARKS`."""
     check_choice("a benchmark model", name, BENCHMARKS)
     if name in _CONFOUNDED:
-        return regional.fairness_model(_CONFOUNDED[name])
+        return canonical_models.fairness_model(_CONFOUNDED[name])
     equations = _EQUATIONS[name]
     inputs = (x for f in equations.values() for x in inspect.signature(f).parameters)
     law = dist.Uniform() if name == "largebd_nlin" else dist.Normal()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax.extend import core
 
-from cfjax.scm import jaxprs, rising
+from cfjax.scm import invertible, jaxprs
 
 Function = Callable[..., jax.Array]
 _RULES = ("stop_gradient", "custom_jvp_call", "custom_vjp_call")
@@ -43,7 +43,7 @@ def _step(step: core.JaxprEqn, *inputs: jax.Array) -> Sequence[jax.Array]:
     if name in ("cond", "scan", "while"):
         bodies = {k: v for k, v in step.params.items() if k == "branches" or k.endswith("jaxpr")}
         step = step.replace(params=step.params | jax.tree.map(_without_rules, bodies))
-    if inner is None or name == "logaddexp" or rising.is_marked(step):
+    if inner is None or name == "logaddexp" or invertible.is_marked(step):
         return jaxprs.apply(step, *inputs)
     if name == "custom_jvp_call" and any(
         x.primitive.name in _OPAQUE for x in jaxprs.walk(inner.jaxpr)

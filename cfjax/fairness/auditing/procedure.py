@@ -9,10 +9,10 @@ from scipy import stats
 from tqdm.auto import tqdm
 
 from cfjax.fairness import examples
-from cfjax.fairness.auditing import omissions, rivals, uncertainty
+from cfjax.fairness.auditing import omissions, sensitivity, uncertainty
 from cfjax.fairness.auditing.effect import Effect
 from cfjax.fairness.auditing.report import Report
-from cfjax.fairness.auditing.rivals import Candidate
+from cfjax.fairness.auditing.sensitivity import Candidate
 from cfjax.fairness.base import fitted_generator
 from cfjax.fairness.decisions import UserModel, places
 from cfjax.fairness.estimators import PCF
@@ -73,16 +73,16 @@ def audit(
         rows = estimator.sample_to_fit(seed, generator._fitted.schema, table.rows)
 
         begin("Fitting other generators")
-        candidates = rivals.candidates(generator, rows, seed + 1)
+        candidates = sensitivity.candidates(generator, rows, seed + 1)
         if came_fitted:
             candidates[0] = candidates[0]._replace(
                 check=check.recheck(generator._fitted, rows, seed)
             )
-        spent = {Candidate.of(inner).family for inner in rivals.inside(model)}
+        spent = {Candidate.of(inner).family for inner in sensitivity.inside(model)}
         chosen = (
             candidates[0]
             if candidates[0].family not in spent
-            else rivals.graders(candidates, spent)[0]
+            else sensitivity.graders(candidates, spent)[0]
         )
         fitted = chosen.fitted
 
@@ -103,7 +103,7 @@ def audit(
             own_pcf = isinstance(model, PCF)
             repair = Candidate.of(model.generator_ if own_pcf else generator)
             graders = {
-                c.method: c.fitted for c in rivals.graders(candidates, spent | {repair.family})
+                c.method: c.fitted for c in sensitivity.graders(candidates, spent | {repair.family})
             }
             trade_offs = sample.trade_off(
                 model._outputs if own_pcf else outputs, repair.fitted, graders, truth

@@ -1,0 +1,1 @@
+"""Our proposal: a truncated sampler, steered by a network that serves every box."""

@@ -1,0 +1,1 @@
+"""Queries that run together, on one compiled program."""

@@ -1,0 +1,1 @@
+"""The estimators: enumeration, rejection, and importance sampling with or without training."""

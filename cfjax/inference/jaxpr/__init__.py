@@ -1,0 +1,1 @@
+"""What can be read from the operations of an equation, without drawing from it."""

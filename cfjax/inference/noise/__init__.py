@@ -1,0 +1,1 @@
+"""A model's noise, as independent scalars with known quantiles."""

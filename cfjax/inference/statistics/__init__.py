@@ -1,0 +1,1 @@
+"""From weighted draws to an estimate, its error and its checks."""

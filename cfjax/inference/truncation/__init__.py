@@ -1,0 +1,1 @@
+"""Draws of the noise that meet an event by construction."""

@@ -1,0 +1,1 @@
+"""Partial identification: the range of answers that the data allow."""

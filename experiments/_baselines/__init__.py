@@ -1,0 +1,1 @@
+"""What cfjax is compared with."""

@@ -1,0 +1,1 @@
+"""Flags, jobs and output, which every experiment uses."""

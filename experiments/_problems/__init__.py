@@ -1,0 +1,1 @@
+"""Models, events and tables whose true answers are known."""

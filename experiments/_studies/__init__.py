@@ -1,0 +1,1 @@
+"""The measurements and figures of the experiments."""
