@@ -3,16 +3,33 @@
 The public names are those listed here, and in the `__all__` of the packages listed here.
 """
 
-from cfjax import datasets, effects, exom, fairness, generators, nn, proxies, scm, tables
-from cfjax._devices import sharded
-from cfjax.exom import fit_proposal
-from cfjax.fairness.auditing import Report, audit
-from cfjax.fairness.estimators import CDA, CFE, CFR, PCF
-from cfjax.generators.tabular.estimator import CounterfactualGenerator
-from cfjax.inference import Estimate, expectation, probability
-from cfjax.io import load, save
-from cfjax.proxies import bounds, counterfactual, fit_scm
-from cfjax.scm import SCM, Var, from_numpyro
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cfjax import datasets, effects, exom, fairness, generators, nn, proxies, scm, tables
+    from cfjax._devices import sharded
+    from cfjax.exom import fit_proposal
+    from cfjax.fairness.auditing import Report, audit
+    from cfjax.fairness.estimators import CDA, CFE, CFR, PCF
+    from cfjax.generators.tabular.estimator import CounterfactualGenerator
+    from cfjax.inference import Estimate, expectation, probability
+    from cfjax.io import load, save
+    from cfjax.proxies import bounds, counterfactual, fit_scm
+    from cfjax.scm import SCM, Var, from_numpyro
+
+# Each name is imported at its first use, so that a query loads no pandas, scikit-learn or Flax.
+_HOMES = {
+    "_devices": ["sharded"],
+    "exom": ["fit_proposal"],
+    "fairness.auditing": ["Report", "audit"],
+    "fairness.estimators": ["CDA", "CFE", "CFR", "PCF"],
+    "generators.tabular.estimator": ["CounterfactualGenerator"],
+    "inference": ["Estimate", "expectation", "probability"],
+    "io": ["load", "save"],
+    "proxies": ["bounds", "counterfactual", "fit_scm"],
+    "scm": ["SCM", "Var", "from_numpyro"],
+}
 
 __all__ = [
     "CDA",
@@ -46,3 +63,18 @@ __all__ = [
     "tables",
 ]
 __version__ = "0.1.0"
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"cfjax.{home}"), name)
+        if name in __all__ or name in _HOMES:
+            return importlib.import_module(f"cfjax.{name}")
+        raise AttributeError(f"module 'cfjax' has no attribute {name!r}")

@@ -5,7 +5,6 @@ any array and branch on it. Nothing is shared outside `sharded`.
 """
 
 import contextlib
-import functools
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -14,9 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import distributed
 from jax.experimental import multihost_utils
 
+from cfjax import _internals
 from cfjax._checks import is_traced
 
 Item = TypeVar("Item")
@@ -29,7 +28,6 @@ class _Team(NamedTuple):
 
 
 _TEAM = ContextVar("team", default=_Team(1, 1))  # noqa: B039
-_PATIENCE_MS = 2**31 - 1  # 24 days
 
 
 @contextlib.contextmanager
@@ -71,23 +69,6 @@ def float64() -> Iterator[None]:
             raise ValueError("float64 needs the CPU: set JAX_PLATFORMS=tpu,cpu") from error
     with jax.enable_x64(True), jax.default_device(device), _using(team):
         yield
-
-
-def jit_small_sums(function: Callable[..., Result], static: int = 1) -> Callable[..., Result]:
-    """`jax.jit`, for a function full of tiny sums, whose first `static` arguments are static.
-
-    On a CPU, JAX 0.10 hands even those to a threaded library, which can double the time.
-    """
-    jit = functools.partial(jax.jit, function, static_argnums=tuple(range(static)))
-    option = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-    usual, tuned = jit(), jit(compiler_options=option)
-
-    def call(*arguments: object) -> Result:
-        helps = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
-        nested = is_traced(arguments[static:])  # a `jit` inside another takes no options
-        return (tuned if helps and not nested else usual)(*arguments)
-
-    return call
 
 
 def count() -> int:
@@ -139,19 +120,10 @@ def on_first(function: Callable[[], Result]) -> Result:
 def _exchange(value: object) -> list[Any]:
     """Every process's value. It travels as bytes, since JAX would round float64 and refuse text."""
     data = np.frombuffer(pickle.dumps(value), np.uint8)
-    _wait_for_all()
+    _internals.wait_for_all_processes()  # a collective times out if one is far behind
     longest = int(multihost_utils.process_allgather(len(data)).max())
     padded = np.pad(data, (0, 2 ** longest.bit_length() - len(data)))  # few sizes to compile
     return [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
-
-
-def _wait_for_all() -> None:
-    """A collective times out if one process is far behind, so they first meet at the coordinator.
-
-    Its heartbeats still end the wait if one has died. JAX has no stable public call for this.
-    """
-    if client := distributed.global_state.client:  # a TPU slice can do without one
-        client.wait_at_barrier("cfjax", _PATIENCE_MS)
 
 
 def over_rows(function: Callable[..., Result], *trees: object) -> Result:

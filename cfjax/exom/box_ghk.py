@@ -22,7 +22,7 @@ from cfjax.inference.noise.space import Space
 from cfjax.inference.truncation import ghk, univariate
 from cfjax.inference.truncation.strata import Step
 from cfjax.scm import Box, boxes
-from cfjax.scm.model import Values
+from cfjax.scm.structure import Values
 
 Known = dict[int, jax.Array]
 # From a state, a coordinate, the positions so far and what is allowed: the next state, the
@@ -138,7 +138,10 @@ def walk(
         The positions, the last state, and for each run the records of its coordinates.
     """
     size, model = len(form.space.coordinates), form.program.model
-    kinds = zip(form.variables.flat, itertools.cycle(map(model._type, model.variables)))
+    kinds = zip(
+        form.variables.flat,
+        itertools.cycle(map(model.structure.types.__getitem__, model.variables)),
+    )
     known = {int(node): jnp.zeros((len(keys), *x.shape), x.dtype) for node, x in kinds}
     positions, records = jnp.zeros((size, len(keys))), dict[tuple[int, ...], Any]()
     steps = [jax.jit(jax.vmap(x, (0, 0, 1), (0, -1))) for x in _steps(form, box, enforcers)]

@@ -9,7 +9,7 @@ import numpy as np
 from cfjax.exom import box_ghk
 from cfjax.inference.batching.box_program import Template, template
 from cfjax.scm import SCM, boxes
-from cfjax.scm.model import Values
+from cfjax.scm.structure import Values
 
 Fingerprint = dict[str, jax.Array]
 _UNITS, _REACH, _NUDGE = 256, 5.0, 1e-5
@@ -19,10 +19,10 @@ def signature(model: SCM) -> str:
     """The names, the shapes and the graph."""
 
     def describe(name: str) -> str:
-        shape = model._type(name).shape
+        shape = model.structure.types[name].shape
         return f"{name}{list(shape)}" if shape else name
 
-    inputs = {name: sorted(model._equations[name].inputs) for name in model.variables}
+    inputs = {name: sorted(model.structure.equations[name].inputs) for name in model.variables}
     equations = (f"{describe(name)}({', '.join(names)})" for name, names in inputs.items())
     return f"{', '.join(equations)} with the noise {', '.join(map(describe, sorted(model.noise)))}"
 
@@ -58,9 +58,9 @@ def _units(form: Template) -> Values:
 def _outputs(model: SCM, stored: list[jax.Array]) -> jax.Array:
     def one(*values: jax.Array) -> jax.Array:
         pairs = zip(sorted(model.noise), values, strict=True)
-        noise = {name: x.astype(model._type(name).dtype) for name, x in pairs}
+        noise = {name: x.astype(model.structure.types[name].dtype) for name, x in pairs}
         densities = [model.noise[name].log_prob(x).sum() for name, x in noise.items()]
-        return jnp.hstack([*densities, boxes.flatten(model, model._solve(noise, {}))])
+        return jnp.hstack([*densities, boxes.flatten(model, model.solve(noise, {}))])
 
     return jax.vmap(one, axis_size=_UNITS)(*stored)
 

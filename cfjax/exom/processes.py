@@ -12,7 +12,7 @@ import numpy as np
 from cfjax._checks import check_choice, check_count, check_key, check_positive, check_share
 from cfjax._devices import full_precision
 from cfjax.scm import SCM, Box, boxes
-from cfjax.scm.model import Values
+from cfjax.scm.structure import Values
 
 EffectName = Literal["ate", "ett", "nde", "ctf_de"]
 
@@ -123,7 +123,7 @@ class Effect:
 def examples(key: jax.Array, model: SCM, process: Process, count: int) -> tuple[Values, Box]:
     """Units, each with the box of no width at its outcomes in a random pattern."""
     noise_key, pattern_key = jax.random.split(key)
-    noise = model._sample_noise(noise_key, (count,))
+    noise = model.sample_noise(noise_key, (count,))
     return noise, outcome_boxes(model, noise, process(pattern_key, model, count))
 
 

@@ -21,7 +21,7 @@ from cfjax.inference.truncation import ghk, strata
 from cfjax.inference.truncation.strata import Stratum
 from cfjax.scm import SCM, Event, Graph, Var
 from cfjax.scm.binding import bind
-from cfjax.scm.model import Values
+from cfjax.scm.structure import Values
 
 Columns = Mapping[str, np.ndarray]
 
@@ -32,12 +32,12 @@ _CELL = 1e-5  # a cell stands for the values this near, relative to its size and
 
 def _reach(model: SCM, name: str, observed: Collection[str]) -> set[str]:
     """The noises and observed variables that a variable depends on, through unobserved ones."""
-    seen, pending = set[str](), list(model._equations[name].inputs)
+    seen, pending = set[str](), list(model.structure.equations[name].inputs)
     while pending:
         if (top := pending.pop()) not in seen:
             seen.add(top)
             if top not in observed and top not in model.noise:
-                pending += model._equations[top].inputs
+                pending += model.structure.equations[top].inputs
     return {top for top in seen if top in observed or top in model.noise}
 
 
@@ -93,7 +93,9 @@ class Abduction:
             if own.noises:
                 noise |= _posterior(own, part, rows, uniform[:, used:][:, : own.noise_size])
             used += own.noise_size
-        typed = [{n: self.model._force(n, v) for n, v in x.items()} for x in (rows, forced)]
+        typed = [
+            {n: self.model.structure.force(n, v) for n, v in x.items()} for x in (rows, forced)
+        ]
         moved, stays = in_chunks(functools.partial(_replay, self), noise, *typed)
         for name, values in moved.items():
             if not np.isfinite(values).all():
@@ -109,10 +111,12 @@ def _replay(plan: Abduction, noise: Values, row: Values, forced: Values) -> tupl
     model, before, after = plan.model, noise | row, noise | row | forced
     same = {name: jnp.all(after[name] == before[name]) for name in before}
     for name in model.variables:
-        equation = model._equations[name]
+        equation = model.structure.equations[name]
         if (name in row and name not in plan.moving) or not before.keys() >= set(equation.inputs):
             continue
-        old, new = (equation(*(v[x] for x in equation.inputs)) for v in (before, after))
+        old, new = (
+            equation(*(v[x] for x in equation.inputs), params=model.params) for v in (before, after)
+        )
         before.setdefault(name, old)
         same[name] = jnp.all(new == old) | jnp.array([same[x] for x in equation.inputs], bool).all()
         after[name] = jnp.where(same[name], before[name], new)
@@ -124,7 +128,7 @@ def _posterior(
 ) -> dict[str, np.ndarray]:
     """A draw of the plan's noises for each row, given the cells in `part`."""
     model, count = plan.model, len(uniform)
-    types = {name: model._type(name) for name in plan.noises}
+    types = {name: model.structure.types[name] for name in plan.noises}
     noise = {name: np.zeros((count, *kind.shape), kind.dtype) for name, kind in types.items()}
     quality = np.zeros(count)
     for found, constants, particles in _attempts(model, part, rows, uniform.shape[1]):
@@ -170,7 +174,7 @@ def _attempts(
 
 
 def _is_discrete(model: SCM, name: str) -> bool:
-    return name in model._levels or model._type(name).dtype.kind != "f"
+    return name in model.structure.levels or model.structure.types[name].dtype.kind != "f"
 
 
 def _evidence(

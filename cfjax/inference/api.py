@@ -126,7 +126,7 @@ def estimate_boxes(
     batch = form.batch(jax.random.split(key, len(boxes.low)), jax.tree.map(np.asarray, boxes))
     with np.errstate(all="ignore"):
         answers = _answer(batch, options)
-    return _publish(answers, True, model._caveats([], answers.value))
+    return _publish(answers, True, _caveats(model, [], answers.value))
 
 
 @full_precision()
@@ -170,7 +170,7 @@ def _estimate(
         batches, in_doubt = list(grouping.by_program(bound, shape, keys, left)), np.zeros_like(left)
         for rows, batch in batches:
             in_doubt[rows] = _may_need_double(batch)
-        if in_doubt.any() and model._runs_in_double:
+        if in_doubt.any() and model.structure.runs_in_double:
             with float64():
                 double = [precision.with_single_ties(bind(model, *query)) for query in queries]
                 for rows, batch in grouping.by_program(double, shape, keys, in_doubt):
@@ -188,12 +188,16 @@ def _estimate(
         f"answered without the proposal: {which.format(n)} with {x}" for x, n in obstacles.items()
     )
     chances = answers.value if is_probability else np.empty(0)
-    notes = (*model._caveats(bound, chances), *caveats, *notes)
+    notes = (*_caveats(model, bound, chances), *caveats, *notes)
     estimate = _publish(answers, is_probability, notes)
     estimate = estimate[np.arange(count * size).reshape((*lengths, *shape))]
     if not np.ndim(estimate.value) and np.isnan(estimate.value):
         raise ValueError(estimate.reason)
     return estimate
+
+
+def _caveats(model: SCM, queries: list, chances: np.ndarray) -> tuple[str, ...]:
+    return model._caveats(queries, chances) if hasattr(model, "_caveats") else ()
 
 
 def _publish(answers: Answers, is_probability: bool, caveats: tuple[str, ...]) -> Estimate:

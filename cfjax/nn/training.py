@@ -13,8 +13,9 @@ import numpy as np
 import optax
 from tqdm.auto import tqdm
 
+from cfjax import _compilation, _internals
 from cfjax._checks import check_finite, check_key, is_traced
-from cfjax._devices import full_precision, jit_small_sums, over_rows
+from cfjax._devices import full_precision, over_rows
 
 Params = Any
 Data = tuple[Any, ...]  # an array, and then arrays or pytrees of them
@@ -226,7 +227,7 @@ def _start(
     return jax.vmap(start)(_initialise(model, keys, data))
 
 
-@functools.partial(jit_small_sums, static=2)
+@functools.partial(_compilation.jit, static=2, options=_internals.SMALL_SUMS)
 def _advance(
     model: nn.Module,
     training: Training,

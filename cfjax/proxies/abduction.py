@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax import _compilation, _internals
 from cfjax._chunks import in_chunks
-from cfjax._devices import full_precision, jit_small_sums
+from cfjax._devices import full_precision
 from cfjax.proxies import diagnostics, graphs, mechanisms
 from cfjax.proxies.design import Design, States
 from cfjax.proxies.mechanisms import Mechanisms
@@ -48,7 +49,7 @@ def replay(
     }, codes
 
 
-@jit_small_sums
+@functools.partial(_compilation.jit, static=1, options=_internals.SMALL_SUMS)
 def _replay(
     design: Design, fitted: Mechanisms, states: States, forced: States, uniform: jax.Array
 ) -> tuple[States, States, jax.Array]:

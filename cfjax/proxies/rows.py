@@ -18,7 +18,7 @@ from cfjax.proxies.abduction import Numbers
 from cfjax.proxies.model import Proxy
 from cfjax.proxies.variables import nearest
 from cfjax.scm import SCM, Graph, domains
-from cfjax.scm.model import as_constant
+from cfjax.scm.domains import as_constant
 from cfjax.tables import cells
 from cfjax.tables.fields import Field
 from cfjax.tables.schema import by_name
@@ -90,7 +90,7 @@ def translate(model: SCM, source: Field, target: Field, numbers: np.ndarray) -> 
 
 
 def _values(model: SCM, field: Field) -> np.ndarray:
-    levels = model._levels.get(field.name, {})
+    levels = model.structure.levels.get(field.name, {})
     if unknown := [x for x in field.labels if isinstance(x, str) and x not in levels]:
         raise ValueError(
             f"column {field.name!r} has the label {unknown[0]!r}, which the model lacks. An SCM "
@@ -160,7 +160,7 @@ def counterfactual(
 
 def check_scalar(model: SCM, name: str) -> None:
     """Refuses a variable that one column cannot hold."""
-    if not isinstance(model, Proxy) and (shape := model._type(name).shape):
+    if not isinstance(model, Proxy) and (shape := model.structure.types[name].shape):
         raise ValueError(f"{name!r} has shape {shape} in the model, so it cannot be one column")
 
 
@@ -172,14 +172,16 @@ def _field(model: SCM, column: pd.Series) -> Field:
     if pd.api.types.is_bool_dtype(column):
         labels = (False, True)
     elif cells.form_of(column) == "label":
-        labels = tuple(model._levels.get(name) or map(cells.plain, column.dropna().unique()))
+        labels = tuple(
+            model.structure.levels.get(name) or map(cells.plain, column.dropna().unique())
+        )
     return Field(name, "label" if labels else "number", labels, None, True)
 
 
 def _forced(model: SCM, field: Field, given: object, count: int) -> np.ndarray:
     name = field.name
     values = domains.encode(
-        repr(name), model._levels.get(name, {}), as_constant(given), member=True
+        repr(name), model.structure.levels.get(name, {}), as_constant(given), member=True
     )
     if values.shape not in ((), (count,)) or not np.isfinite(values).all():
         raise ValueError(f"do needs one finite value for {name!r}, or one for each of {count} rows")

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from scipy import stats
 
-from cfjax._devices import full_precision, jit_small_sums
+from cfjax import _compilation, _internals
+from cfjax._devices import full_precision
 from cfjax.nn import Training
 from cfjax.nn.training import Params, train
 from cfjax.proxies import adversarial, diagnostics, overlap
@@ -64,7 +65,7 @@ class _Table(NamedTuple):
         return jax.tree.map(lambda column: column[rows], self)
 
 
-@jit_small_sums
+@functools.partial(_compilation.jit, static=1, options=_internals.SMALL_SUMS)
 def _encode(design: Design, key: jax.Array, states: States) -> tuple[States, States]:
     uniforms = jax.random.uniform(key, (len(states), *states[design.variables[0].name].shape))
     x = {

@@ -65,7 +65,7 @@ class Binder:
         """Starts with no nodes."""
         self.model = model
         self.real, self.whole = jnp.result_type(float), jnp.result_type(int)
-        self.types = model._types(self.real)
+        self.types = model.structure.types
         self.nodes: list[Node] = []
         self.shapes: list[_Shape] = []
         self.constants: list[tuple[np.ndarray, _Shape]] = []
@@ -88,7 +88,7 @@ class Binder:
         if node.op in COMPARISONS or all(self.discrete[arg] for arg in node.args):
             return True
         return node.op == "equation" and (
-            node.detail in self.model._levels or self.types[node.detail].dtype.kind != "f"
+            node.detail in self.model.structure.levels or self.types[node.detail].dtype.kind != "f"
         )
 
     def constant(self, value: np.ndarray, unit: _Shape, role: object) -> int:
@@ -104,7 +104,7 @@ class Binder:
 
     def variable(self, name: str, world: _World) -> int:
         check_choice("a variable", name, self.model.variables)
-        forced, equations = dict(world), self.model._equations
+        forced, equations = dict(world), self.model.structure.equations
         pending = [name]  # a stack of our own, since a chain can be deeper than Python's
         while pending:
             top = pending.pop()
@@ -131,7 +131,7 @@ class Binder:
             check_choice("a variable in do", name, self.model.variables)
             kind = self.types[name]
             if isinstance(value, np.ndarray):
-                array = np.asarray(self.model._force(name, value))
+                array = np.asarray(self.model.structure.force(name, value))
                 key = (name, array.shape, array.tobytes())
                 if key not in self.memo:
                     self.memo[key] = self.constant(array, kind.shape, name)
@@ -177,7 +177,7 @@ class Binder:
         shapes = [self.shapes[x] for x in bound if isinstance(x, int)]
         shape = broadcast(f"the sides of {query!r}", shapes) if len(set(shapes)) > 1 else shapes[0]
         other = next(x for x in query._args if isinstance(x, Quantity))
-        levels = self.model._levels.get(_name(other) or "", {})
+        levels = self.model.structure.levels.get(_name(other) or "", {})
 
         def constant(value: np.ndarray) -> int:
             value = domains.encode(other, levels, value, member=query._op in ("==", "!="))

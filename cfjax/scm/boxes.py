@@ -3,7 +3,6 @@
 The methods take NumPy or JAX arrays, with any leading axes for a batch.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -11,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cfjax.scm.model import SCM, Values
+from cfjax._compilation import planned
+from cfjax.scm.model import SCM
+from cfjax.scm.structure import Values
 
 Array = Any  # of NumPy or of JAX
 
@@ -43,16 +44,16 @@ class Box(NamedTuple):
         return self._replace(low=self.low - tolerance, high=self.high + tolerance)
 
 
-@functools.cache
+@planned
 def owners(model: SCM) -> np.ndarray:
     """For each scalar, the index of its variable."""
-    sizes = [math.prod(model._type(name).shape) for name in model.variables]
+    sizes = [math.prod(model.structure.types[name].shape) for name in model.variables]
     return np.repeat(np.arange(len(sizes)), sizes)
 
 
 def uses(model: SCM, names: tuple[str, ...]) -> np.ndarray:
     """Whether each variable's equation takes each of some variables or noises."""
-    inputs = [model._equations[name].inputs for name in model.variables]
+    inputs = [model.structure.equations[name].inputs for name in model.variables]
     return np.array([[name in row for name in names] for row in inputs], bool)
 
 
@@ -90,12 +91,9 @@ def solve(model: SCM, noise: Values, forced: jax.Array, values: jax.Array) -> ja
     """One unit's scalars in each world of a box."""
 
     def world(forced: jax.Array, values: jax.Array) -> jax.Array:
-        known = dict(noise)
-        for index, name in enumerate(model.variables):
-            equation = model._equations[name]
-            free = equation(*(known[parent] for parent in equation.inputs))
-            value = values[owners(model) == index].reshape(free.shape).astype(free.dtype)
-            known[name] = jnp.where(forced[index], value, free)
-        return flatten(model, known)
+        types, names = model.structure.types, list(enumerate(model.variables))
+        given = {x: values[owners(model) == i].astype(types[x].dtype) for i, x in names}
+        given = {x: value.reshape(types[x].shape) for x, value in given.items()}
+        return flatten(model, model.solve(noise, given, {x: forced[i] for i, x in names}))
 
     return jnp.stack([world(*pair) for pair in zip(forced, values, strict=True)])

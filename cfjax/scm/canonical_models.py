@@ -64,7 +64,7 @@ def units(model: SCM) -> tuple[dict[str, np.ndarray], np.ndarray]:
 
     Units in the same regions agree in every world, so sums over these are exact.
     """
-    mechanisms: dict = {name: model._equations[name].function for name in _PARENTS}
+    mechanisms: dict = {name: model.structure.equations[name].function for name in _PARENTS}
     points, widths = _cells([x.boxes[..., 0] for x in mechanisms.values() if x.boxes.shape[2] > 1])
     masses, examples = [], {}
     for name, mechanism in mechanisms.items():

@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
-from jax.interpreters.partial_eval import dce_jaxpr
 from numpyro import handlers, primitives
 
+from cfjax import _internals
 from cfjax.scm.model import SCM
 from cfjax.scm.sites import Mechanism, mechanism
 
@@ -38,7 +38,7 @@ def from_numpyro(model: Callable[..., object], /, *args: object, **kwargs: objec
     Raises:
         ValueError: For a site that has no such noise, or that is observed or weighted.
     """
-    if primitives._PYRO_STACK:
+    if _internals.numpyro_handlers():
         raise ValueError(
             "from_numpyro does not see the handlers around its call. Wrap the model in them, as "
             "in from_numpyro(handlers.substitute(model, data))"
@@ -118,7 +118,7 @@ class _Cut(primitives.Messenger):
         name, value = msg["name"], msg["value"]
         if name in self.sites:
             return "occurs twice. Give each its own name"
-        if msg.get("_control_flow_done") or core.get_opaque_trace_state() != self.level:
+        if _internals.is_in_control_flow(msg) or core.get_opaque_trace_state() != self.level:
             return (
                 "is inside scan, cond, vmap or jit. Use a Python loop with a name for each step, "
                 "a plate, or jnp.where"
@@ -126,7 +126,7 @@ class _Cut(primitives.Messenger):
         if msg["type"] == "deterministic":
             if value is None or isinstance(value, dict | tuple):
                 return f"holds a {type(value).__name__}. Record each array as a site of its own"
-            for x in primitives._PYRO_STACK:
+            for x in _internals.numpyro_handlers():
                 if isinstance(x, handlers.substitute) and (
                     name in x.data if x.data is not None else x.substitute_fn(msg) is not None
                 ):
@@ -139,7 +139,7 @@ class _Cut(primitives.Messenger):
                 "is observed. Leave out its data and ask with given=, or fix it as a known "
                 "parameter with handlers.substitute"
             )
-        if "_intervener_id" in msg:
+        if _internals.is_intervened_on(msg):
             return "is under handlers.do. Convert the plain model, and use do in the query"
         if msg["scale"] is not None:
             return "is scaled, so its density is not the law of its draws. Remove handlers.scale"
@@ -182,7 +182,7 @@ def _trace(run: Callable[[], object], dtypes: dict[Input, np.dtype]) -> _Trace:
     keys, equations = sorted(types), {}
     jaxpr = _rewire(closed.jaxpr, keys, list(sites))
     for name in sites:
-        part, used = dce_jaxpr(jaxpr, [name == other for other in sites])
+        part, used = _internals.prune(jaxpr, [name == other for other in sites])
         inputs = [key for key, needed in zip(keys, used, strict=True) if needed]
         equations[name] = inputs, core.jaxpr_as_fun(core.ClosedJaxpr(part, closed.consts))
     return _Trace(sites, types, equations)

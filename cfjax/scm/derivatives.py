@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax.extend import core
 
+from cfjax import _internals
 from cfjax.scm import invertible, jaxprs
 
 Function = Callable[..., jax.Array]
@@ -20,14 +21,14 @@ _OPAQUE = ("while", "scan", "bitcast_convert_type", "pure_callback", "ffi_call")
 
 
 def faithful(function: Function) -> Function:
-    """The same function of arrays, traced once for each type of input."""
+    """The same function, traced once for each type of input."""
 
-    def call(*args: jax.Array) -> jax.Array:
+    def call(*args: object) -> jax.Array:
         closed = jax.make_jaxpr(function)(*args)
         if any(jaxprs.name_of(step) in _RULES for step in jaxprs.walk(closed.jaxpr)):
             plain = _without_rules(closed)
             closed = plain if _is_differentiable(plain) else closed
-        return core.jaxpr_as_fun(closed)(*args)[0]
+        return core.jaxpr_as_fun(closed)(*jax.tree.leaves(args))[0]
 
     return jax.jit(call, inline=True)
 
@@ -44,11 +45,11 @@ def _step(step: core.JaxprEqn, *inputs: jax.Array) -> Sequence[jax.Array]:
         bodies = {k: v for k, v in step.params.items() if k == "branches" or k.endswith("jaxpr")}
         step = step.replace(params=step.params | jax.tree.map(_without_rules, bodies))
     if inner is None or name == "logaddexp" or invertible.is_marked(step):
-        return jaxprs.apply(step, *inputs)
+        return _internals.apply(step, *inputs)
     if name == "custom_jvp_call" and any(
         x.primitive.name in _OPAQUE for x in jaxprs.walk(inner.jaxpr)
     ):
-        return jaxprs.apply(step, *inputs)
+        return _internals.apply(step, *inputs)
     return jaxprs.replay(inner, _step, inputs)
 
 

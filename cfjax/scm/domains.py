@@ -1,4 +1,4 @@
-"""The levels of a discrete variable, and their labels."""
+"""The levels of a discrete variable and their labels, and the constants that stand for them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Literal
@@ -49,3 +49,23 @@ def encode(name: object, levels: Levels, value: np.ndarray, *, member: bool) -> 
         return value
     distinct, which = np.unique(value, return_inverse=True)
     return np.array([levels[label] for label in distinct], float)[which].reshape(value.shape)
+
+
+def as_constant(value: object) -> np.ndarray:
+    """Numbers or labels, as an array. Dates and durations are seconds."""
+    array = np.asarray(value)
+    if array.dtype.kind in "OMm":
+        import pandas as pd  # slow to import, and most queries do without
+
+        from cfjax.tables import cells
+
+        column = pd.Series(array.ravel())
+        if (form := cells.form_of(column)) in ("date", "duration"):
+            array = cells.read_numbers(column, form).reshape(array.shape)
+        elif pd.api.types.infer_dtype(array, skipna=False) == "string":
+            array = array.astype(str)  # as pandas holds them
+    if array.dtype.kind not in "biufU":
+        raise TypeError(f"expected numbers or labels; got {value!r}")
+    if not array.size or (array.dtype.kind == "f" and np.isnan(array).any()):
+        raise ValueError(f"a threshold or intervention cannot be empty or NaN; got {value!r}")
+    return array

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,31 +13,46 @@ from jax.typing import ArrayLike
 from cfjax.scm import derivatives
 
 Function = Callable[..., ArrayLike]
+Params = Mapping[str, Any]
 Definition = Function | tuple[Sequence[str], Function]
 
 
 @dataclasses.dataclass(frozen=True)
 class Equation:
-    """A variable as a function of other variables and of noise, for one unit."""
+    """A variable as a function of other variables, noise and parameters, for one unit."""
 
     name: str
-    inputs: tuple[str, ...]
+    names: tuple[str, ...]  # of all its arguments
+    parameters: tuple[str, ...]  # those of them that are parameters
     function: Function
-    positional: int  # how many of the inputs go by position, and not by name
+    positional: int  # how many of the arguments go by position, and not by name
     discrete: bool = False
 
-    def __call__(self, *values: jax.Array) -> jax.Array:
-        return self._run(*(jax.lax.stop_gradient(values) if self.discrete else values))
+    @functools.cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """The variables and noises that it takes."""
+        return tuple(name for name in self.names if name not in self.parameters)
+
+    def __call__(self, *values: jax.Array, params: Params | None = None) -> jax.Array:
+        own = [(params or {})[name] for name in self.parameters]
+        return self._run(jax.lax.stop_gradient(values) if self.discrete else values, own)
+
+    def faithful(self, *values: jax.Array, params: Params) -> jax.Array:
+        """The same, with the derivatives of its values. What has none is treated as a mass."""
+        own = [params[name] for name in self.parameters]
+        return self._faithful(jax.lax.stop_gradient(values) if self.discrete else values, own)
 
     @functools.cached_property
-    def faithful(self) -> Callable[..., jax.Array]:
-        """The same, with the derivatives of its values. What has none is treated as a mass."""
-        return jax.jit(self, inline=True) if self.discrete else derivatives.faithful(self._run)
+    def _faithful(self) -> Callable[..., jax.Array]:
+        return derivatives.faithful(self._run)
 
-    def _run(self, *values: jax.Array) -> jax.Array:
-        named = dict(zip(self.inputs[self.positional :], values[self.positional :], strict=True))
+    def _run(self, values: Sequence[jax.Array], own: Sequence[Any]) -> jax.Array:
+        given = dict(zip(self.inputs, values, strict=True))
+        known = given | dict(zip(self.parameters, jax.tree.map(jnp.asarray, own), strict=True))
+        by_place, by_name = self.names[: self.positional], self.names[self.positional :]
         try:
-            return jnp.asarray(self.function(*values[: self.positional], **named))
+            result = self.function(*(known[x] for x in by_place), **{x: known[x] for x in by_name})
+            return jnp.asarray(result)
         except (
             jax.errors.ConcretizationTypeError,
             jax.errors.TracerArrayConversionError,
@@ -47,18 +63,17 @@ class Equation:
                 "for `and`, `or` and `not`, and jax.numpy for math and numpy"
             ) from error
         except (TypeError, ValueError, IndexError) as error:
-            given = zip(self.inputs, values, strict=True)
-            shapes = ", ".join(f"{name}: {x.dtype}{list(x.shape)}" for name, x in given)
+            shapes = ", ".join(f"{name}: {x.dtype}{list(x.shape)}" for name, x in given.items())
             raise ValueError(
                 f"the equation for {self.name!r} fails on one unit ({shapes}): {error}"
             ) from error
 
 
-def read(name: str, definition: Definition, known: Collection[str]) -> Equation:
-    """Finds an equation's inputs among the `known` variables and noises."""
+def read(name: str, definition: Definition, known: Collection[str], params: Params) -> Equation:
+    """Finds an equation's arguments among the `known` variables, noises and parameters."""
     if isinstance(definition, tuple) and len(definition) == 2 and callable(definition[1]):
-        inputs = (definition[0],) if isinstance(definition[0], str) else tuple(definition[0])
-        equation = Equation(name, inputs, definition[1], len(inputs))
+        names = (definition[0],) if isinstance(definition[0], str) else tuple(definition[0])
+        function, positional = definition[1], len(names)
     elif callable(definition):
         parameters = [
             parameter
@@ -71,13 +86,13 @@ def read(name: str, definition: Definition, known: Collection[str]) -> Equation:
                 "Name each one, or give the pair (names, function)"
             )
         positional = sum(p.kind is p.POSITIONAL_ONLY for p in parameters)
-        equation = Equation(name, tuple(p.name for p in parameters), definition, positional)
+        names, function = tuple(p.name for p in parameters), definition
     else:
         raise TypeError(f"the equation for {name!r} must be a function; got {definition!r}")
-    for parent in equation.inputs:
+    for parent in names:
         if parent not in known:
             raise ValueError(
-                f"the equation for {name!r} has the unknown parent {parent!r}. Add it to `noise` "
-                f"or `equations`, or use one of {', '.join(known)}"
+                f"the equation for {name!r} has the unknown parent {parent!r}. Add it to `noise`, "
+                f"`equations` or `params`, or use one of {', '.join(known)}"
             )
-    return equation
+    return Equation(name, names, tuple(x for x in names if x in params), function, positional)

@@ -1,19 +1,21 @@
 """A model's causal graph."""
 
 import dataclasses
+import graphlib
+import heapq
 import itertools
 import os
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
-import networkx as nx
+from collections.abc import Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from cfjax._checks import check_choice
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # these are slow to import, and a query does without
+    import networkx as nx
     from matplotlib.figure import Figure
 
 Names = str | Iterable[str]
+Vertex = TypeVar("Vertex", bound=Hashable)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +32,10 @@ class Graph:
     edges: tuple[tuple[str, str], ...]
     confounded: tuple[tuple[str, str], ...]
 
-    def to_networkx(self) -> nx.DiGraph:
+    def to_networkx(self) -> "nx.DiGraph":
         """The directed edges. The confounded pairs are in its `graph["confounded"]`."""
+        import networkx as nx
+
         graph = nx.DiGraph(confounded=self.confounded)
         graph.add_nodes_from(self.variables)
         graph.add_edges_from(self.edges)
@@ -39,6 +43,8 @@ class Graph:
 
     def d_separated(self, first: Names, second: Names, given: Names = ()) -> bool:
         """Whether the graph alone makes `first` independent of `second`, given `given`."""
+        import networkx as nx
+
         sets = [{x} if isinstance(x, str) else set(x) for x in (first, second, given)]
         for name in set().union(*sets):
             check_choice("a variable", name, self.variables)
@@ -51,9 +57,27 @@ class Graph:
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draws causes left of their effects, and confounding dashed. Saves to `path`, if given."""
-        from cfjax.scm import drawing  # matplotlib is slow to import
+        from cfjax.scm import drawing
 
         figure = drawing.draw(self.to_networkx())
         if path is not None:
             figure.savefig(path)
         return figure
+
+
+def topological_order(
+    vertices: Sequence[Vertex], edges: Iterable[tuple[Vertex, Vertex]]
+) -> tuple[Vertex, ...]:
+    """Causes first, and otherwise as listed. A `graphlib.CycleError` has a cycle in `args[1]`."""
+    places = {vertex: place for place, vertex in enumerate(vertices)}
+    sorter = graphlib.TopologicalSorter[Vertex](dict.fromkeys(vertices, ()))
+    for cause, effect in edges:
+        sorter.add(effect, cause)
+    sorter.prepare()
+    ready, order = list[int](), []
+    while sorter.is_active():
+        for vertex in sorter.get_ready():
+            heapq.heappush(ready, places[vertex])
+        order.append(vertices[heapq.heappop(ready)])
+        sorter.done(order[-1])
+    return tuple(order)

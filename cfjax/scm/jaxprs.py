@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend import core
+
+from cfjax import _internals
 
 # The primitives that only call a function, and the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
@@ -31,12 +32,6 @@ def replay(
     return [read(x) for x in jaxpr.outvars]
 
 
-def apply(step: core.JaxprEqn, *inputs: jax.Array) -> Sequence[jax.Array]:
-    """What the primitive gives."""
-    outputs = step.primitive.bind(*inputs, **step.primitive.get_bind_params(step.params))
-    return outputs if step.primitive.multiple_results else [outputs]
-
-
 def callee(step: core.JaxprEqn) -> core.ClosedJaxpr | None:
     """The function that a primitive calls, if that is all it does."""
     if (name := step.primitive.name) not in _CALLS:
@@ -48,7 +43,7 @@ def callee(step: core.JaxprEqn) -> core.ClosedJaxpr | None:
 def name_of(step: core.JaxprEqn) -> str:
     """A primitive's name; or for `logaddexp`, whose parts hide that it rises, the function's."""
     name, inner = step.primitive.name, callee(step)
-    if inner and name == "custom_jvp_call" and inner.jaxpr.debug_info.func_name == "logaddexp":
+    if inner and name == "custom_jvp_call" and _internals.function_name(inner.jaxpr) == "logaddexp":
         return "logaddexp"
     return name
 

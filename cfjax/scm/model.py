@@ -2,99 +2,139 @@
 
 import dataclasses
 import functools
-import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import networkx as nx
 import numpy as np
-import pandas as pd
 from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, Uniform
 
+from cfjax import _compilation, _internals
 from cfjax._checks import check_choice, check_count, check_key, is_traced
 from cfjax._devices import full_precision
-from cfjax.scm import domains as domain_levels
 from cfjax.scm.domains import Domain
-from cfjax.scm.equations import Definition, read
+from cfjax.scm.equations import Definition, Params
 from cfjax.scm.graph import Graph
-from cfjax.tables import cells
-
-if TYPE_CHECKING:
-    from cfjax.scm.binding import Bound
-
-Values = dict[str, jax.Array]
+from cfjax.scm.structure import Laws, Structure, Values, as_leaf
 
 
+@jax.tree_util.register_pytree_with_keys_class
 class SCM:
-    """Independent noises, and an equation for each variable.
+    """A structural causal model: independent noises U, and an equation Vᵢ = fᵢ(parents, U, θ).
+
+    A model is a pytree, whose leaves are `params` and the parameters of its noises. Models with the
+    same functions and families of noise share their compiled code, which is freed with the last.
 
     Args:
         noise: A numpyro distribution for each noise. A noise's shape is its batch shape plus its
             event shape. A noise that several equations use confounds their variables.
         equations: A JAX function for each variable, written for one unit. Its argument names are
-            the variables and noises that it uses. The pair `(names, function)` gives them apart.
+            the variables, noises and parameters that it uses. The pair `(names, function)` gives
+            them apart.
         domains: For any variable, its labels in the order of their codes 0, 1, …; its possible
             numbers; a dict from labels to numbers; or "discrete". Each makes `==` a mass. Other
             variables are continuous where continuous noise moves them smoothly.
+        params: The numbers θ, by name. Each is an array or a pytree of them.
 
-    Attributes:
-        noise: The distributions, by name.
-        variables: The variables' names, causes first.
-        graph: The causal graph.
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> model = cfjax.SCM(
+        ...     noise={"ux": dist.Bernoulli(0.5), "uy": dist.Normal()},
+        ...     equations={"x": lambda ux: ux, "y": lambda x, uy, slope: slope * x + uy},
+        ...     params={"slope": 1.0},
+        ... )
+        >>> model.sample(jax.random.key(0), 5, do={"x": 1})["x"].tolist()
+        [1, 1, 1, 1, 1]
+
+    References:
+        Pearl, *Causality*, 2009, chapter 7.
     """
 
     def __init__(
         self,
-        noise: Mapping[str, Distribution],
+        noise: Laws,
         equations: Mapping[str, Definition],
         domains: Mapping[str, Domain] | None = None,
+        params: Params | None = None,
     ) -> None:
-        """Checks the model by tracing each equation once."""
         if not equations:
             raise ValueError("a model needs at least one equation")
         for name, law in noise.items():
             if not isinstance(law, Distribution):
                 raise TypeError(f"the noise {name!r} must be a numpyro distribution; got {law!r}")
-            if isinstance(law, Uniform) and not np.all(np.less(law.low, law.high)):
+            if isinstance(law, Uniform) and not is_traced(law) and np.any(law.low >= law.high):
                 raise ValueError(f"the noise {name!r} needs low < high; got {law.low}, {law.high}")
             if name in equations:
                 raise ValueError(f"{name!r} is both a noise and a variable: rename one of them")
-        self.noise = MappingProxyType(dict(noise))
-        self._equations = {n: read(n, f, [*equations, *noise]) for n, f in equations.items()}
-        self._levels = {}
-        for name, domain in (domains or {}).items():
-            check_choice("a variable in domains", name, equations)
-            self._levels[name] = domain_levels.read(name, domain)
-            self._equations[name] = dataclasses.replace(self._equations[name], discrete=True)
-        self.graph = self._read_graph()
-        self.variables = self.graph.variables
+        for name in params or {}:
+            if name in noise or name in equations:
+                raise ValueError(f"{name!r} is both a parameter and a noise or variable")
+        self._params = {name: _as_parameter(name, x) for name, x in (params or {}).items()}
+        fixed = {name: law for name, law in noise.items() if not _is_pytree(law)}
+        self._laws = {name: _as_law(law) for name, law in noise.items() if name not in fixed}
+        laws = {name: (self._laws | fixed)[name] for name in noise}
+        self.structure = Structure(laws, fixed, equations, domains or {}, self._params).shared()
         self._check()
 
     def _check(self) -> None:
-        self._types(jnp.result_type(float))
-        for name, levels in self._levels.items():
-            if levels:  # labels that miss a value would describe another variable
-                drawn = np.asarray(self._sample(jax.random.key(0), 1000, {})[name])
-                listed = np.array([*levels.values()], np.float32)
+        """Labels that miss a value would describe another variable."""
+        for name, levels in self.structure.levels.items():
+            listed = np.array([*levels.values()], np.float32)
+            certain = self.structure.types[name].dtype == bool and np.isin([0, 1], listed).all()
+            if levels and not (certain or is_traced(self) or self.structure.closes_over_tracer):
+                with _internals.untraced():
+                    drawn = np.asarray(self._sample(jax.random.key(0), 1000, {})[name])
                 if (other := np.setdiff1d(drawn.astype(np.float32), listed)).size:
                     raise ValueError(
                         f"{name!r} takes the value {other[0]:g}, which its domain {levels} lacks"
                     )
 
-    def _caveats(self, queries: "Sequence[Bound]", chances: np.ndarray) -> tuple[str, ...]:
-        """What answers rest on besides the model. `chances` are the probabilities among them."""
-        return ()
+    @functools.cached_property
+    def noise(self) -> Laws:
+        """The distributions, by name."""
+        laws = self._laws | self.structure.fixed_laws
+        return MappingProxyType({name: laws[name] for name in self.structure.noises})
 
-    def __deepcopy__(self, memo: dict) -> "SCM":
-        return self  # a model never changes, and it holds its compiled code
+    @property
+    def params(self) -> dict[str, Any]:
+        """The parameters, by name."""
+        return dict(self._params)
 
-    def __repr__(self) -> str:
-        terms = (f"{name}({', '.join(self._equations[name].inputs)})" for name in self.variables)
-        return f"SCM({', '.join(terms)})"
+    @property
+    def graph(self) -> Graph:
+        """The causal graph."""
+        return self.structure.graph
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The variables' names, causes first."""
+        return self.structure.graph.variables
+
+    def with_params(self, **params: Any) -> Self:  # noqa: ANN401
+        """The same model with other values, which reuses the compiled code.
+
+        Args:
+            **params: New values for some of `params`, with the old shapes. They may be traced.
+
+        Returns:
+            The new model. This one is unchanged.
+
+        Examples:
+            >>> import numpyro.distributions as dist, cfjax
+            >>> model = cfjax.SCM({"u": dist.Normal()}, {"y": lambda u, b: u + b}, params={"b": 0.})
+            >>> float(model.with_params(b=2).params["b"])
+            2.0
+        """
+        for name in params:
+            if not self._params:
+                raise ValueError(f"the model has no parameter {name!r}: list it in SCM(params=)")
+            check_choice("a parameter", name, self._params)
+        types = self.structure.leaves[1]
+        new = {n: _as_parameter(n, x, types[n]) for n, x in (self._params | params).items()}
+        return self.tree_unflatten(self.tree_flatten_with_keys()[1], (self._laws, new))
 
     def sample(
         self, key: jax.Array, num_samples: int, do: Mapping[str, ArrayLike | str] | None = None
@@ -113,7 +153,7 @@ class SCM:
         check_count("num_samples", num_samples)
         forced = {}
         for name, given in (do or {}).items():
-            value, shape = self._force(name, given), self._type(name).shape
+            value, shape = self.structure.force(name, given), self.structure.types[name].shape
             if value.shape not in ((), shape, (num_samples, *shape)):
                 raise ValueError(
                     f"do({name}=...) needs shape {shape}, or {(num_samples, *shape)} for a value "
@@ -131,95 +171,103 @@ class SCM:
 
     @full_precision()
     def _sample(self, key: jax.Array, num_samples: int, forced: Values) -> Values:
-        return self._sampler(key, num_samples, forced)
+        return _sample(num_samples, self.bare(), key, forced)
 
-    @functools.cached_property
-    def _sampler(self) -> jax.stages.Wrapped:
-        def sample(key: jax.Array, num_samples: int, forced: Values) -> Values:
-            return jax.vmap(self._solve, axis_size=num_samples)(
-                self._sample_noise(key, (num_samples,)), forced
-            )
-
-        return jax.jit(sample, static_argnums=1)
-
-    def _sample_noise(
+    def sample_noise(
         self, key: jax.Array, shape: tuple[int, ...] = (), names: Collection[str] | None = None
     ) -> Values:
-        return {
-            name: law.sample(jax.random.fold_in(key, index), shape)
-            for index, (name, law) in enumerate(self.noise.items())
-            if names is None or name in names
-        }
+        """Draws of each noise, or of those in `names`, with that leading shape."""
+        return self.structure.sample_noise(self._laws, key, shape, names)
 
-    def _solve(self, noise: Values, forced: Values) -> Values:
-        values = noise | forced
-        for name in self.variables:
-            if name not in forced:
-                equation = self._equations[name]
-                values[name] = equation(*(values[parent] for parent in equation.inputs))
-        return {name: values[name] for name in self.variables}
+    def solve(
+        self, noise: Values, forced: Values | None = None, where: Values | None = None
+    ) -> Values:
+        """One unit's variables. Each of `forced` holds, or only if its flag in `where` is true."""
+        return self.structure.solve(self._params, noise, forced, where)
 
-    def _read_graph(self) -> Graph:
-        declared = list(self._equations)
-        graph = nx.DiGraph()
-        graph.add_nodes_from(declared)
-        for name, equation in self._equations.items():
-            graph.add_edges_from((p, name) for p in equation.inputs if p not in self.noise)
-        if not nx.is_directed_acyclic_graph(graph):
-            cycle = [cause for cause, _ in nx.find_cycle(graph)]
-            raise ValueError(
-                f"the equations form a cycle, {' → '.join([*cycle, cycle[0]])}. Remove one of "
-                "these parents, or give each step in time its own variable"
-            )
-        order = tuple(nx.lexicographical_topological_sort(graph, key=declared.index))
-        users = ([n for n in order if noise in self._equations[n].inputs] for noise in self.noise)
-        pairs = (pair for names in users for pair in itertools.combinations(names, 2))
-        return Graph(order, tuple(graph.edges), tuple(dict.fromkeys(pairs)))
+    def bare(self) -> "SCM":
+        """The equations and numbers alone, without what a subclass adds."""
+        return SCM.tree_unflatten((self.structure, _Extras({})), (self._laws, self._params))
 
-    def _types(self, precision: np.dtype) -> dict[str, jax.ShapeDtypeStruct]:
-        """The shape and dtype of each noise and variable, which JAX's x64 setting changes."""
-        cache = self.__dict__.setdefault("_type_cache", {})
-        if precision not in cache:
-            noise = jax.eval_shape(lambda: self._sample_noise(jax.random.key(0)))
-            cache[precision] = noise | jax.eval_shape(lambda u: self._solve(u, {}), noise)
-        return cache[precision]
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys_class(cls)
 
-    @functools.cached_property
-    def _runs_in_double(self) -> bool:
-        """Not if an equation mixes float32 of its own with JAX's default, as in a loop's carry."""
-        try:
-            with jax.enable_x64(True):
-                self._types(np.dtype(np.float64))
-        except ValueError:
-            return False
+    def tree_flatten_with_keys(self) -> tuple[tuple, tuple[Structure, "_Extras"]]:
+        key, own = jax.tree_util.GetAttrKey, ("structure", "_laws", "_params", "noise")
+        extras = _Extras({name: x for name, x in vars(self).items() if name not in own})
+        return ((key("noise"), self._laws), (key("params"), self._params)), (self.structure, extras)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Structure, "_Extras"], leaves: tuple) -> Self:
+        model = object.__new__(cls)
+        model.structure, (model._laws, model._params) = static[0], leaves
+        vars(model).update(static[1].attributes)
+        return model
+
+    def __reduce__(self) -> tuple:
+        structure = self.structure
+        return SCM, (dict(self.noise), structure.definitions, structure.domains, self._params)
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self  # a model never changes
+
+    def __repr__(self) -> str:
+        terms = (f"{x}({', '.join(self.structure.equations[x].names)})" for x in self.variables)
+        return f"SCM({', '.join(terms)})"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Extras:
+    """A subclass's attributes, which are static and compared by identity."""
+
+    attributes: dict[str, Any]
+
+    def __hash__(self) -> int:
+        return hash(tuple(map(id, self.attributes.values())))
+
+    def __eq__(self, other: object) -> bool:
+        mine = [*map(id, self.attributes.values())]
+        return isinstance(other, _Extras) and mine == [*map(id, other.attributes.values())]
+
+
+@functools.partial(_compilation.jit, static=1)
+def _sample(count: int, model: SCM, key: jax.Array, forced: Values) -> Values:
+    return jax.vmap(model.solve, axis_size=count)(model.sample_noise(key, (count,)), forced)
+
+
+def _is_pytree(law: Distribution) -> bool:
+    """Whether it draws the same with its parameters traced. A subclass need not list them all."""
+    nested = any(isinstance(x, Distribution | list) for x in vars(law).values())
+    if type(law).__module__.startswith("numpyro.") and not nested:
         return True
-
-    def _type(self, name: str) -> jax.ShapeDtypeStruct:
-        return self._types(jnp.result_type(float))[name]
-
-    def _force(self, name: str, value: object) -> np.ndarray | jax.Array:
-        """An intervention's value, in the variable's own dtype unless that would change it."""
-        check_choice("a variable", name, self.variables)
-        if is_traced(value):
-            return jnp.asarray(value)
-        array = as_constant(value)
-        array = domain_levels.encode(repr(name), self._levels.get(name, {}), array, member=True)
-        with np.errstate(invalid="ignore"):
-            cast = array.astype(self._type(name).dtype)
-        return cast if np.array_equal(cast, array) else array.astype(jnp.result_type(float))
+    try:
+        jax.eval_shape(lambda x: x.log_prob(x.sample(jax.random.key(0))), law)
+    except (AttributeError, TypeError, NotImplementedError):
+        return False
+    return vars(law).keys() <= vars(jax.tree.map(lambda x: x, law)).keys()
 
 
-def as_constant(value: object) -> np.ndarray:
-    """Numbers or labels, as an array. Dates and durations are seconds."""
-    array = np.asarray(value)
-    if array.dtype.kind in "OMm":
-        column = pd.Series(array.ravel())
-        if (form := cells.form_of(column)) in ("date", "duration"):
-            array = cells.read_numbers(column, form).reshape(array.shape)
-    if array.dtype == object and pd.api.types.infer_dtype(array, skipna=False) == "string":
-        array = array.astype(str)  # as pandas holds them
-    if array.dtype.kind not in "biufU":
-        raise TypeError(f"expected numbers or labels; got {value!r}")
-    if not array.size or (array.dtype.kind == "f" and np.isnan(array).any()):
-        raise ValueError(f"a threshold or intervention cannot be empty or NaN; got {value!r}")
-    return array
+def _as_law(law: Distribution) -> Distribution:
+    return jax.tree.map(lambda x: as_leaf(x, real=not law.is_discrete), law)
+
+
+def _as_parameter(name: str, value: Any, like: Any = None) -> Any:  # noqa: ANN401
+    """Checks a parameter, against the types `like` if given. A list of numbers is an array."""
+    if isinstance(value, list) and not any(map(np.ndim, jax.tree.leaves(value))):
+        value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    if like is None:
+        value = jax.tree.map(as_leaf, value)
+    else:
+        expected, found = (jax.tree.map(np.shape, x) for x in (like, value))
+        if expected != found:
+            raise ValueError(f"the parameter {name!r} has shape {expected}; got shape {found}")
+        value = jax.tree.map(lambda x, old: as_leaf(x, old.dtype.kind == "f"), value, like)
+        for x, old in zip(jax.tree.leaves(value), jax.tree.leaves(like), strict=True):
+            if x.dtype.kind != old.dtype.kind:
+                raise ValueError(
+                    f"the parameter {name!r} holds {old.dtype}; got {x.dtype}. For any number, "
+                    "give it as a float in SCM(params=)"
+                )
+    if not is_traced(value) and any(np.isnan(x).any() for x in jax.tree.leaves(value)):
+        raise ValueError(f"the parameter {name!r} is NaN")
+    return value

@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cfjax.scm.model import SCM, Values
+from cfjax.scm.model import SCM
+from cfjax.scm.structure import Structure, Values
 
 COMPARISONS = ("<", "<=", "==", "!=")
 Constants = Sequence[jax.Array | np.ndarray]
@@ -62,6 +63,11 @@ _OPERATIONS: dict[str, Callable[..., jax.Array]] = {
 }
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["model"],
+    meta_fields=["nodes", "target", "given", "joint", "resolution"],
+)
 @dataclasses.dataclass(frozen=True)
 class Program:
     """Asks for the mean of the node `target` over the units where the node `given` holds."""
@@ -72,6 +78,10 @@ class Program:
     given: int  # a conjunction of nothing, if there is no evidence
     joint: int | None  # both, if the target is an event
     resolution: float = 0.0  # an epsilon for `equal`, if it is to be coarser than the floats' own
+
+    @property
+    def structure(self) -> Structure:
+        return self.model.structure
 
     def __hash__(self) -> int:
         return self._hash  # caches ask once for each comparison
@@ -121,7 +131,7 @@ class Program:
         adjust: Callable[[int, jax.Array], jax.Array] = lambda _, value: value,
     ) -> dict[int, jax.Array]:
         """For one unit, the nodes `wanted` and their ancestors, each passed through `adjust`."""
-        values = dict(known or {})
+        values, equations, params = dict(known or {}), self.structure.equations, self.model.params
         for index in self.ancestors(wanted, values):
             op, args, detail = self.nodes[index]
             inputs = (values[arg] for arg in args)
@@ -130,10 +140,10 @@ class Program:
             elif op == "constant":
                 value = jnp.asarray(constants[detail[0]])
             elif op == "equation":
-                value = self.model._equations[detail].faithful(*inputs)
+                value = equations[detail].faithful(*inputs, params=params)
             elif op == "forcible":  # an equation that its first argument may swap for its second
-                equation = self.model._equations[detail].faithful
-                value = jnp.where(next(inputs), next(inputs), equation(*inputs))
+                equation = equations[detail].faithful
+                value = jnp.where(next(inputs), next(inputs), equation(*inputs, params=params))
             elif op in COMPARISONS:
                 value = self._compare(op, detail, *inputs)
             else:

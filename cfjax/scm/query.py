@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from cfjax._checks import is_traced
 from cfjax._recursion import Call, recurse
-from cfjax.scm.model import as_constant
+from cfjax.scm.domains import as_constant
 
 _FORMS = {"index": "{}[{}]", "power": "({} ** {})", "sum": "{}.sum()", "abs": "abs({})"}
 _FORMS |= {"negative": "(-{})", "~": "~{}"}

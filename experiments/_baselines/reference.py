@@ -18,7 +18,7 @@ from cfjax.inference.statistics.diagnostics import Answers
 from cfjax.inference.truncation import strata
 from cfjax.inference.truncation.strata import Stratum
 from cfjax.scm import SCM, Box, benchmarks, canonical_models
-from cfjax.scm.model import Values
+from cfjax.scm.structure import Values
 
 _UNITS, _BOXES = 2048, 32  # at once
 _REPLICATES, _VAGUE = 16, 0.02  # with a larger relative error, Sobol points give way to a mixture
@@ -55,7 +55,7 @@ def _total(form: Template, noise: dict, weights: np.ndarray, boxes: Box) -> np.n
 
 def rejection(key: jax.Array, model: SCM, boxes: Box, draws: int) -> Estimates:
     """Counts hits. All boxes share the draws, which changes no one estimate's law."""
-    noise = jax.device_get(model._sample_noise(key, (draws,)))
+    noise = jax.device_get(model.sample_noise(key, (draws,)))
     hits = _total(template(model, boxes.low.shape[1]), noise, np.ones(draws), boxes)
     rate = hits / draws
     return Estimates(

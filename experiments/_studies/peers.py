@@ -112,7 +112,7 @@ def proposal() -> Rows:
         return form.holds(draws.noise, box), draws.log_ratios, draws.missed  # type: ignore[return-value]
 
     def plain(key: jax.Array, box: cfjax.scm.Box) -> tuple[jax.Array, ...]:
-        return (form.holds(model._sample_noise(key, (1000,)), box),)
+        return (form.holds(model.sample_noise(key, (1000,)), box),)
 
     for way, draw, setup in (("cfjax", guided, training), ("plain simulation", plain, 0)):
         run = jax.jit(lambda *cases, f=draw: jax.lax.map(lambda x: f(*x), cases, batch_size=8))

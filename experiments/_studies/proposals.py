@@ -126,7 +126,7 @@ def as_event(model: SCM, box: Box) -> Event:
     free, events = per_variable(model, box.bounded) & ~box.forced, []
 
     def part(array: np.ndarray, world: int, index: int) -> np.ndarray:
-        shape = model._type(model.variables[index]).shape
+        shape = model.structure.types[model.variables[index]].shape
         return array[world, owners(model) == index].reshape(shape)
 
     for world, index in np.argwhere(free if free.any() else box.forced):

@@ -46,7 +46,7 @@ def test_masks_agree_with_networkx(size):
         for cut, seen, flags in zip(forced, observed, np.asarray(found), strict=True):
             graph, given = nx.empty_graph([*model.noise, *names], nx.DiGraph), set(names[seen])
             for name, is_cut in zip(names, cut, strict=True):
-                for parent in model._equations[name].inputs:
+                for parent in model.structure.equations[name].inputs:
                     if not is_cut or mask == "mb2" or (mask == "mb1" and parent in model.noise):
                         graph.add_edge(parent, name)
             expected = [

@@ -151,7 +151,10 @@ def test_the_benchmarks_models_are_its_tables(name):
     for noise_name, law in list(model.noise.items())[:-1]:
         values = [next(rest) for _ in range(max(law.shape(), default=1))]
         noise[noise_name] = np.stack(values, axis=-1).reshape(50, *law.shape())
-    found = jax.jit(jax.vmap(lambda u: model._solve(u, {})))(noise)
+    found = jax.jit(jax.vmap(lambda u: model.solve(u, {})))(noise)
     for column, cells in columns.items():
-        codes = [model._levels.get(column, {}).get(cell, cell) for cell in cells.ravel().tolist()]
+        codes = [
+            model.structure.levels.get(column, {}).get(cell, cell)
+            for cell in cells.ravel().tolist()
+        ]
         np.testing.assert_allclose(found[column], np.array(codes, float), rtol=1e-3, atol=1e-3)

@@ -70,7 +70,7 @@ def test_a_straight_through_rounding_is_a_mass_even_in_a_loop(key):
 
     model = alone(lambda u: jax.lax.fori_loop(0, 2, lambda _, u: rounded(u), u))
     assert_right(probability(key, model, y == 0), 2 * norm.cdf(0.5) - 1)
-    slope = jax.grad(lambda u: model._solve({"u": u}, {})["y"])(0.3)
+    slope = jax.grad(lambda u: model.solve({"u": u}, {})["y"])(0.3)
     assert slope == 1  # the model keeps its own derivative
 
 

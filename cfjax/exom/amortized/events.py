@@ -11,7 +11,7 @@ import numpy as np
 from cfjax.exom import processes
 from cfjax.exom.processes import Bernoulli, Pattern
 from cfjax.scm import SCM, Box, boxes
-from cfjax.scm.model import Values
+from cfjax.scm.structure import Values
 
 # The shares of events that fill their worlds as the paper does; that treat a vector's elements one
 # by one; and that have nothing but boxes of the given tolerance.

@@ -23,7 +23,7 @@ from cfjax.inference.batching.box_program import template
 from cfjax.inference.estimators.learned import Draws
 from cfjax.nn import Training
 from cfjax.scm import SCM, Box, boxes
-from cfjax.scm.model import Values
+from cfjax.scm.structure import Values
 
 Objective = Literal["matching", "ceis", "nis"]
 
@@ -84,7 +84,7 @@ class Network(nn.Module):
 
     @nn.nowrap
     def _moments(self, key: jax.Array) -> dict[str, jax.Array]:
-        noise = self._flatten(self.model._sample_noise(key, (10_000,)))
+        noise = self._flatten(self.model.sample_noise(key, (10_000,)))
         scalars = processes.observational(key, self.model, 10_000)
         return {
             name: jnp.stack([x.mean(axis=0), jnp.where(x.std(axis=0) > 0, x.std(axis=0), 1)])

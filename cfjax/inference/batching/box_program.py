@@ -14,8 +14,8 @@ from cfjax.inference.truncation import strata
 from cfjax.scm import SCM, boxes
 from cfjax.scm.binding import Binder, Bound
 from cfjax.scm.boxes import Array, Box
-from cfjax.scm.model import Values
 from cfjax.scm.program import Node, Program
+from cfjax.scm.structure import Values
 
 _TIE = 5  # in units of eps: a discrete float this far from a number no longer equals it
 
@@ -46,7 +46,10 @@ class Template:
         forced = box.forced | ~boxes.relevant(model, box)
         for world in range(len(self.variables)):
             for index, name in enumerate(model.variables):
-                kind, (scalars,) = model._type(name), np.nonzero(boxes.owners(model) == index)
+                kind, (scalars,) = (
+                    model.structure.types[name],
+                    np.nonzero(boxes.owners(model) == index),
+                )
                 value = box.values[..., world, scalars].reshape(forced.shape[:-2] + kind.shape)
                 constants += [forced[..., world, index], value.astype(kind.dtype)]
                 constants += [x[..., world, i] for i in scalars for x in (box.low, box.high)]
@@ -89,11 +92,15 @@ def _build(model: SCM, worlds: int, precision: np.dtype, smooth: np.ndarray) -> 
 
     for _ in range(worlds):
         nodes = {
-            x: binder.add(Node("noise", (), x), model._type(x).shape) for x in sorted(model.noise)
+            x: binder.add(Node("noise", (), x), model.structure.types[x].shape)
+            for x in sorted(model.noise)
         }
         flags = iter(smooth)
         for name in model.variables:
-            kind, inputs = model._type(name), (nodes[x] for x in model._equations[name].inputs)
+            kind, inputs = (
+                model.structure.types[name],
+                (nodes[x] for x in model.structure.equations[name].inputs),
+            )
             args = (constant(bool), constant(kind.dtype, kind.shape), *inputs)
             nodes[name] = binder.add(Node("forcible", args, name), kind.shape)
             variables.append(nodes[name])
@@ -145,9 +152,9 @@ def read(form: Template, bound: Bound, event: int, shape: tuple[int, ...]) -> Bo
                 index, value = model.variables.index(target), number(node).reshape(shape[0], -1)
                 box.forced[:, place, index], values[:, place, owners == index] = True, value
                 exact = np.array_equal(value, value.astype(precision))
-                if not exact or value.dtype != model._type(target).dtype:
+                if not exact or value.dtype != model.structure.types[target].dtype:
                     return "an intervention that its variable's type cannot hold"
-        kind = model._type(name)
+        kind = model.structure.types[name]
         scalar = np.flatnonzero(owners == model.variables.index(name)).reshape(kind.shape)[i]
         if op == "==" and form.smooth[scalar]:
             return "== on a continuous quantity"

@@ -13,8 +13,8 @@ from cfjax.inference.statistics.diagnostics import MOST_MISSED
 from cfjax.inference.statistics.moments import Summary, Tally
 from cfjax.inference.statistics.outcome import Outcome, judge
 from cfjax.scm import SCM, Box
-from cfjax.scm.model import Values
 from cfjax.scm.program import Constants, Program
+from cfjax.scm.structure import Values
 
 UNFAMILIAR = "the proposal missed part or all of the event, or was trained on none like it"
 _CHUNK = 1000

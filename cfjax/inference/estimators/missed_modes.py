@@ -21,8 +21,8 @@ from cfjax.inference.statistics.moments import Summary
 from cfjax.inference.statistics.outcome import CLOSE
 from cfjax.inference.truncation import interval_union, strata
 from cfjax.inference.truncation.strata import Step, Stratum
-from cfjax.scm.model import Values
 from cfjax.scm.program import Constants
+from cfjax.scm.structure import Values
 
 _VISITS = 3  # a region that expects fewer draws than this may have had none
 _SCOUTS = 4  # for each step of inequalities, and each coordinate upstream of it

@@ -15,8 +15,9 @@ from cfjax.inference.statistics.diagnostics import Answers
 from cfjax.inference.statistics.moments import Summary, Tally
 from cfjax.inference.statistics.outcome import Outcome, judge
 from cfjax.inference.truncation import strata
-from cfjax.scm.model import SCM, Values
+from cfjax.scm.model import SCM
 from cfjax.scm.program import Constants, Program
+from cfjax.scm.structure import Values
 
 _CHUNK = 2**15  # draws at once, over all of a device's queries
 
@@ -26,7 +27,7 @@ _CHUNK = 2**15  # draws at once, over all of a device's queries
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _draw(model: SCM, names: frozenset[str], size: int, keys: jax.Array, index: int) -> Values:
     def one(key: jax.Array) -> Values:
-        return model._sample_noise(jax.random.fold_in(key, index), (size,), names)
+        return model.sample_noise(jax.random.fold_in(key, index), (size,), names)
 
     return jax.vmap(one)(keys)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from cfjax import _internals
 from cfjax.scm import jaxprs
 from cfjax.scm.invertible import MARK, is_marked
 
@@ -86,7 +87,7 @@ class Tape:
 
     def _add(self, equation: core.JaxprEqn, *inputs: Any) -> Sequence[Any]:  # noqa: ANN401
         name = MARK if is_marked(equation) else jaxprs.name_of(equation)
-        apply: Callable[..., Sequence[jax.Array]] = functools.partial(jaxprs.apply, equation)
+        apply: Callable[..., Sequence[jax.Array]] = functools.partial(_internals.apply, equation)
         if name == "logaddexp":
             apply = lambda a, b: [jnp.logaddexp(a, b)]  # noqa: E731
         elif name != MARK and (inner := jaxprs.callee(equation)):

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from cfjax import _internals
 from cfjax._checks import is_traced
 from cfjax.inference.jaxpr.interpreter import ELEMENTWISE, MOVES
 from cfjax.scm import jaxprs
@@ -87,7 +88,7 @@ def _step(step: core.JaxprEqn, *inputs: Marked) -> list[Marked]:
     if name in _CONTROL and any(map(_is_at_risk, core.jaxprs_in_params(step.params))):
         outputs, wrong = _CONTROL[name](step, *values)
         return [Marked(x, _either([wrong, _any(inputs)])) for x in outputs]
-    outputs = jaxprs.apply(step, *values)
+    outputs = _internals.apply(step, *values)
     size, own = _size(step, inputs), None
     if _can_wrap(step) and not size <= -jnp.iinfo(outputs[0].dtype).min - 1:
         own = _wraps(step, values, outputs[0])
@@ -126,13 +127,13 @@ def _inherit(step: core.JaxprEqn, inputs: Sequence[Marked]) -> Sequence[Any]:
     if all(x.wrong is None for x in inputs):
         return [None] * count
     if name in MOVES:
-        return jaxprs.apply(step, *(x.marks for x in inputs))
+        return _internals.apply(step, *(x.marks for x in inputs))
     if name in ("gather", "dynamic_slice"):
         table, *indices = inputs
         if table.wrong is None:
             return [_any(indices)]
         marks = table.marks.astype(table.value.dtype)
-        (picked,) = jaxprs.apply(step, marks, *(x.value for x in indices))
+        (picked,) = _internals.apply(step, marks, *(x.value for x in indices))
         return [_either([picked == 1, _any(indices)])]
     if name == "select_n":
         which, *cases = inputs
@@ -161,7 +162,7 @@ def _wraps(step: core.JaxprEqn, inputs: Sequence[Any], result: jax.Array) -> jax
         dimensions = params["dimension_numbers"]
         true = scatter(reals[0], inputs[1], reals[2], dimensions, mode=params["mode"])
     else:
-        (true,) = jaxprs.apply(step, *reals)
+        (true,) = _internals.apply(step, *reals)
     return abs(true - result) > jnp.iinfo(result.dtype).max / 2
 
 

@@ -55,10 +55,10 @@ def _ends(model: SCM, noise: str, precision: np.dtype) -> np.ndarray | None:
     law, found = model.noise[noise], list[float]()
     if law.shape() or not isinstance(law, dist.Uniform | dist.Normal):
         return None
-    if precision == _DOUBLE and not model._runs_in_double:
+    if precision == _DOUBLE and not model.structure.runs_in_double:
         return None
     with float64() if precision == _DOUBLE else jax.enable_x64(False):
-        for name in (name for name, x in model._equations.items() if noise in x.inputs):
+        for name in (name for name, x in model.structure.equations.items() if noise in x.inputs):
             if (more := _cuts(model, name, noise, precision)) is None:
                 return None
             found += more
@@ -75,8 +75,11 @@ def _ends(model: SCM, noise: str, precision: np.dtype) -> np.ndarray | None:
 
 def _cuts(model: SCM, variable: str, noise: str, precision: np.dtype) -> list[float] | None:
     """The numbers that an equation compares a noise with. None if it has any other use of it."""
-    equation, cuts, other_uses = model._equations[variable], [], []
-    tape = Tape(lambda *inputs: [equation(*inputs)], *map(model._type, equation.inputs))
+    equation, cuts, other_uses = model.structure.equations[variable], [], []
+    tape = Tape(
+        lambda *inputs: [equation(*inputs)],
+        *map(model.structure.types.__getitem__, equation.inputs),
+    )
 
     def rule(step: Step, *copies: np.ndarray) -> list[np.ndarray]:
         """Follows which elements of each value are copies of the noise."""
@@ -94,6 +97,6 @@ def _cuts(model: SCM, variable: str, noise: str, precision: np.dtype) -> list[fl
                 other_uses.append(step)
         return [np.zeros(slot.shape, bool) for slot in step.outputs]
 
-    marks = [np.full(model._type(name).shape, name == noise) for name in equation.inputs]
+    marks = [np.full(model.structure.types[name].shape, name == noise) for name in equation.inputs]
     (output,) = tape.run(rule, marks, lambda value: np.zeros(np.shape(value), bool))
     return None if other_uses or output.any() or np.isnan(cuts).any() else cuts

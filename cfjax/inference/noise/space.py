@@ -15,8 +15,8 @@ from numpyro.distributions import Distribution
 
 from cfjax.inference.noise import discretisation, marginals, tabulation
 from cfjax.inference.noise.marginals import MOST_LEVELS, Marginal
-from cfjax.scm.model import Values
 from cfjax.scm.program import Program
+from cfjax.scm.structure import Values
 
 
 class Law(NamedTuple):
@@ -89,7 +89,7 @@ class Space:
     def laws(self) -> dict[str, Law]:
         """The noises that have coordinates."""
         model = self.program.model
-        inputs = [model._equations[name].inputs for name in model.variables]
+        inputs = [model.structure.equations[name].inputs for name in model.variables]
         laws = {name: law for name in self.program.noises if (law := self._law(name))}
 
         def rank(name: str) -> tuple[bool, int, int]:
@@ -125,11 +125,13 @@ class Space:
 
     def start(self, key: jax.Array, normals: jax.Array) -> Values:
         """A unit from the prior: the scalars at `normals`, and a draw of each other noise."""
-        point, used = self.program.model._sample_noise(key, names=self.opaque), 0
+        point, used = self.program.model.sample_noise(key, names=self.opaque), 0
         for name, law in self.laws.items():
             size, convert = math.prod(law.shape), type(law.marginal).from_normal
             values = jax.vmap(convert)(jax.tree.map(_to_jax, law.marginal), normals[used:][:size])
-            point[name] = values.reshape(law.shape).astype(self.program.model._type(name).dtype)
+            point[name] = values.reshape(law.shape).astype(
+                self.program.model.structure.types[name].dtype
+            )
             used += size
         return point
 

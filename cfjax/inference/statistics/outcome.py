@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax.inference.jaxpr import overflow
-from cfjax.scm.model import Values
 from cfjax.scm.program import COMPARISONS, Constants, Program
+from cfjax.scm.structure import Values
 
 CLOSE = 16  # a comparison is close if its sides are within this many rounding errors
 _LOGIC = (*COMPARISONS, "&", "|")

@@ -19,8 +19,8 @@ from cfjax.inference.statistics.outcome import Outcome, judge
 from cfjax.inference.truncation import pivots, strata, univariate
 from cfjax.inference.truncation.strata import Step, Stratum
 from cfjax.inference.truncation.univariate import Function
-from cfjax.scm.model import Values
 from cfjax.scm.program import Constants, Program
+from cfjax.scm.structure import Values
 
 
 class Draw(NamedTuple):

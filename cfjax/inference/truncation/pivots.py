@@ -16,8 +16,8 @@ import numpy as np
 
 from cfjax.inference.noise import marginals
 from cfjax.inference.noise.space import Space
-from cfjax.scm.model import Values
 from cfjax.scm.program import Constants
+from cfjax.scm.structure import Values
 
 _PROBES, _CHOICES = 1024, 6
 

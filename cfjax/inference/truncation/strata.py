@@ -23,8 +23,8 @@ from cfjax.inference.noise import marginals
 from cfjax.inference.noise.space import Space
 from cfjax.inference.truncation import pivots
 from cfjax.inference.truncation.pivots import Pivots, choose
-from cfjax.scm.model import Values
 from cfjax.scm.program import COMPARISONS, Constants, Program
+from cfjax.scm.structure import Values
 
 _ALTERNATIVES = 16
 _FAR = 1e3  # in standard deviations

@@ -80,7 +80,7 @@ def _candidates(
 @functools.lru_cache(maxsize=16)
 def _twisted(proxy: Proxy, slots: tuple[tuple[str, str], ...]) -> SCM:
     def twist(name: str, dial: jax.Array, *inputs: jax.Array) -> jax.Array:
-        equation, flips = proxy._equations[name], jnp.zeros(())
+        equation, flips = proxy.structure.equations[name], jnp.zeros(())
         for slot, (child, parent) in enumerate(slots):
             if child == name:
                 state = proxy._design[parent].read(inputs[equation.inputs.index(parent)])
@@ -88,10 +88,13 @@ def _twisted(proxy: Proxy, slots: tuple[tuple[str, str], ...]) -> SCM:
         return equation(*inputs[:-1], inputs[-1] * (1 - 2 * (flips % 2)))
 
     equations: dict[str, tuple[tuple[str, ...], Callable]] = {
-        name: (equation.inputs, equation) for name, equation in proxy._equations.items()
+        name: (equation.inputs, equation) for name, equation in proxy.structure.equations.items()
     }
     for name, _ in slots:
-        equations[name] = (_DIAL, *proxy._equations[name].inputs), functools.partial(twist, name)
+        equations[name] = (
+            (_DIAL, *proxy.structure.equations[name].inputs),
+            functools.partial(twist, name),
+        )
     equations[_DIAL] = (), lambda: jnp.zeros((len(slots), 2))
     return SCM(
         proxy.noise, equations, {v.name: v.domain for v in proxy._design.variables if v.domain}

@@ -1,0 +1,1 @@
+"""Code that runs in NumPy on the host, and in JAX under a transformation."""
