@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from cfjax import _compilation
 from cfjax._checks import check_choice, check_finite
 from cfjax.datasets import real
 from cfjax.datasets.published import Dataset, Protocol, paper_generator
@@ -84,7 +85,7 @@ def make_truth(
     model = _simulator(layout, dataset, protocol)
     fit_key, draw_key = jax.random.split(key)
     params = train(fit_key, model, model.rows.training, data, progress=progress)
-    return Truth(_simulate(draw_key, model, params, data, protocol, amplify), model, params)
+    return Truth(_simulate(model, protocol, draw_key, params, data, amplify), model, params)
 
 
 def default_amplification(dataset: str, protocol: str) -> float:
@@ -138,13 +139,13 @@ def _simulator(layout: Layout, dataset: Dataset, protocol: Protocol) -> Simulato
     return Simulator(rows, Column("income", "binary"), (100,), "group")
 
 
-@functools.partial(jax.jit, static_argnums=(1, 4))
+@functools.partial(_compilation.jit, static=2)
 def _simulate(
-    key: jax.Array,
     model: Simulator,
+    protocol: Protocol,
+    key: jax.Array,
     params: Params,
     data: tuple[jax.Array, jax.Array, jax.Array],
-    protocol: Protocol,
     amplify: float,
 ) -> Simulation:
     latent_key, group_key, row_key, label_key, oracle_key = jax.random.split(key, 5)

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
+from cfjax import _compilation
 from cfjax._checks import check_choice, check_share
 from cfjax._devices import full_precision, over_rows
 from cfjax.datasets import Simulation
@@ -164,7 +165,7 @@ def _tabulate(trials: Trials, name: str, imagined: Imagined | None, plan: Plan) 
     return frame
 
 
-@jax.jit
+@_compilation.jit
 @jax.vmap
 def _imagine(trial: Trials, source: Source) -> Imagined:
     """The counterfactuals of the training rows, and of the test rows as they are in each group."""
@@ -177,7 +178,7 @@ def _imagine(trial: Trials, source: Source) -> Imagined:
     return source(trial.draw_key, trial.train, groups[0]), jax.vmap(in_group)(groups)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(_compilation.jit, static=1)
 def _score(plan: Plan, trials: Trials, imagined: Imagined | None) -> jax.Array:
     """The metrics, of shape (seeds, runs, strengths, metrics)."""
 

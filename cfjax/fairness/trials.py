@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from cfjax import _compilation
 from cfjax.datasets.simulation import Simulation, check_simulation
 from cfjax.generators import Counterfactuals, Generator, counterfactuals, fit
 from cfjax.generators.operations import assemble
@@ -33,7 +34,7 @@ def make_trials(key: jax.Array, simulation: Simulation, seeds: int) -> Trials:
     if seeds < 1:
         raise ValueError(f"seeds must be positive; got {seeds}")
     check_simulation(simulation)
-    trials = _split(key, simulation, seeds)
+    trials = _split(seeds, key, simulation)
     for name, part in (("training", trials.train), ("test", trials.test)):
         for group in range(simulation.num_groups):
             if np.sum(np.asarray(part.a) == group, axis=1).min() < 2:
@@ -41,8 +42,8 @@ def make_trials(key: jax.Array, simulation: Simulation, seeds: int) -> Trials:
     return trials
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _split(key: jax.Array, simulation: Simulation, seeds: int) -> Trials:
+@functools.partial(_compilation.jit, static=1)
+def _split(seeds: int, key: jax.Array, simulation: Simulation) -> Trials:
     def take(rows: jax.Array) -> Simulation:
         return jax.tree.map(lambda leaf: leaf[rows], simulation)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from cfjax import _compilation
 from cfjax._checks import check_bits, check_finite, check_groups, check_key, is_traced
 from cfjax._devices import full_precision
 from cfjax.generators.base import Generator
@@ -118,19 +119,19 @@ def counterfactuals(
     x, a = _checked(generator, x, a)
     if draws is not None and draws < 1:
         raise ValueError(f"draws must be positive, or None; got {draws}")
-    rows = _counterfactuals(key, generator, params, x, a, draws)
+    rows = _counterfactuals(generator, draws, key, params, x, a)
     check_finite("the generator's output", rows.worlds)
     return rows
 
 
-@functools.partial(jax.jit, static_argnums=(1, 5))
+@functools.partial(_compilation.jit, static=2)
 def _counterfactuals(
-    key: jax.Array,
     generator: Generator,
+    draws: int | None,
+    key: jax.Array,
     params: Params,
     x: jax.Array,
     a: jax.Array,
-    draws: int | None,
 ) -> Counterfactuals:
     call, size = functools.partial(_call, generator, params), generator.noise_size
 

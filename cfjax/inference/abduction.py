@@ -15,6 +15,7 @@ import networkx as nx
 import numpy as np
 from scipy import special, stats
 
+from cfjax import _compilation
 from cfjax._chunks import in_chunks
 from cfjax.inference.noise.space import Space
 from cfjax.inference.truncation import ghk, strata
@@ -96,7 +97,7 @@ class Abduction:
         typed = [
             {n: self.model.structure.force(n, v) for n, v in x.items()} for x in (rows, forced)
         ]
-        moved, stays = in_chunks(functools.partial(_replay, self), noise, *typed)
+        moved, stays = in_chunks(functools.partial(_replay, self.moving, self.model), noise, *typed)
         for name, values in moved.items():
             if not np.isfinite(values).all():
                 raise ValueError(f"the equation for {name!r} gave values that are not finite")
@@ -105,14 +106,16 @@ class Abduction:
         return new, np.hstack([uniform[:, :0], *codes])
 
 
-@functools.partial(jax.jit, static_argnums=0)
-@functools.partial(jax.vmap, in_axes=(None, 0, 0, 0))
-def _replay(plan: Abduction, noise: Values, row: Values, forced: Values) -> tuple[Values, Values]:
-    model, before, after = plan.model, noise | row, noise | row | forced
+@functools.partial(_compilation.jit, static=1)
+@functools.partial(jax.vmap, in_axes=(None, None, 0, 0, 0))
+def _replay(
+    moving: tuple[str, ...], model: SCM, noise: Values, row: Values, forced: Values
+) -> tuple[Values, Values]:
+    before, after = noise | row, noise | row | forced
     same = {name: jnp.all(after[name] == before[name]) for name in before}
     for name in model.variables:
         equation = model.structure.equations[name]
-        if (name in row and name not in plan.moving) or not before.keys() >= set(equation.inputs):
+        if (name in row and name not in moving) or not before.keys() >= set(equation.inputs):
             continue
         old, new = (
             equation(*(v[x] for x in equation.inputs), params=model.params) for v in (before, after)
@@ -120,7 +123,7 @@ def _replay(plan: Abduction, noise: Values, row: Values, forced: Values) -> tupl
         before.setdefault(name, old)
         same[name] = jnp.all(new == old) | jnp.array([same[x] for x in equation.inputs], bool).all()
         after[name] = jnp.where(same[name], before[name], new)
-    return {name: after[name] for name in plan.moving}, {name: same[name] for name in plan.moving}
+    return {name: after[name] for name in moving}, {name: same[name] for name in moving}
 
 
 def _posterior(
@@ -196,11 +199,11 @@ def _evidence(
     return tuple(found), constants
 
 
-@functools.lru_cache(maxsize=16)
 def _spread(model: SCM) -> dict[str, float]:
     """A scale for each variable that depends on no table, and that a heavy tail cannot inflate."""
     drawn = model.sample(jax.random.key(0), 1000)
-    return {n: float(stats.iqr(np.unique(np.asarray(x, float))) or 1e-30) for n, x in drawn.items()}
+    distinct = {name: np.unique(np.asarray(x, float)) for name, x in drawn.items()}
+    return {n: float(np.ptp(np.quantile(x, [0.25, 0.75])) or 1e-30) for n, x in distinct.items()}
 
 
 def _direct(stratum: Stratum, constants: list, uniform: np.ndarray) -> tuple[Values, np.ndarray]:

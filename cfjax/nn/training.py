@@ -173,7 +173,7 @@ def _add_seed_axis(key: jax.Array, tree: Params) -> Params:
     return tree if key.ndim else jax.tree.map(lambda leaf: leaf[None], tree)
 
 
-@jax.jit
+@_compilation.jit
 @jax.vmap
 def _hold_out(key: jax.Array, data: Data) -> tuple[Data, Data]:
     num_rows = len(data[0])
@@ -188,7 +188,7 @@ def _take(data: Data, rows: jax.Array) -> Data:
     return jax.tree.map(lambda array: array[rows], data)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(_compilation.jit, static=1)
 def _initialise(model: nn.Module, keys: jax.Array, data: Data) -> Params:
     return jax.vmap(lambda key, rows: model.init(key, key, *rows, method="loss"))(keys, data)
 
@@ -213,7 +213,7 @@ def _adam(
     return optax.flatten(optax.chain(*parts))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(_compilation.jit, static=2)
 def _start(
     model: nn.Module, training: Training, keys: jax.Array, data: Data, epochs: jax.Array
 ) -> _State:

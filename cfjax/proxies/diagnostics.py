@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
+from cfjax import _compilation
 from cfjax._chunks import in_chunks
 from cfjax.nn import observation
 from cfjax.proxies import mechanisms
@@ -50,7 +51,7 @@ def posterior(
     return points, found
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(_compilation.jit, static=1)
 def _score(design: Design, fitted: Mechanisms, states: States, x: States) -> dict[str, Score]:
     def row(cells: tuple[States, States]) -> dict[str, Score]:
         scores = {}

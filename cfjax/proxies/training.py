@@ -175,9 +175,7 @@ def _flows(design: Design, rows: int) -> Iterator[tuple[Flow, Training]]:
             yield Flow(Wiring(design, targets)), training
 
 
-@functools.partial(
-    jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
-)
+@functools.partial(_compilation.jit, static=1, options=_internals.QUICK)
 def _apart(flow: Flow, params: Params) -> Mechanisms:
     """It only slices the weights, which is not worth the time to optimise."""
     return flow.apply(params, method="apart")  # type: ignore[return-value]

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax._compilation import planned
 from cfjax.inference import Estimate, expectation
 from cfjax.proxies import identification
 from cfjax.proxies.design import Design
@@ -36,7 +37,7 @@ def extremes(
     """The least and the greatest value that a greedy search finds, estimated afresh."""
     design, (target, given) = proxy._design, query
     candidates = _candidates(design, bound, coupled)
-    model = _twisted(proxy, tuple(candidates))
+    model = _twisted(proxy.bare(), design, tuple(candidates))
     keys = (jax.random.fold_in(key, step) for step in itertools.count())
 
     def ask(twists: np.ndarray, draws: int) -> Estimate:
@@ -77,13 +78,13 @@ def _candidates(
     return found
 
 
-@functools.lru_cache(maxsize=16)
-def _twisted(proxy: Proxy, slots: tuple[tuple[str, str], ...]) -> SCM:
+@planned
+def _twisted(proxy: SCM, design: Design, slots: tuple[tuple[str, str], ...]) -> SCM:
     def twist(name: str, dial: jax.Array, *inputs: jax.Array) -> jax.Array:
         equation, flips = proxy.structure.equations[name], jnp.zeros(())
         for slot, (child, parent) in enumerate(slots):
             if child == name:
-                state = proxy._design[parent].read(inputs[equation.inputs.index(parent)])
+                state = design[parent].read(inputs[equation.inputs.index(parent)])
                 flips += jnp.floor(dial[slot, 1] * (state - dial[slot, 0]))
         return equation(*inputs[:-1], inputs[-1] * (1 - 2 * (flips % 2)))
 
@@ -96,6 +97,4 @@ def _twisted(proxy: Proxy, slots: tuple[tuple[str, str], ...]) -> SCM:
             functools.partial(twist, name),
         )
     equations[_DIAL] = (), lambda: jnp.zeros((len(slots), 2))
-    return SCM(
-        proxy.noise, equations, {v.name: v.domain for v in proxy._design.variables if v.domain}
-    )
+    return SCM(proxy.noise, equations, {v.name: v.domain for v in design.variables if v.domain})

@@ -6,6 +6,7 @@ law linearly. With one uncertain district the optimum is exact. With more, each 
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping
@@ -16,9 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import optimize, sparse
 
+from cfjax import _compilation
 from cfjax.proxies import diagnostics, identification
 from cfjax.proxies.caveats import FEW_ROWS
-from cfjax.proxies.design import Design
+from cfjax.proxies.design import Design, States
+from cfjax.proxies.mechanisms import Mechanisms
 from cfjax.proxies.model import Proxy
 from cfjax.proxies.variables import nearest
 from cfjax.scm.binding import Bound
@@ -214,16 +217,18 @@ def _factor(proxy: Proxy, district: District) -> np.ndarray:
         name: design[name].standardise(design[name].numbers[level])  # type: ignore[index]
         for name, level in zip(names, grid, strict=True)
     }
-
-    def terms(states: Mapping[str, jax.Array]) -> list[jax.Array]:
-        x = {name: design[name].encode(states[name], jnp.array(0.5)) for name in district.members}
-        fitted = jax.tree.map(jnp.asarray, proxy._mechanisms)
-        _, found = diagnostics.posterior(design, fitted, district.members, states, x)
-        return [found[name][0] for name in district.members]
-
     total = np.ones(())
-    for name, logs in zip(district.members, jax.jit(jax.vmap(terms))(states), strict=True):
+    for name, logs in _terms(design, tuple(district.members), proxy._mechanisms, states).items():
         # Rounding must not break the constraints, so each conditional law is normalised again.
         chances = np.exp(np.asarray(logs, float)).reshape(*district.sizes(names), -1)
         total = total * chances / chances.sum(axis=names.index(name), keepdims=True)
     return total.mean(axis=-1).reshape(-1, math.prod(district.sizes(district.members)))
+
+
+@functools.partial(_compilation.jit, static=2)
+@functools.partial(jax.vmap, in_axes=(None, None, None, 0))
+def _terms(design: Design, members: tuple[str, ...], fitted: Mechanisms, states: States) -> States:
+    """Each member's log-likelihood, at each point of the hidden causes."""
+    x = {name: design[name].encode(states[name], jnp.array(0.5)) for name in members}
+    _, found = diagnostics.posterior(design, fitted, list(members), states, x)
+    return {name: terms for name, (terms, _) in found.items()}
