@@ -1,4 +1,6 @@
-"""Replaces the true latent and the true decoder by estimates: the workshop paper's Figure 3.
+"""Replaces the true latent and the true decoder by estimates.
+
+This is Figure 3 of *Improving Practical Counterfactual Fairness with Limited Causal Knowledge*.
 
 python -m experiments.estimation_error
 """

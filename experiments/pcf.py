@@ -67,7 +67,8 @@ class Settings:
     out: str = flag(None, "The folder to write to. By default results/pcf/DATASET.")
     protocol: str = flag(
         "shared",
-        "Whether a pair of true rows shares its noise. resampled is the later paper's set-up.",
+        "Whether a pair of true rows shares its noise. resampled is the set-up of "
+        "'Counterfactual Fairness by Combining Factual and Counterfactual Predictions'.",
         get_args(Protocol),
     )
     amplify: float = flag(
@@ -97,11 +98,11 @@ def resolve(given: Settings) -> Settings:
     """Fills in the open defaults, and refuses flags that do not go together."""
     task, toy = _DATASETS[given.dataset]
     resampled, exact = given.protocol == "resampled", given.predictor == "exact"
-    later_estimator = ("dcevae",) if resampled and given.dataset == "adult" else ()
+    dcevae = ("dcevae",) if resampled and given.dataset == "adult" else ()
     both = given.dataset == "law" and not resampled
     defaults: dict[str, Any] = {
         "sensitive": ("group",) if toy else ("sex", "race") if both else ("sex",),
-        "generator": ("oracle", "shift", "cvae", *later_estimator, "ild"),
+        "generator": ("oracle", "shift", "cvae", *dcevae, "ild"),
         "method": ("dummy", "erm", "pcf") if exact else METHODS,
         "predictor": "mlp" if resampled else _PREDICTORS[task][0],
         "out": f"results/pcf/{given.dataset}",
