@@ -18,6 +18,7 @@ from experiments._problems import tables
 
 # Ten columns each: a graph of continuous ones, and then mixed types.
 _PARTS = {"continuous": ("chain", "small_shift"), "mixed": ("payroll", "small_shift")}
+_TABLES = (*_PARTS, "adult")
 SUMMARY = output.Summary(("table", "rows", "job"), ("seconds", "peak_mib"))
 
 
@@ -26,6 +27,7 @@ class Settings:
     """The flags."""
 
     rows: tuple[int, ...] = flag((10_000, 100_000, 1_000_000), "The sizes.", minimum=100)
+    table: tuple[str, ...] = flag(_TABLES, "The tables. adult has a size of its own.", _TABLES)
     out: str = flag("results/table_speed", "The folder to write to.")
 
 
@@ -69,10 +71,10 @@ def _step(*case: object) -> pd.DataFrame:
 
 def main(run: Settings) -> None:
     """Writes and prints `results.csv`. Times include compilation, and not training the model."""
-    jobs = [("fit", table, rows) for table in _PARTS for rows in run.rows]
-    jobs += [("audit", "mixed", rows) for rows in run.rows]
+    work = [("fit", "continuous"), ("fit", "mixed"), ("audit", "mixed")]
+    cases = [*((*pair, rows) for pair in work for rows in run.rows), ("audit", "adult", None)]
     with start(run, run.out) as job:
-        results = job.table(_step, [*jobs, ("audit", "adult", None)])
+        results = job.table(_step, (case for case in cases if case[1] in run.table))
         results.to_csv(job.folder / "results.csv", index=False)
         output.write_settings(job.folder, run, {}, resources.apart(output.devices))
         print(results.to_string(index=False, float_format="{:.1f}".format))

@@ -5,6 +5,9 @@ import tempfile
 import jax
 import pytest
 
+SLOW = ["test_docstrings.py", "test_docs.py", "test_devices.py", "experiments", "proxies", "exom"]
+SLOW += ["generators", "inference", "datasets", "fairness"]
+
 
 def pytest_configure(config):
     """Compiling is most of the suite's time, so it optimises less, unless `XLA_FLAGS` is set."""
@@ -25,11 +28,10 @@ def pytest_configure(config):
         os.sched_setaffinity(0, cores[place::workers] or cores)
 
 
-def pytest_collection_modifyitems(items):
-    """The slowest files go first, so that the workers finish together."""
-    slow = ("docs", "importance", "generator_accuracy", "simulations", "proposal", "main_job")
-    slow += ("table_accuracy", "estimators", "proxies", "graph_fairness", "bounds", "devices")
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in slow)
+def pytest_collection_modifyitems(config, items):
+    """The slowest files and folders go first, so that the workers finish together."""
+    places = {config.rootpath / "tests" / name: place for place, name in enumerate(SLOW)}
+    items.sort(key=lambda item: places.get(item.path, places.get(item.path.parent, len(SLOW))))
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ PAGES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", [name for name, (_, text) in PAGES.items() if "```python" in text])
 def test_examples_run(page):
     examples = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page][1], re.DOTALL))

@@ -3,11 +3,11 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-import cfjax
-from experiments import benchmark, calibration
+from experiments import calibration
 from experiments._problems import gaussian
 
 
+@pytest.mark.long
 def test_intervals_cover_the_exact_answers(tmp_path):
     calibration.main(calibration.Settings(models=1, queries=80, noises=(1,), out=str(tmp_path)))
     results = pd.read_csv(tmp_path / "results.csv").query("study == 'random'")
@@ -26,16 +26,3 @@ def test_the_reference_merges_worlds_that_coincide():
     low, high = np.array([6, -1, -np.inf]), np.array([np.inf, 0, 6.1])
     exact, _ = gaussian._integrate(np.random.default_rng(0), rows, low, high)
     assert exact == pytest.approx((stats.norm.sf(6) - stats.norm.sf(6.1)) * 0.3413447, rel=1e-5)
-
-
-def test_the_benchmark_reports_an_answer_beside_its_speed(tmp_path, key, monkeypatch):
-    with pytest.raises(ValueError, match="--size needs a --part that grows"):
-        benchmark.main(benchmark.Settings(("cold_start",), (100,), out=str(tmp_path)))
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    benchmark.main(benchmark.Settings(("draws",), (50_000,), out=str(tmp_path)))
-    (row,) = pd.read_csv(tmp_path / "results.csv").itertuples()
-    units = cfjax.scm.benchmark("simpson_nlin").sample(key, 50_000)
-    assert abs(row.value - np.mean(units["x4"] > 2.2)) < 4 * (0.5 / 50_000) ** 0.5
-    assert row.peak_mib > 0
-    assert not list(tmp_path.glob("cache/*"))

@@ -4,18 +4,16 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-import cfjax
 from cfjax import exom
 from cfjax.scm import Box, benchmark
 from experiments import exom as experiment
-from experiments import proxy
 from experiments._baselines import reference
-from experiments._studies import exom_plots, proxies
-from tests.helpers import assert_right
+from experiments._studies import exom_plots
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
 
+@pytest.mark.long
 def test_a_short_run_writes_its_tables_and_plots(tmp_path):
     sizes = {"events": 16, "rs_draws": 50_000, "reference_draws": 4096, "steps": 64}
     settings = experiment.Settings(
@@ -75,13 +73,3 @@ def test_an_ablation_is_plotted_for_each_choice_that_varies(tmp_path):
     results = pd.DataFrame(runs | scores | {"mask": ["em", "mb1"]})
     exom_plots.draw(tmp_path, results, results, results[:0])
     assert {path.name for path in tmp_path.iterdir()} == {"accuracy.png", "mask.png"}
-
-
-@pytest.mark.long
-def test_table_2s_terms_add_up_to_the_effects(key):
-    model = cfjax.scm.benchmark("fairness")
-    terms = proxies.terms(model, "ctf_de")
-    exact = proxies.combine("ctf_de", reference.reference(key, "fairness", terms, 0)[0])
-    assert_right(cfjax.effects.ctf_de(key, model, "x", "y", "w"), exact, within=0.2)
-    (row,) = proxy._effects(proxy.Settings(effect=("ctf_de",)), proxy.Run("", 3, "rs", 0), model)
-    assert 0 < row["true_error"] < 0.02

@@ -8,7 +8,7 @@ from absl.flags import FlagValues
 from cfjax import datasets, fairness
 from cfjax.datasets.semisynthetic import real_arrays
 from cfjax.nn import DivergenceError
-from experiments import ild, pcf
+from experiments import coverage, ild, pcf
 from experiments._common import flags
 from experiments._studies import pcf_plots
 from launch import sweep
@@ -115,3 +115,12 @@ def test_the_ild_experiment(tmp_path):
     errors = pd.read_csv(tmp_path / "results.csv").groupby("variant")["error"].median()
     assert errors["relax_can"] < errors["shift"]
     assert (tmp_path / "error_vs_sparsity.png").exists()
+
+
+def test_coverage_compares_each_interval_with_the_true_effect(tmp_path):
+    coverage.main(parse(coverage, "--designs=large", "--tables=1", f"--out={tmp_path}"))
+    (row,) = pd.read_csv(tmp_path / "results.csv").itertuples()
+    assert row.truth == pytest.approx(1.5 + 1)  # the shift in x, and the attribute itself
+    assert row.effect == pytest.approx(row.truth, abs=row.width)  # four standard errors
+    assert row.covered == (row.low <= row.truth <= row.high)
+    assert 0 < row.width < 1

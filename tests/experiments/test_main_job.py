@@ -11,23 +11,20 @@ import pandas as pd
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
+ROOT = Path(__file__).parents[2]
+
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    (wheel,) = WheelBuilder(str(Path(__file__).parents[2])).build(
-        directory=str(folder), versions=["standard"]
-    )
+    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(folder), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder)
     return folder
 
 
 def python(site, folder, *args):
-    environment = os.environ | {
-        "PYTHONPATH": str(site),
-        "JAX_COMPILATION_CACHE_DIR": str(site / "compilations"),
-    }
+    environment = os.environ | {"PYTHONPATH": str(site)}
     options = {"capture_output": True, "text": True, "timeout": 900, "check": False}
     return subprocess.run([sys.executable, *args], cwd=folder, env=environment, **options)
 
@@ -35,13 +32,21 @@ def python(site, folder, *args):
 def test_the_wheel_imports_without_changing_a_setting(site, tmp_path):
     code = (
         "import jax; before = dict(jax.config.values); import cfjax; print(cfjax.__file__);"
-        "assert before.items() <= jax.config.values.items()"
+        "from cfjax import *; assert before.items() <= jax.config.values.items()"
     )
     run = python(site, tmp_path, "-c", code)
     assert run.returncode == 0, run.stderr
     assert run.stdout.startswith(str(site))
-    assert (site / "cfjax/fairness/auditing/page.html").exists()
-    assert not (site / "experiments" / "__init__.py").exists()
+
+
+@pytest.mark.parametrize("package", ["cfjax", "experiments", "launch"])
+def test_the_wheel_has_every_file(site, package):
+    def files(root):
+        found = (path.relative_to(root) for path in (root / package).rglob("[!.]*.*"))
+        return {path for path in found if "__pycache__" not in path.parts}
+
+    assert files(site) == files(ROOT)
+    assert (site / package / "__init__.py").exists() == (package == "cfjax")
 
 
 def test_a_wrong_flag_takes_one_line(site, tmp_path):
@@ -52,6 +57,7 @@ def test_a_wrong_flag_takes_one_line(site, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.long
 def test_pcf_is_fair_on_law(site, tmp_path):
     run = python(site, tmp_path, "-m", "experiments.pcf", "--dataset=law", "--out=out")
     assert run.returncode == 0, run.stderr

@@ -93,6 +93,13 @@ def test_ready_sweeps_have_valid_flags(name):
     assert sweep.experiment(plan.experiment).SUMMARY.metrics
 
 
+def test_every_binary_but_one_can_be_swept():
+    names = sorted({path.stem for path in ROOT.glob("experiments/*.py")} - {"prepare_tables"})
+    assert all(sweep.experiment(name).SUMMARY.metrics for name in names)
+    with pytest.raises(ValueError, match=f"one of {', '.join(names)}; got '_common'"):
+        sweep.experiment("_common")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
