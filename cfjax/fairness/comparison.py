@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from cfjax import _compilation
+from cfjax import _compilation, _linalg
 from cfjax._checks import check_choice, check_share
 from cfjax._devices import full_precision, over_rows
 from cfjax.datasets import Simulation
@@ -179,6 +179,7 @@ def _imagine(trial: Trials, source: Source) -> Imagined:
 
 
 @functools.partial(_compilation.jit, static=1)
+@_linalg.serial
 def _score(plan: Plan, trials: Trials, imagined: Imagined | None) -> jax.Array:
     """The metrics, of shape (seeds, runs, strengths, metrics)."""
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cfjax import _compilation
+from cfjax import _compilation, _linalg
 from cfjax._checks import check_bits, check_finite, check_groups, check_key, is_traced
 from cfjax._devices import full_precision
 from cfjax.generators.base import Generator
@@ -167,6 +167,7 @@ def _stratified_noise(key: jax.Array, draws: int, size: int) -> jax.Array:
 
 
 @full_precision()
+@_linalg.serial
 def _call(generator: Generator, params: Params, method: str, *args: jax.Array) -> jax.Array:
     return jnp.asarray(generator.apply(params, *args, method=method))
 

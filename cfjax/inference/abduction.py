@@ -15,7 +15,7 @@ import networkx as nx
 import numpy as np
 from scipy import special, stats
 
-from cfjax import _compilation
+from cfjax import _compilation, _linalg
 from cfjax._chunks import in_chunks
 from cfjax.inference.noise.space import Space
 from cfjax.inference.truncation import ghk, strata
@@ -107,6 +107,7 @@ class Abduction:
 
 
 @functools.partial(_compilation.jit, static=1)
+@_linalg.serial
 @functools.partial(jax.vmap, in_axes=(None, None, 0, 0, 0))
 def _replay(
     moving: tuple[str, ...], model: SCM, noise: Values, row: Values, forced: Values

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from tqdm.auto import tqdm
 
-from cfjax import _compilation, _internals
+from cfjax import _compilation, _internals, _linalg
 from cfjax._checks import check_finite, check_key, is_traced
 from cfjax._devices import full_precision, over_rows
 
@@ -189,6 +189,7 @@ def _take(data: Data, rows: jax.Array) -> Data:
 
 
 @functools.partial(_compilation.jit, static=1)
+@_linalg.serial
 def _initialise(model: nn.Module, keys: jax.Array, data: Data) -> Params:
     return jax.vmap(lambda key, rows: model.init(key, key, *rows, method="loss"))(keys, data)
 
@@ -228,6 +229,7 @@ def _start(
 
 
 @functools.partial(_compilation.jit, static=2, options=_internals.SMALL_SUMS)
+@_linalg.serial
 def _advance(
     model: nn.Module,
     training: Training,

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax.extend import core
 
-from cfjax import _internals
+from cfjax import _internals, _linalg
 from cfjax.scm import invertible, jaxprs
 
 Function = Callable[..., jax.Array]
@@ -21,14 +21,14 @@ _OPAQUE = ("while", "scan", "bitcast_convert_type", "pure_callback", "ffi_call")
 
 
 def faithful(function: Function) -> Function:
-    """The same function, traced once for each type of input."""
+    """The same function, traced once for each type of input, and safe under `vmap`."""
 
     def call(*args: object) -> jax.Array:
         closed = jax.make_jaxpr(function)(*args)
         if any(jaxprs.name_of(step) in _RULES for step in jaxprs.walk(closed.jaxpr)):
             plain = _without_rules(closed)
             closed = plain if _is_differentiable(plain) else closed
-        return core.jaxpr_as_fun(closed)(*jax.tree.leaves(args))[0]
+        return core.jaxpr_as_fun(_linalg.serialised(closed))(*jax.tree.leaves(args))[0]
 
     return jax.jit(call, inline=True)
 
