@@ -115,9 +115,9 @@ def error(space: Space, positions: jax.Array, lengths: jax.Array) -> jax.Array:
     for index, (x, length) in enumerate(zip(positions, lengths, strict=True)):
         if not space.is_discrete(index):
             law: Any = space.marginal(index)
-            total += univariate.edge_error(law, law.from_normal(x), searched=True)
-            if not isinstance(law, marginals.Normal):  # the pieces' ends were rounded once more
-                total += 2 * jnp.finfo(x.dtype).eps * (1 + abs(x)) / length
+            # Any law but a normal rounds the pieces' ends once more, to make positions of them.
+            blur = 0.0 if isinstance(law, marginals.Normal) else 2 * (1 + abs(x)) / length
+            total += univariate.edge_error(law, law.from_normal(x), True, blur)
     return total
 
 

@@ -22,26 +22,33 @@ def cdf(z: jax.Array) -> jax.Array:
 
 def log_cdf(z: jax.Array) -> jax.Array:
     """Gives log Φ(z), for any z."""
-    return jnp.where(z > -_FAR, jnp.log(cdf(z)), log_density(z) + _log_mills_ratio(z))
+    exponent, factor = _scaled_cdf(z)
+    return exponent + jnp.log(factor)
 
 
-def _log_mills_ratio(z: jax.Array) -> jax.Array:
+def _scaled_cdf(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Φ(z) as exp(exponent) · factor, where the factor cannot underflow."""
+    return jnp.where(z > -_FAR, 0, log_density(z)), jnp.where(z > -_FAR, cdf(z), _mills_ratio(z))
+
+
+def _mills_ratio(z: jax.Array) -> jax.Array:
     r = 1 / (z * z)
-    return jnp.log((1 - r * (1 - 3 * r * (1 - 5 * r))) / abs(z))
+    return (1 - r * (1 - 3 * r * (1 - 5 * r))) / abs(z)
 
 
 def _quantile(log_p: jax.Array) -> jax.Array:
     far = -jnp.sqrt(-2 * log_p)
     for _ in range(3):
-        far = -jnp.sqrt(2 * (_log_mills_ratio(far) - log_p) - _LOG_2PI)
+        far = -jnp.sqrt(2 * (jnp.log(_mills_ratio(far)) - log_p) - _LOG_2PI)
     return jnp.where(log_p > -(_FAR**2) / 2, ndtri(jnp.exp(log_p)), far)
 
 
 @jax.custom_jvp
 def log_mass(low: jax.Array, high: jax.Array) -> jax.Array:
     """Gives log P(low < Z < high). An interval above 0 is mirrored, where Φ is precise."""
-    outer, inner = log_cdf(jnp.minimum(low, -high)), log_cdf(jnp.minimum(high, -low))
-    return jnp.where(outer < inner, inner + jnp.log(-jnp.expm1(outer - inner)), -jnp.inf)
+    (a, outer), (b, inner) = map(_scaled_cdf, (jnp.minimum(low, -high), jnp.minimum(high, -low)))
+    factor = inner - outer * jnp.exp(a - b)
+    return jnp.where(factor > 0, b + jnp.log(factor), -jnp.inf)
 
 
 @log_mass.defjvp

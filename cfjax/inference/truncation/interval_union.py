@@ -96,11 +96,11 @@ def weigh(marginal: Continuous, starts: jax.Array, ends: jax.Array) -> tuple[jax
     low, high = marginal.to_normal(starts), marginal.to_normal(ends)
     width = (high - low) * (1 + abs(low))
     flat = marginal.log_density((starts + ends) / 2) + jnp.log(ends - starts)
-    log_masses = jnp.where(width < _THIN, flat, normal.log_mass(low, high))
+    log_masses = jnp.where(width < THIN, flat, normal.log_mass(low, high))
     return jnp.where(starts < ends, log_masses, -jnp.inf), width
 
 
-_THIN = 0.01  # below it a difference of Φ loses its digits, and the density is flat to 1e-5
+THIN = 0.01  # below it a difference of Φ loses its digits, and the density is flat to 1e-5
 
 
 def draw(
@@ -127,4 +127,4 @@ def within(
     near = jnp.where(z > 0, end, start)
     moved = sign * normal.advance(sign * marginal.to_normal(near), log_mass + jnp.log(fraction))
     flat = near + sign * fraction * (end - start)
-    return jnp.clip(jnp.where(width < _THIN, flat, marginal.from_normal(moved)), start, end)
+    return jnp.clip(jnp.where(width < THIN, flat, marginal.from_normal(moved)), start, end)

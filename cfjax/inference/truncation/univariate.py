@@ -91,9 +91,8 @@ def truncate(marginal: Marginal, z: jax.Array, truths: Function, margins: Functi
         miss = jnp.where(empty, nearest, marginal.from_normal(z))
     else:
         miss = _nearest_miss(marginal, margins)
-    error = edge_error(marginal, value, found.searched)
-    if found.searched:
-        error += jnp.finfo(value.dtype).eps * abs(value) / length
+    blur = abs(value) / length if found.searched else 0.0
+    error = edge_error(marginal, value, found.searched, blur)
     return Restricted(jnp.where(log_mass > -jnp.inf, value, miss), log_mass, error=error)
 
 
@@ -218,12 +217,16 @@ def _search(
     return interval_union.search(test, low, high, marginals.spread(marginal), patient)
 
 
-def edge_error(marginal: Continuous, value: jax.Array, searched: bool) -> jax.Array | float:
-    """A draw near the end of a table or search means that mass beyond it matters."""
-    if isinstance(marginal, marginals.Uniform):
-        return 0.0
-    if isinstance(marginal, marginals.Normal):
-        return (abs(marginal.to_normal(value)) > REACH - 0.5).astype(float) if searched else 0.0
-    z = marginal.to_normal(value)
-    outermost = (z < marginal.normals[0] + 0.5) | (z > marginal.normals[-1] - 0.5)
-    return jnp.where(outermost, 1, tabulation.TABLE_ERROR)
+def edge_error(
+    marginal: Continuous, value: jax.Array, searched: bool, blur: jax.Array | float = 0.0
+) -> jax.Array:
+    """The relative error of the mass that `value` was drawn from.
+
+    A draw near the end of a table or search means that mass beyond it matters. Where the ends of
+    its piece were rounded, `blur` is their size over the piece's length.
+    """
+    error, z = jnp.asarray(jnp.finfo(value.dtype).eps * blur), marginal.to_normal(value)
+    if isinstance(marginal, marginals.Table):
+        outermost = (z < marginal.normals[0] + 0.5) | (z > marginal.normals[-1] - 0.5)
+        return error + jnp.where(outermost, 1, tabulation.TABLE_ERROR)
+    return error + (searched and isinstance(marginal, marginals.Normal) and abs(z) > REACH - 0.5)
