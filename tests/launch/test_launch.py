@@ -247,6 +247,7 @@ def test_locks_suit_nfs_and_a_disk_without_them_is_named(toy, calls, monkeypatch
     assert "needs a disk with flock" in main(argv)
 
 
+@pytest.mark.long
 def test_a_job_that_is_killed_as_it_writes_resumes(tmp_path):
     command = [sys.executable, "-m", "tests.killed_job", tmp_path]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
@@ -259,19 +260,19 @@ def results(out):
 
 @pytest.mark.long
 def test_a_real_sweep_survives_being_killed(toy, tmp_path):
-    (argv, out), rng, kills = toy, np.random.default_rng(0), 0
-    start = time.perf_counter()
+    (argv, out), rng = toy, np.random.default_rng(0)
     assert main([*argv, f"--out={tmp_path / 'whole'}"]) == 0
-    seconds, command = time.perf_counter() - start, [sys.executable, "-m", "launch", *argv]
-    while (process := subprocess.Popen(command, start_new_session=True)).poll() is None:
-        try:
-            process.wait(seconds * rng.uniform(0.25, 0.3 + 0.03 * kills))
-            break
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            kills += process.wait() == -signal.SIGKILL
-    print(f"{kills} kills")
-    assert process.returncode == 0 < kills
+    for job in range(2):  # each is killed soon after it saves its first step
+        process = subprocess.Popen([sys.executable, "-m", "launch", *argv], start_new_session=True)
+        while process.poll() is None and not any(out.glob(f"jobs/{job}/.unfinished-*/[!.]*.zip")):
+            time.sleep(0.01)
+        time.sleep(rng.uniform(0, 0.1))
+        os.killpg(process.pid, signal.SIGKILL)
+        assert process.wait() == -signal.SIGKILL
+        with (out / f"jobs/{job}/log.txt").open("ab") as log:
+            fcntl.flock(log, fcntl.LOCK_EX)  # waits until the job has died too
+    assert main(argv) == 0
+    assert "Resuming after" in (out / "jobs/1/log.txt").read_text()
     assert results(out) == results(tmp_path / "whole") != []
 
 
