@@ -1,4 +1,4 @@
-"""Goes through a model's coordinates in causal order, truncating each to what a box allows.
+"""The GHK sampler for any box of a model: it truncates each coordinate in causal order.
 
 A bound is enforced at the last coordinate that it depends on. That varies with what is forced, so
 each coordinate has every bound that could fall to it, and the box switches them on.
@@ -24,11 +24,19 @@ from cfjax.inference.truncation.strata import Step
 from cfjax.scm import Box, boxes
 from cfjax.scm.structure import Values
 
+
+class Pieces(NamedTuple):
+    """A union of intervals for each unit, with shape (pieces, units)."""
+
+    starts: jax.Array
+    ends: jax.Array
+
+
+Allowed = Pieces | jax.Array  # the latter is the log mass of each level, with shape (levels, units)
 Known = dict[int, jax.Array]
 # From a state, a coordinate, the positions so far and what is allowed: the next state, the
-# coordinate's position, and anything to record. What is allowed is the log mass of each level, with
-# shape (levels, units); or the starts and ends of some pieces, with shape (2, pieces, units).
-Choose = Callable[[Any, jax.Array, jax.Array, jax.Array], tuple[Any, jax.Array, Any]]
+# coordinate's position, and anything to record.
+Choose = Callable[[Any, jax.Array, jax.Array, Allowed], tuple[Any, jax.Array, Any]]
 
 
 class Plan(NamedTuple):
@@ -58,7 +66,7 @@ def plan(form: Template) -> Plan:
     return Plan(depends, last & np.array([*map(space.can_truncate, range(size))], bool), noises)
 
 
-def duties(form: Template, box: Box) -> tuple[jax.Array, jax.Array]:
+def assign(form: Template, box: Box) -> tuple[jax.Array, jax.Array]:
     """The coordinate that enforces each scalar's bounds, or −1; and which ones must look ahead."""
     model, (depends, may_be_last, noises) = form.program.model, plan(form)
     reached = boxes.ancestry(model, box.forced) @ (noises & ~box.forced[..., None])
@@ -121,7 +129,7 @@ def error(space: Space, positions: jax.Array, lengths: jax.Array) -> jax.Array:
     return total
 
 
-def walk(
+def scan(
     form: Template,
     box: Box,
     enforcers: jax.Array,
@@ -145,7 +153,7 @@ def walk(
     known = {int(node): jnp.zeros((len(keys), *x.shape), x.dtype) for node, x in kinds}
     positions, records = jnp.zeros((size, len(keys))), dict[tuple[int, ...], Any]()
     steps = [jax.jit(jax.vmap(x, (0, 0, 1), (0, -1))) for x in _steps(form, box, enforcers)]
-    shapes = [step.eval_shape(keys, known, positions)[1].shape for step in steps]
+    shapes = [step.eval_shape(keys, known, positions)[1] for step in steps]
     for _, group in itertools.groupby(range(size), shapes.__getitem__):
         run = tuple(group)
 
@@ -174,7 +182,7 @@ def _steps(form: Template, box: Box, enforcers: jax.Array) -> list[Callable]:
         key: jax.Array,
         known: Known,
         positions: jax.Array,
-    ) -> tuple[Known, jax.Array]:
+    ) -> tuple[Known, Allowed]:
         (coordinate,), unit = step.coordinates, _point(space, key, positions)
         old = {node: known[node] for node in ready}
         settled = form.program.evaluate(space.noise(unit), constants, wanted, old)
@@ -185,9 +193,9 @@ def _steps(form: Template, box: Box, enforcers: jax.Array) -> list[Callable]:
         if levels(space, coordinate):
             return known, univariate.levels(law, truths)
         if not step.conditions:
-            return known, jnp.array([[-np.inf], [np.inf]])
+            return known, Pieces(*jnp.array([[-np.inf], [np.inf]]))
         found = univariate.region(law, truths, margins)
-        return known, law.to_normal(jnp.stack([found.starts, found.ends]))
+        return known, Pieces(law.to_normal(found.starts), law.to_normal(found.ends))
 
     steps, ready = list[Callable](), set[int]()
     for coordinate, scalars in enumerate(plan(form).may_be_last.T):

@@ -101,7 +101,10 @@ def rare_event() -> Rows:
 
 
 def proposal() -> Rows:
-    """Draws 1,000 units for each of 256 three-world events, and runs the model on them."""
+    """Draws 1,000 units for each of 256 three-world events, and runs the model on them.
+
+    The proposal's time includes its weights and all of its checks.
+    """
     model, key = cfjax.scm.benchmark("simpson_nlin"), jax.random.key(0)
     start, trained = time.perf_counter(), cfjax.fit_proposal(key, model)
     training, form = time.perf_counter() - start, template(model, 3)
@@ -109,7 +112,7 @@ def proposal() -> Rows:
 
     def guided(key: jax.Array, box: cfjax.scm.Box) -> tuple[jax.Array, ...]:
         draws = trained.sample(key, model, box, 1000)
-        return form.holds(draws.noise, box), draws.log_ratios, draws.missed  # type: ignore[return-value]
+        return form.holds(draws.noise, box), *draws[1:]  # type: ignore[return-value]
 
     def plain(key: jax.Array, box: cfjax.scm.Box) -> tuple[jax.Array, ...]:
         return (form.holds(model.sample_noise(key, (1000,)), box),)

@@ -8,7 +8,9 @@ import numpy as np
 
 from cfjax.exom.amortized import guide
 from cfjax.exom.amortized.guide import Guide
+from cfjax.exom.box_ghk import Allowed, Pieces
 from cfjax.inference.batching.box_program import Template
+from cfjax.inference.noise.marginals import Normal
 from cfjax.scm import SCM, Box, boxes
 
 # The lengths of what `of_worlds`, `of_guides` and `of_units` give.
@@ -59,20 +61,16 @@ def of_worlds(form: Template, box: Box, known: Ranges) -> jax.Array:
     return jnp.hstack([*flags, *map(standard, (box.values, low, high), (forced, below, above))])
 
 
-def of_guides(guides: Guide, steer: jax.Array) -> jax.Array:
+def of_guides(guides: Guide, ahead: jax.Array) -> jax.Array:
     """A vector for the whole event."""
     log_scales = jnp.log(guides.scales).ravel() / 3
-    return jnp.hstack([_squash(guides.means).ravel(), jnp.nan_to_num(log_scales), steer])
+    return jnp.hstack([_squash(guides.means).ravel(), jnp.nan_to_num(log_scales), ahead])
 
 
-def surprise(anchors: jax.Array, x: jax.Array) -> jax.Array:
-    """A coordinate's squared distance from each guide."""
-    return ((x - anchors[0]) / anchors[1]) ** 2
-
-
-def of_units(anchors: jax.Array, surprises: jax.Array, allowed: jax.Array) -> jax.Array:
-    """A column for each unit. The earlier coordinates' `surprises` tell which guide it follows."""
-    means, scales = anchors
-    low, high = (allowed[0].min(0), allowed[1].max(0)) if allowed.ndim == 3 else [0 * means[0]] * 2
-    gaps = ((x - means) / scales for x in (low, high))
-    return _squash(jnp.vstack([low, high, means, *gaps, jnp.log(1 + surprises)])) / 2
+def of_units(guides: Normal, distances: jax.Array, allowed: Allowed) -> jax.Array:
+    """A column for each unit. Its squared Mahalanobis `distances` tell which guide it follows."""
+    low = high = jnp.zeros_like(distances[0])
+    if isinstance(allowed, Pieces):
+        low, high = allowed.starts.min(axis=0), allowed.ends.max(axis=0)
+    rows = [low, high, guides.loc, *map(guides.to_normal, (low, high)), jnp.log(1 + distances)]
+    return _squash(jnp.vstack(rows)) / 2

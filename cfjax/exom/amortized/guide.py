@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax.inference.batching.box_program import Template
-from cfjax.inference.noise.marginals import REACH
+from cfjax.inference.noise.marginals import REACH, Normal
 from cfjax.scm import Box, boxes
 
 _STARTS = (-0.7, 0.7)  # a guide starts from each, so that an event in two pieces may have both
 COUNT, _ROUNDS, _NODES = len(_STARTS), 4, 8
-_SURPRISE = 6.0  # a bound further off, in standard deviations, is put down to the linearisation
+_OUTLIER = 6.0  # a bound further off, in standard deviations, is put down to the linearisation
 _LONGEST = 2.5  # the most that a round moves any coordinate
 _State = tuple[jax.Array, jax.Array]  # a mean, and a square root of the covariance
 
@@ -30,12 +30,11 @@ class Guide(NamedTuple):
     scales: jax.Array  # each coordinate's standard deviation, given the earlier ones
     slopes: jax.Array  # row i has the regression of coordinate i on the earlier ones
 
-    def anchors(self, index: jax.Array, positions: jax.Array) -> jax.Array:
-        """Each guide's mean and scale for a coordinate of some units: (2, guides, units)."""
+    def conditionals(self, index: jax.Array, positions: jax.Array) -> Normal:
+        """Each guide's law for a coordinate of some units, given their earlier ones."""
         offsets = self.means[:, index] - _dot(self.slopes[:, index], self.means)
         means = jnp.nan_to_num(offsets[:, None] + self.slopes[:, index] @ positions)
-        scales = jnp.fmin(self.scales[:, index, None], 1)
-        return jnp.stack(jnp.broadcast_arrays(jnp.clip(means, -REACH, REACH), scales))
+        return Normal(jnp.clip(means, -REACH, REACH), jnp.fmin(self.scales[:, index, None], 1))
 
 
 def _dot(a: jax.Array | np.ndarray, b: jax.Array) -> jax.Array:
@@ -89,7 +88,7 @@ def _absorb(state: _State, bound: tuple) -> tuple[_State, None]:
     (mean, root), (offset, slopes, low, high) = state, bound
     along, value = _dot(root.T, slopes), offset + _dot(slopes, mean)
     length = jnp.linalg.norm(along)
-    scale = jnp.maximum(length, abs(jnp.clip(value, low, high) - value) / _SURPRISE)
+    scale = jnp.maximum(length, abs(jnp.clip(value, low, high) - value) / _OUTLIER)
     shift, variance = _moments((low - value) / scale, (high - value) / scale)
     trust = (length / scale) ** 2
     shrink = 1 - jnp.sqrt(jnp.clip(1 - trust + trust * variance, 1e-10, 1))

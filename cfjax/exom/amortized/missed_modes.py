@@ -1,4 +1,4 @@
-"""Units that walk beside a proposal's draws, to find the pieces of an event that it leaves out.
+"""Units that go beside a proposal's draws, to find the pieces of an event that it leaves out.
 
 Training never meets a cause that is rarer than its examples, such as a fault, and no statistic of
 the draws shows what they did not reach. So each scout pushes one coordinate across its whole range.
@@ -13,53 +13,51 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax.exom.amortized import heads
-from cfjax.inference.noise.marginals import Normal
-from cfjax.inference.truncation import interval_union
+from cfjax.inference.noise import normal
 
 _EACH = 48  # for each coordinate but the last, which seldom looks ahead
 _RANGE = 6.5  # in standard deviations
 # Scouts are of four kinds. A plain one takes continuous coordinates from the truncated prior. The
 # share `_EVEN` of its levels is drawn evenly, so that rare ones come together; 0 is the proposal's.
+# The draws are like the second kind, but are never pushed.
 _PLAIN, _EVEN = (True, False, True, False), (0.25, 0.0, 1.0, 1.0)
 
 
 class Scouts(NamedTuple):
-    """The first two fields have an entry for each scout."""
+    """The first three fields have an entry for each unit: the draws, and then the scouts."""
 
-    pushed: jax.Array  # the coordinate
+    pushed: jax.Array  # the coordinate, or −1
     places: jax.Array  # in (0, 1), spread evenly among those that push one coordinate
-    steer: jax.Array  # for each coordinate
+    kinds: np.ndarray
+    ahead: jax.Array  # whether each coordinate looks ahead
 
     @classmethod
-    def send(cls, key: jax.Array, steer: jax.Array) -> "Scouts":
+    def send(cls, key: jax.Array, ahead: jax.Array, draws: int) -> "Scouts":
         """Shares them among the coordinates that look ahead."""
-        count = _EACH * max(len(steer) - 1, 1)
-        spots = (jax.random.uniform(key, (count,)) + np.arange(count)) / count * steer.sum()
-        pushed = (jnp.cumsum(steer)[:, None] <= spots).sum(axis=0)
-        return cls(pushed, spots % 1, steer)
+        count = _EACH * max(len(ahead) - 1, 1)
+        spots = (jax.random.uniform(key, (count,)) + np.arange(count)) / count * ahead.sum()
+        pushed = (jnp.cumsum(ahead)[:, None] <= spots).sum(axis=0)
+        pushed, places = jnp.append(np.full(draws, -1), pushed), jnp.pad(spots % 1, (draws, 0))
+        return cls(pushed, places, np.append(np.ones(draws, int), np.arange(count) % 4), ahead)
 
-    def divert(
-        self, index: jax.Array, allowed: jax.Array, z: jax.Array, drawn: jax.Array
+    def draw(
+        self, index: jax.Array, law: heads.Mixture | heads.Levels, z: jax.Array, chooser: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Their positions, which of them are not as drawn, and those ones' log ratios."""
+        """Positions, their pieces' lengths, and the log of the prior over what each came from."""
         pushed = self.pushed == index
-        if allowed.ndim == 2:
-            even, total = (
-                jnp.where(pushed, 1, np.resize(_EVEN, len(z))),
-                jax.nn.logsumexp(allowed, axis=0),
-            )
-            shares = even / (allowed > -jnp.inf).sum(axis=0) + (1 - even) * jnp.exp(allowed - total)
-            law = heads.Levels(allowed, jnp.where(allowed > -jnp.inf, jnp.log(shares) - allowed, 0))
-            x, _ = law.draw(jnp.where(pushed, jax.scipy.special.ndtri(self.places), z), z)
-            log_ratios, diverted = -law.log_ratio(x), even > 0
-        else:
-            prior = Normal(jnp.zeros_like(z), jnp.ones_like(z))
-            x, log_ratios, _ = jax.vmap(interval_union.draw, -1)(prior, z, *allowed)
-            x = jnp.where(pushed, _RANGE * (2 * self.places - 1), x)
-            log_ratios = jnp.where(pushed, prior.log_density(x) + np.log(2 * _RANGE), log_ratios)
-            diverted = pushed | np.resize(_PLAIN, len(z))
-        diverted &= self.steer[index]
-        return jnp.where(diverted, x, drawn), diverted, log_ratios
+        if isinstance(law, heads.Levels):
+            even = jnp.where(pushed, 1, np.take(_EVEN, self.kinds)) * self.ahead[index]
+            allowed = law.log_masses > -jnp.inf
+            prior = jax.nn.softmax(law.log_masses, axis=0)
+            ratios = jnp.log(even / allowed.sum(axis=0) + (1 - even) * prior) - law.log_masses
+            law = law._replace(log_ratios=jnp.where(allowed & (even > 0), ratios, law.log_ratios))
+            x = law.draw(jnp.where(pushed, jax.scipy.special.ndtri(self.places), z))
+            return x, jnp.ones_like(x), -law.log_ratio(x)
+        plain = np.take(_PLAIN, self.kinds)
+        x, lengths = law.draw(z, jnp.where(plain, 1, chooser))
+        x = heads.stored(jnp.where(pushed, _RANGE * (2 * self.places - 1), x))
+        log_ratios = jnp.where(plain, law.log_mass, -law.log_ratio(x))
+        return x, lengths, jnp.where(pushed, normal.log_density(x) + np.log(2 * _RANGE), log_ratios)
 
 
 def missed(

@@ -13,10 +13,10 @@ from scipy import stats
 from cfjax.exom import box_ghk
 from cfjax.exom.amortized import features, guide, heads, missed_modes
 from cfjax.exom.amortized.features import Ranges
+from cfjax.exom.box_ghk import Allowed, Pieces
 from cfjax.inference.batching.box_program import Template, template
 from cfjax.inference.estimators.learned import Draws
-from cfjax.inference.noise import normal
-from cfjax.inference.noise.marginals import REACH
+from cfjax.inference.noise.marginals import REACH, Normal
 from cfjax.nn import dense
 from cfjax.scm import SCM, Box
 
@@ -36,13 +36,13 @@ class Truncated:
         return Network(self, template(model, self.worlds))
 
 
-class Choice(NamedTuple):
-    """What one coordinate's head is given."""
+class Step(NamedTuple):
+    """What one coordinate's head is given in training."""
 
     description: jax.Array
-    anchors: jax.Array
-    allowed: jax.Array
-    steer: jax.Array
+    guides: Normal
+    allowed: Allowed
+    ahead: jax.Array
 
 
 class Example(NamedTuple):
@@ -51,35 +51,30 @@ class Example(NamedTuple):
     worlds: jax.Array
     summary: jax.Array
     positions: jax.Array
-    runs: dict[tuple[int, ...], Choice]
+    runs: dict[tuple[int, ...], Step]
 
 
 def example(form: Template, ranges: Ranges, key: jax.Array, box: Box, unit: jax.Array) -> Example:
-    """Walks to the unit with those positions."""
-    guides, (enforcers, steer) = guide.find(form, box), box_ghk.duties(form, box)
+    """Leads the sampler to the unit with those positions."""
+    guides, (enforcers, ahead) = guide.find(form, box), box_ghk.assign(form, box)
 
-    def choose(surprises: jax.Array, index: jax.Array, _: jax.Array, allowed: jax.Array) -> tuple:
-        anchors, x = guides.anchors(index, unit[:, None]), unit[index, None]
-        description = features.of_units(anchors, surprises, allowed)
+    def choose(distances: jax.Array, index: jax.Array, _: jax.Array, allowed: Allowed) -> tuple:
+        laws, x = guides.conditionals(index, unit[:, None]), unit[index, None]
+        description = features.of_units(laws, distances, allowed)
         # Rounding can put a unit just outside what is allowed, and then it teaches nothing.
-        if allowed.ndim == 2:
-            inside, spare = allowed[box_ghk.level_at(x[0], len(allowed))] > -jnp.inf, np.zeros(())
-        else:
-            low, high = allowed = jnp.clip(allowed, -REACH, REACH)
+        if isinstance(allowed, Pieces):
+            low, high = (jnp.clip(end, -REACH, REACH) for end in allowed)
             inside = ((low <= x) & (x <= high) & (low < high)).any(axis=0)
-            spare = np.array([-REACH, REACH])[:, None, None]
-        choice = Choice(
-            description, anchors, jnp.where(inside, allowed, spare), steer[index] & inside
-        )
-        return (
-            surprises + features.surprise(anchors, x),
-            x,
-            jax.tree.map(lambda x: x[..., 0], choice),
-        )
+            allowed = Pieces(jnp.where(inside, low, -REACH), jnp.where(inside, high, REACH))
+        else:
+            inside = allowed[box_ghk.level_at(x[0], len(allowed))] > -jnp.inf
+            allowed = jnp.where(inside, allowed, 0)
+        step = Step(description, laws, allowed, ahead[index] & inside)
+        return distances + laws.to_normal(x) ** 2, x, jax.tree.map(lambda x: x[..., 0], step)
 
-    runs = box_ghk.walk(form, box, enforcers, key[None], choose, jnp.zeros((guide.COUNT, 1)))[2]
+    runs = box_ghk.scan(form, box, enforcers, key[None], choose, jnp.zeros((guide.COUNT, 1)))[2]
     worlds = features.of_worlds(form, box, ranges)
-    return Example(worlds, features.of_guides(guides, steer), unit, runs)
+    return Example(worlds, features.of_guides(guides, ahead), unit, runs)
 
 
 class Network(nn.Module):
@@ -125,72 +120,84 @@ class Network(nn.Module):
         return dense.apply(w["context"], h).reshape(-1, self.design.head_width, events)
 
     @nn.nowrap
-    def _law(
-        self, index: jax.Array, context: jax.Array, positions: jax.Array, choice: Choice
-    ) -> heads.Mixture | heads.Levels:
-        first, second, last = (self.weights[x][index] for x in ("inputs", "hidden", "outputs"))
-        earlier = jnp.where(np.arange(len(positions))[:, None] < index, positions, 0)
-        h = nn.relu(dense.apply(first, jnp.vstack([choice.description, earlier])) + context)
-        outputs = dense.apply(last, nn.relu(dense.apply(second, h)))
-        return heads.law(choice.allowed, outputs, choice.anchors, choice.steer)
+    def _head(
+        self, index: jax.Array, context: jax.Array, inputs: jax.Array, on: jax.Array | bool = True
+    ) -> jax.Array:
+        """Under `vmap`, `on` gives each box its own matrices, which spares transposed copies."""
+        first, second, last = (self.weights[x][index] * on for x in ("inputs", "hidden", "outputs"))
+        h = nn.relu(dense.apply(first, inputs) + context)
+        return dense.apply(last, nn.relu(dense.apply(second, h)))
 
     def loss(self, key: jax.Array, *batch: jax.Array) -> jax.Array:
         """The mean of log p(unit) − log q(unit | event)."""
         worlds, summary, positions, runs = Example(*batch)  # type: ignore[arg-type]
         context, total = self._context(worlds, summary), jnp.zeros(())
 
-        def gain(index: jax.Array, context: jax.Array, choice: Choice) -> jax.Array:
-            choice = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), choice)
-            law = self._law(index, context, positions.T, choice)
+        def gain(index: jax.Array, context: jax.Array, step: Step) -> jax.Array:
+            step = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), step)
+            earlier = jnp.where(np.arange(positions.shape[1]) < index, positions, 0)
+            outputs = self._head(index, context, jnp.vstack([step.description, earlier.T]))
+            law = heads.law(
+                step.allowed, heads.read(step.allowed, outputs, step.guides), step.ahead
+            )
             return law.log_ratio(positions[:, index]).mean()
 
-        for run, choices in runs.items():
+        for run, steps in runs.items():
             part = context[run[0] : run[-1] + 1]
-            total -= jax.vmap(gain, (0, 0, 1))(jnp.array(run), part, choices).sum()
+            total -= jax.vmap(gain, (0, 0, 1))(jnp.array(run), part, steps).sum()
         return total
 
     def sample(self, key: jax.Array, box: Box, num_samples: int) -> Draws:
         form, space, size = self.form, self.form.space, len(self.form.space.coordinates)
-        ranges = Ranges(**self.get_variable("model", "ranges"))
-        guides, (enforcers, steer) = guide.find(form, box), box_ghk.duties(form, box)
-        worlds, summary = features.of_worlds(form, box, ranges), features.of_guides(guides, steer)
-        context, keys = self._context(worlds[None], summary[None]), jax.random.split(key, 3)
-        party = missed_modes.Scouts.send(keys[2], steer)
-        count, own, rest = num_samples + len(party.places), np.s_[:num_samples], np.s_[num_samples:]
-        normals, choosers = jax.random.normal(keys[0], (2, size, count))
-        choosers, keys = normal.cdf(choosers), jax.random.split(keys[1], count)
-
-        def choose(
-            state: tuple, index: jax.Array, positions: jax.Array, allowed: jax.Array
-        ) -> tuple:
-            surprises, log_ratios, scouted = state
-            anchors = guides.anchors(index, positions)
-            choice = Choice(
-                features.of_units(anchors, surprises, allowed), anchors, allowed, steer[index]
-            )
-            law = self._law(index, context[index], positions, choice)
-            x, lengths = law.draw(normals[index], choosers[index])
-            far, diverted, theirs = party.divert(
-                index, allowed[..., rest], normals[index, rest], x[rest]
-            )
-            x = jnp.hstack([x[own], far])
-            ours, drawn = -law.log_ratio(x), jnp.where(jnp.isfinite(x), x, 0)  # if nothing fits
-            surprises += features.surprise(anchors, drawn)
-            scouted += jnp.where(diverted, theirs, ours[rest])
-            return (surprises, log_ratios + ours, scouted), drawn, lengths[own]
-
-        start = jnp.zeros((guide.COUNT, count)), jnp.zeros(count), jnp.zeros(len(party.places))
-        positions, (_, log_ratios, scouted), lengths = box_ghk.walk(
-            form, box, enforcers, keys, choose, start
+        ranges, keys = Ranges(**self.get_variable("model", "ranges")), jax.random.split(key, 4)
+        guides, (enforcers, ahead) = guide.find(form, box), box_ghk.assign(form, box)
+        worlds, summary = features.of_worlds(form, box, ranges), features.of_guides(guides, ahead)
+        context = self._context(worlds[None], summary[None])
+        scouts = missed_modes.Scouts.send(keys[0], ahead, num_samples)
+        count, own, rest = len(scouts.places), np.s_[:num_samples], np.s_[num_samples:]
+        normals = jax.random.normal(keys[1], (size, count))
+        choosers, keys = (
+            jax.random.uniform(keys[2], (size, count)),
+            jax.random.split(keys[3], count),
         )
-        log_ratios = jnp.where(jnp.isfinite(log_ratios), log_ratios, -jnp.inf)
+
+        def choose(state: tuple, index: jax.Array, positions: jax.Array, allowed: Allowed) -> tuple:
+            (distances, log_ratios, scouted), laws = state, guides.conditionals(index, positions)
+
+            def read(units: slice) -> tuple:
+                given = jax.tree.map(lambda x: x[..., units], (laws, distances, allowed))
+                inputs = jnp.vstack([features.of_units(*given), positions[:, units]])
+                outputs = self._head(index, context[index], inputs, ahead[index])
+                reading = heads.read(given[2], outputs, given[0])
+                return jax.tree.map(lambda x: jnp.broadcast_to(x, (len(x), count)), reading)
+
+            # One unit stands for all where the head is of no use, or no unit yet differs.
+            each = _for_any_box(ahead[index]) & ((index > 0) | bool(space.opaque))
+            reading = jax.lax.cond(each, lambda: read(np.s_[:]), lambda: read(np.s_[:1]))
+            law = heads.law(allowed, reading, ahead[index])
+            x, lengths, theirs = scouts.draw(index, law, normals[index], choosers[index])
+            drawn = jnp.where(jnp.isfinite(x), x, 0)  # if nothing fits
+            distances += laws.to_normal(drawn) ** 2
+            return (distances, log_ratios - law.log_ratio(x), scouted + theirs), drawn, lengths
+
+        start = jnp.zeros((guide.COUNT, count)), jnp.zeros(count), jnp.zeros(count)
+        positions, state, runs = box_ghk.scan(form, box, enforcers, keys, choose, start)
+        log_ratios = jnp.where(jnp.isfinite(state[1]), state[1], -jnp.inf)
         noise = jax.vmap(functools.partial(box_ghk.noise, space), (0, 1))(keys, positions)
-        weights = jnp.where(form.holds(noise, box), log_ratios, -jnp.inf)
-        missed = missed_modes.missed(weights[own], weights[rest], scouted, steer.sum())
-        errors = jax.vmap(functools.partial(box_ghk.error, space), 1)(
-            positions[:, own], jnp.vstack(list(lengths.values()))
-        )
+        weights = heads.stored(jnp.where(form.holds(noise, box), log_ratios, -jnp.inf))
+        missed = missed_modes.missed(weights[own], weights[rest], state[2][rest], ahead.sum())
+        lengths = jnp.vstack(list(runs.values()))
+        errors = jax.vmap(functools.partial(box_ghk.error, space), 1)(positions, lengths)
         radius = (positions[:, own] ** 2 @ jax.nn.softmax(log_ratios[own])).sum()
         usual = (radius < stats.chi2.isf(_UNUSUAL, size)) & ranges.contain(form.program.model, box)
         noise = {name: x[own] for name, x in noise.items()}
-        return Draws(noise, log_ratios[own], errors, usual | ~steer.any(), missed)
+        return Draws(noise, log_ratios[own], errors[own], usual | ~ahead.any(), missed)
+
+
+@jax.custom_batching.custom_vmap
+def _for_any_box(flag: jax.Array) -> jax.Array:
+    """One flag for all boxes under `vmap`, so that a `cond` on it still runs one branch."""
+    return flag
+
+
+_for_any_box.def_vmap(lambda size, batched, flags: (_for_any_box(flags.any()), False))
