@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax.generators.base import Generator
-from cfjax.nn import Training, causal, observation, ordered
+from cfjax.nn import Training, causal, ordered
 from cfjax.nn.masked import MaskedNetworks
+from cfjax.tables import Column
 
 TRAINING = Training(epochs=30, steps_per_epoch=100, keep_best=False, clip=5.0)
 
@@ -77,41 +78,38 @@ class TriangularFlow(Generator):
         is_group = self.networks.sources == len(spared)
         known = is_group[:, None] & spared[causal.owners(self.layout)] & ~spreads
         cost = self.networks.penalty(stderr, spreads, known) + self.units.penalty(stderr)
-        return self.penalty * cost - self._invert(x, a).log_likelihoods.sum(axis=-1).mean()
+        terms = causal.invert(self.layout, *self._heads(x, a), x, a).log_likelihoods
+        return self.penalty * cost - terms.sum(axis=-1).mean()
 
     def abduct(self, x: jax.Array, a: jax.Array, noise: jax.Array) -> jax.Array:
-        outputs, code, _ = self._invert(x, a)
-        if self.noise_size:
-            residual = observation.posterior_residual(self.layout, outputs, x, noise)
-            code = jnp.where(self.layout.mask("continuous"), code, residual)
-        return jnp.where(self.layout.affected, code, x)
+        return causal.abduct(self.layout, *self._heads(x, a), x, noise, a)
 
     def generate(self, code: jax.Array, a: jax.Array) -> jax.Array:
-        (weights, heads), curves = self.networks.apart(), self._curves()
+        (weights, places), curves = self.networks.apart(), self._curves()
         size, columns = self.layout.size, [self.layout.columns[i] for i in self._sequence]
 
-        def number(stepped: bool, outputs: jax.Array, heads: jax.Array) -> tuple[jax.Array, ...]:
-            curve = curves.take(heads[1] - size)
-            value = ordered.value(curve, stepped, code[heads[0]], a, outputs[0], outputs[1])
-            seen = outputs.at[:2].set(jnp.stack(ordered.inputs(curve, value)))
-            return jnp.full_like(outputs, value), seen
+        def give(column: Column, heads: jax.Array, at: jax.Array) -> tuple[jax.Array, jax.Array]:
+            """A column's coordinates, and what the networks see of it, padded as `heads` is."""
+            noise = jnp.where(at < size, code[at], -jnp.inf)[: column.size]
+            if column.kind == "continuous":
+                curve = curves.take(at[1:2] - size)
+                x = causal.generate(column, curve, heads[:2], noise, a)
+                seen = jnp.concatenate(ordered.inputs(curve, x))
+            else:
+                x = seen = causal.generate(column, None, heads[: column.size], noise)
+            return heads.at[: len(x)].set(x), heads.at[: len(seen)].set(seen)
 
-        def level(flag: bool, outputs: jax.Array, heads: jax.Array) -> tuple[jax.Array, ...]:
-            total = jnp.where(heads < size, outputs + code[heads], -jnp.inf)
-            chosen = total > 0 if flag else jnp.arange(len(heads)) == total.argmax()
-            return (jnp.where(jnp.isnan(total), jnp.nan, chosen).astype(total.dtype),) * 2
-
-        kinds = [(column.kind, bool(column.edges) or column.kind == "binary") for column in columns]
-        present = sorted(set(kinds))
-        branches = [partial(number if k == "continuous" else level, flag) for k, flag in present]
+        # A scan compiles each kind of column once. The widest category stands for them all.
+        kinds = {(c.kind, c.discrete): c for c in sorted(columns, key=lambda c: c.size)}
+        branches = [partial(give, column) for column in kinds.values()]
 
         def step(state: tuple[jax.Array, jax.Array], column: tuple) -> tuple[tuple, None]:
-            (x, inputs), (network, heads, branch) = state, column
-            value, seen = jax.lax.switch(branch, branches, network(inputs), heads)
-            return (x.at[heads].set(value), inputs.at[heads].set(seen)), None
+            (x, inputs), (network, at, branch) = state, column
+            value, seen = jax.lax.switch(branch, branches, network(inputs), at)
+            return (x.at[at].set(value), inputs.at[at].set(seen)), None
 
         x = jnp.where(self.layout.affected, 0, code)
-        steps = weights, heads, np.array([present.index(kind) for kind in kinds])
+        steps = weights, places, np.array([[*kinds].index((c.kind, c.discrete)) for c in columns])
         return jax.lax.scan(step, (x, self._inputs(curves, x, a)), steps)[0][0]
 
     def _curves(self) -> ordered.Curves:
@@ -121,7 +119,6 @@ class TriangularFlow(Generator):
         seen = causal.inputs(self.layout, curves, x), jax.nn.one_hot(a, self.num_groups)
         return jnp.concatenate(seen, axis=-1)
 
-    def _invert(self, x: jax.Array, a: jax.Array) -> causal.Inverse:
+    def _heads(self, x: jax.Array, a: jax.Array) -> tuple[ordered.Curves, jax.Array]:
         curves = self._curves()
-        heads = self.networks.together(self._inputs(curves, x, a))
-        return causal.invert(self.layout, curves, heads, x, a)
+        return curves, self.networks.together(self._inputs(curves, x, a))

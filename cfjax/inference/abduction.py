@@ -7,11 +7,10 @@ posterior, a draw is exact. Otherwise it is resampled from weighted particles.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import networkx as nx
 import numpy as np
 from scipy import special, stats
 
@@ -25,6 +24,7 @@ from cfjax.scm.binding import bind
 from cfjax.scm.structure import Values
 
 Columns = Mapping[str, np.ndarray]
+Replayed = tuple[Columns, Columns, np.ndarray]  # the new cells, whether each stays, and the noise
 
 _PARTICLES, _ENOUGH = (256, 4096, 65_536), 16  # more are tried until their ESS is enough
 _DRAWS_AT_ONCE = 65_536
@@ -56,54 +56,93 @@ def project(model: SCM, observed: Collection[str]) -> Graph:
 
 @dataclasses.dataclass(frozen=True)
 class Abduction:
-    """Replays rows of the `observed` variables with some `forced`, to get the `moving` ones."""
+    """Replays rows of the `observed` variables, with some of them `forced`.
+
+    A model with inverses of its own overrides `labels`, `noise_size`, `hides_noise` and `_run`.
+    """
 
     model: SCM
     observed: tuple[str, ...]
     forced: tuple[str, ...]
-    moving: tuple[str, ...]
 
-    @property
-    def noises(self) -> list[str]:
-        """Those that the moving variables use."""
-        used = set[str]().union(*(_reach(self.model, n, self.observed) for n in self.moving))
-        return [name for name in self.model.noise if name in used]
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """The model's, over the observed variables."""
+        return project(self.model, self.observed)
 
-    @property
-    def parts(self) -> list[tuple[str, ...]]:
-        """The sets of observed variables that share noise, and say something of `noises`."""
-        graph = project(self.model, self.observed)
-        links = nx.Graph(graph.confounded)
-        links.add_nodes_from(self.moving)
-        found = (part for part in nx.connected_components(links) if part & set(self.moving))
-        return sorted(tuple(name for name in graph.variables if name in part) for part in found)
+    @functools.cached_property
+    def moving(self) -> tuple[str, ...]:
+        """The observed variables that the forced ones can change."""
+        return tuple(self.graph.descendants(self.forced))
+
+    def labels(self, name: str) -> tuple:
+        """Those among which a cell gives its place. With none, it gives the model's own value."""
+        return ()
 
     @property
     def noise_size(self) -> int:
         """How many uniform numbers one row's draw takes."""
-        sizes = (np.prod(self.model.noise[name].shape(), dtype=int) for name in self.noises)
-        return int(sum(sizes))
+        return self._size(self._noises(self.moving))
+
+    @property
+    def hides_noise(self) -> bool:
+        """Whether even smooth cells may leave some of their own noise unknown."""
+        return self.noise_size > len(self.moving)
 
     def replay(
         self, rows: Columns, forced: Columns, uniform: np.ndarray
     ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """The moving variables' values, and the noise that was inferred for them."""
-        noise, used = dict[str, np.ndarray](), 0
-        for part in self.parts:
-            own = dataclasses.replace(self, moving=tuple(n for n in part if n in self.moving))
-            if own.noises:
-                noise |= _posterior(own, part, rows, uniform[:, used:][:, : own.noise_size])
-            used += own.noise_size
-        typed = [
-            {n: self.model.structure.force(n, v) for n, v in x.items()} for x in (rows, forced)
-        ]
-        moved, stays = in_chunks(functools.partial(_replay, self.moving, self.model), noise, *typed)
+        """The moving variables' cells, and the noise that `uniform` drew for them."""
+        moved, stays, noise = self._run(rows, forced, uniform)
         for name, values in moved.items():
             if not np.isfinite(values).all():
                 raise ValueError(f"the equation for {name!r} gave values that are not finite")
-        codes = [noise[name].reshape(len(uniform), -1) for name in self.noises]
-        new = {name: np.where(stays[name], rows[name], moved[name]) for name in self.moving}
-        return new, np.hstack([uniform[:, :0], *codes])
+        return {name: np.where(stays[name], rows[name], moved[name]) for name in self.moving}, noise
+
+    def _run(self, rows: Columns, forced: Columns, uniform: np.ndarray) -> Replayed:
+        model, noise, used = self.model, dict[str, np.ndarray](), 0
+        for district in self.graph.districts:
+            if names := self._noises(set(district).intersection(self.moving)):
+                own = uniform[:, used : (used := used + self._size(names))]
+                noise |= _posterior(model, names, district, rows, own)
+        typed = [{n: model.structure.force(n, x) for n, x in v.items()} for v in (rows, forced)]
+        moved, stays = in_chunks(functools.partial(_replay, self.moving, model), noise, *typed)
+        codes = [noise[name].reshape(len(uniform), -1) for name in self._noises(self.moving)]
+        return moved, stays, np.hstack([uniform[:, :0], *codes])
+
+    def _noises(self, names: Collection[str]) -> list[str]:
+        used = set[str]().union(*(_reach(self.model, name, self.observed) for name in names))
+        return [name for name in self.model.noise if name in used]
+
+    def _size(self, noises: Collection[str]) -> int:
+        return sum(self.model.structure.types[name].size for name in noises)
+
+
+def predict(
+    inputs: Mapping[str, Sequence[str]],
+    equation: Callable[[str, Values, Values], Iterable[jax.Array]],
+    factual: Values,
+    forced: Values,
+) -> tuple[Values, Values]:
+    """One unit's values under an intervention, and whether each is the factual one.
+
+    What does not change keeps its factual value exactly, so that no rounding passes on.
+
+    Args:
+        inputs: Those of each variable that is to be solved, causes first.
+        equation: Gives a variable in the factual world and in the other, from their values so far.
+        factual: The values that are known.
+        forced: The intervention.
+    """
+    before, after = dict(factual), factual | forced
+    same = {name: jnp.all(after[name] == before[name]) for name in before}
+    for name, causes in inputs.items():
+        old, new = equation(name, before, after)
+        before.setdefault(name, old)
+        same[name] = jnp.all(new == old) | jnp.array([same[x] for x in causes], bool).all()
+        after[name] = jnp.where(same[name], before[name], new)
+    solved = [name for name in inputs if name in factual]
+    return {name: after[name] for name in solved}, {name: same[name] for name in solved}
 
 
 @functools.partial(_compilation.jit, static=1)
@@ -112,27 +151,22 @@ class Abduction:
 def _replay(
     moving: tuple[str, ...], model: SCM, noise: Values, row: Values, forced: Values
 ) -> tuple[Values, Values]:
-    before, after = noise | row, noise | row | forced
-    same = {name: jnp.all(after[name] == before[name]) for name in before}
-    for name in model.variables:
-        equation = model.structure.equations[name]
-        if (name in row and name not in moving) or not before.keys() >= set(equation.inputs):
-            continue
-        old, new = (
-            equation(*(v[x] for x in equation.inputs), params=model.params) for v in (before, after)
-        )
-        before.setdefault(name, old)
-        same[name] = jnp.all(new == old) | jnp.array([same[x] for x in equation.inputs], bool).all()
-        after[name] = jnp.where(same[name], before[name], new)
-    return {name: after[name] for name in moving}, {name: same[name] for name in moving}
+    equations, inputs = model.structure.equations, dict[str, Sequence[str]]()
+    for name in (name for name in model.variables if name in moving or name not in row):
+        if {*noise, *row, *inputs}.issuperset(equations[name].inputs):
+            inputs[name] = equations[name].inputs
+
+    def equation(name: str, *worlds: Values) -> list[jax.Array]:
+        return [equations[name](*(v[x] for x in inputs[name]), params=model.params) for v in worlds]
+
+    return predict(inputs, equation, noise | row, forced)
 
 
 def _posterior(
-    plan: Abduction, part: Sequence[str], rows: Columns, uniform: np.ndarray
+    model: SCM, noises: Sequence[str], part: Sequence[str], rows: Columns, uniform: np.ndarray
 ) -> dict[str, np.ndarray]:
-    """A draw of the plan's noises for each row, given the cells in `part`."""
-    model, count = plan.model, len(uniform)
-    types = {name: model.structure.types[name] for name in plan.noises}
+    """A draw of some noises for each row, given the cells in `part`."""
+    count, types = len(uniform), {name: model.structure.types[name] for name in noises}
     noise = {name: np.zeros((count, *kind.shape), kind.dtype) for name, kind in types.items()}
     quality = np.zeros(count)
     for found, constants, particles in _attempts(model, part, rows, uniform.shape[1]):

@@ -1,7 +1,10 @@
 """The masked triangular flow over a table's columns, which generators and proxies share.
 
-A coordinate has one input and one output, and an ordered column one more of each. The flow gives
+A coordinate has one input and one head, and an ordered column one more of each: its score and its
+spread. Any further heads bend the noise of the ordered columns, one after another. The flow gives
 the layout's affected columns, and takes the others as they are.
+
+An ordered column's noise is logistic, as is a flag's. A category has a Gumbel for each level.
 """
 
 from typing import NamedTuple
@@ -9,15 +12,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from cfjax.nn import observation, ordered
-from cfjax.tables import Layout
+from cfjax.tables import Column, Layout
 
 
 class Inverse(NamedTuple):
     """What rows reveal, with an entry for each coordinate."""
 
-    outputs: jax.Array  # the locations and the logits
     code: jax.Array  # an ordered column's noise, and elsewhere the row itself
     log_likelihoods: jax.Array
 
@@ -42,29 +45,60 @@ def inputs(layout: Layout, curves: ordered.Curves, x: jax.Array) -> jax.Array:
 
 
 def invert(
-    layout: Layout,
-    curves: ordered.Curves,
-    heads: jax.Array,
-    x: jax.Array,
-    a: jax.Array,
-    slopes: jax.Array | None = None,
+    layout: Layout, curves: ordered.Curves | None, heads: jax.Array, x: jax.Array, a: ArrayLike = 0
 ) -> Inverse:
-    """From the networks' outputs for the rows `x` of the groups `a`.
-
-    `slopes`, which bend the noise, have an axis of ordered columns and then one of knots.
-    """
-    numeric, (outputs, spreads) = layout.mask("continuous"), jnp.split(heads, [layout.size], -1)
+    """From the networks' heads for the rows `x` of the groups `a`."""
+    numeric = layout.mask("continuous")
+    outputs, spreads, bends = jnp.split(heads, [layout.size, layout.size + numeric.sum()], -1)
+    slopes = _slopes(bends.reshape(*spreads.shape, -1)) if bends.size else None
     in_steps = np.array([bool(layout.columns[i].edges) for i in numbers(layout)], bool)
     code, terms = x, jnp.zeros_like(outputs)
     if (labelled := layout.affected & ~numeric).any():
         terms = observation.level_log_probability(layout, outputs, x) * labelled
     for stepped in (False, True):
         chosen = np.flatnonzero((in_steps == stepped) & layout.affected[numeric])
-        if (at := np.flatnonzero(numeric)[chosen]).size:
+        if curves is not None and (at := np.flatnonzero(numeric)[chosen]).size:
             pick, among = np.eye(len(numeric))[:, at], np.eye(numeric.sum())[:, chosen]
             own = None if slopes is None else jnp.einsum("...ck,cd->...dk", slopes, among)
             z, more = ordered.noise(
                 curves.take(chosen), stepped, x[..., at], a, outputs @ pick, spreads @ among, own
             )
             code, terms = jnp.where(pick.any(axis=1), z @ pick.T, code), terms + more @ pick.T
-    return Inverse(outputs, code, terms)
+    return Inverse(code, terms)
+
+
+def abduct(
+    layout: Layout,
+    curves: ordered.Curves | None,
+    heads: jax.Array,
+    x: jax.Array,
+    uniform: jax.Array,
+    a: ArrayLike = 0,
+) -> jax.Array:
+    """Noise that gives the rows `x`. For flags and categories many do, and `uniform` draws one."""
+    code = invert(layout, curves, heads, x, a).code
+    if layout.moves_continuously:
+        return code
+    drawn = observation.posterior_residual(layout, heads[..., : layout.size], x, uniform)
+    return jnp.where(layout.affected & ~layout.mask("continuous"), drawn, code)
+
+
+def generate(
+    column: Column,
+    curves: ordered.Curves | None,
+    heads: jax.Array,
+    noise: jax.Array,
+    a: ArrayLike = 0,
+) -> jax.Array:
+    """The inverse of `abduct`, for one column of one row. All the arrays are that column's own."""
+    if curves is None:
+        return observation.emit(Layout([column]), heads, noise)
+    slopes = _slopes(heads[2:]) if len(heads) > 2 else None
+    curve, location, spread = curves.take(0), heads[0], heads[1]
+    return ordered.value(curve, column.discrete, noise[0], a, location, spread, slopes)[None]
+
+
+def _slopes(heads: jax.Array) -> jax.Array:
+    """A bend's slopes. The inner ones average 1, or the noise could shrink onto a few knots."""
+    raw = jnp.exp(4 * jnp.tanh(heads / 4))
+    return raw / raw[..., 3:-3].mean(axis=-1, keepdims=True)

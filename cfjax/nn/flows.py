@@ -1,13 +1,12 @@
 """Invertible maps. Each has `forward(z)`, and `inverse(x)` with its log-determinant."""
 
-from typing import Any
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from cfjax.nn.mlp import MLP
+from cfjax.nn.triangular import GENTLE, Triangular
 
 
 class Linear(nn.Module):
@@ -72,21 +71,19 @@ class Coupling(nn.Module):
     def setup(self) -> None:
         self.conditioner = MLP(self.hidden, 2 * self.size, start_at_zero=True)
 
-    def _bijector(self) -> Any:  # noqa: ANN401
-        import distrax  # slow to import, and needed by this layer alone
-
-        def affine(outputs: jax.Array) -> distrax.Bijector:
-            shift, log_scale = jnp.split(outputs, 2, axis=-1)
-            return distrax.ScalarAffine(shift, log_scale=2 * jnp.tanh(log_scale / 2))
-
-        mask = (np.arange(self.size) < self.size // 2) ^ self.swap
-        return distrax.MaskedCoupling(mask, self.conditioner, affine)
+    def _layer(self) -> Triangular:
+        stays = (np.arange(self.size) < self.size // 2) ^ self.swap
+        return Triangular(
+            GENTLE,
+            np.where(stays, -1, 0),
+            lambda x: jnp.stack(jnp.split(self.conditioner(x * stays), 2, axis=-1), axis=-1),
+        )
 
     def forward(self, z: jax.Array) -> jax.Array:
-        return self._bijector().forward(z)
+        return self._layer().forward(z)[0]
 
     def inverse(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self._bijector().inverse_and_log_det(x)
+        return self._layer().inverse(x)
 
 
 class Chain(nn.Module):

@@ -59,7 +59,7 @@ def expected(layout: Layout, outputs: jax.Array) -> jax.Array:
 def prior_residual(layout: Layout, noise: jax.Array, scale: float) -> jax.Array:
     """Fresh residuals from uniform `noise`, with standard deviation `scale` where continuous."""
     normal, logistic = jax.scipy.special.ndtri(noise), jax.scipy.special.logit(noise)
-    return _by_kind(layout, scale * normal, logistic, lambda span: _gumbel(noise[..., span]))
+    return _by_kind(layout, scale * normal, logistic, lambda span: gumbel(noise[..., span]))
 
 
 def posterior_residual(
@@ -70,14 +70,14 @@ def posterior_residual(
     log_tail = jnp.log(noise) + jax.nn.log_sigmoid(sign * outputs)
     logistic = sign * (jnp.log(-jnp.expm1(log_tail)) - log_tail)
 
-    def gumbel(span: slice) -> jax.Array:
+    def truncated(span: slice) -> jax.Array:
         # The winning sum is a standard Gumbel, and the others are truncated to lie below it.
-        log_p, fresh = jax.nn.log_softmax(outputs[..., span]), _gumbel(noise[..., span])
+        log_p, fresh = jax.nn.log_softmax(outputs[..., span]), gumbel(noise[..., span])
         won = x[..., span] > 0.5
         top = jnp.sum(fresh * won, axis=-1, keepdims=True)
         return jnp.where(won, top, -jnp.logaddexp(-top, -log_p - fresh)) - log_p
 
-    return _by_kind(layout, x - outputs, logistic, gumbel)
+    return _by_kind(layout, x - outputs, logistic, truncated)
 
 
 def reconstruction_loss(
@@ -116,5 +116,6 @@ def level_log_probability(layout: Layout, outputs: jax.Array, x: jax.Array) -> j
     return x * outputs - jnp.where(flag, 1, x) * log_totals
 
 
-def _gumbel(noise: jax.Array) -> jax.Array:
+def gumbel(noise: jax.Array) -> jax.Array:
+    """Standard Gumbels, from uniform `noise`."""
     return -jnp.log(-jnp.log(noise))

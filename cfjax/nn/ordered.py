@@ -125,7 +125,7 @@ def noise(
     curves: Curves,
     stepped: bool,
     x: jax.Array,
-    a: jax.Array,
+    a: ArrayLike,
     location: jax.Array,
     spread: jax.Array,
     slopes: jax.Array | None = None,
@@ -135,7 +135,7 @@ def noise(
     left, right = monotone.ends(curves.knots, index)
     groups, points = curves.heights.shape[1:]
     low, high = monotone.ends(
-        curves.heights.reshape(-1, groups * points), a[..., None] * points + index
+        curves.heights.reshape(-1, groups * points), jnp.expand_dims(a, -1) * points + index
     )
     shape = jnp.einsum("...g,cgs->s...c", jax.nn.one_hot(a, groups), curves.shapes)
     share, low, high = (
@@ -156,7 +156,7 @@ def value(
     curve: Curves,
     stepped: bool,
     z: jax.Array,
-    a: jax.Array,
+    a: ArrayLike,
     location: jax.Array,
     spread: jax.Array,
     slopes: jax.Array | None = None,

@@ -22,14 +22,19 @@ class ScalarMap(NamedTuple):
     bijector: Callable[[jax.Array], Any]  # a distrax bijector, from parameters in the last axis
 
 
-def _squash(log_scale: jax.Array, bound: float = _LOG_SLOPE) -> jax.Array:
-    return log_scale / (1 + abs(log_scale) / bound)
-
-
 def _affine(params: jax.Array) -> Any:  # noqa: ANN401
     import distrax  # slow to import
 
-    return distrax.ScalarAffine(params[..., 0], log_scale=_squash(params[..., 1]))
+    shift, raw = jnp.unstack(params, axis=-1)
+    return distrax.ScalarAffine(shift, log_scale=raw / (1 + abs(raw) / _LOG_SLOPE))
+
+
+def _gentle(params: jax.Array) -> Any:  # noqa: ANN401
+    """It scales by at most e² either way, and shifts in the data's units."""
+    import distrax
+
+    shift, raw = jnp.unstack(params, axis=-1)
+    return distrax.Inverse(distrax.ScalarAffine(shift, log_scale=2 * jnp.tanh(raw / 2)))
 
 
 def _spline(params: jax.Array) -> Any:  # noqa: ANN401
@@ -38,7 +43,8 @@ def _spline(params: jax.Array) -> Any:  # noqa: ANN401
     return distrax.RationalQuadraticSpline(params, -_RANGE, _RANGE, boundary_slopes="identity")
 
 
-AFFINE, SPLINE = ScalarMap(2, _affine), ScalarMap(3 * _BINS + 1, _spline)
+AFFINE, GENTLE = ScalarMap(2, _affine), ScalarMap(2, _gentle)
+SPLINE = ScalarMap(3 * _BINS + 1, _spline)
 
 
 class Triangular(NamedTuple):

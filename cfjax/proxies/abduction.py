@@ -4,7 +4,6 @@ The weights are arguments, so that refits share one compilation.
 """
 
 import functools
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,72 +12,63 @@ import numpy as np
 from cfjax import _compilation, _internals
 from cfjax._chunks import in_chunks
 from cfjax._devices import full_precision
-from cfjax.proxies import diagnostics, graphs, mechanisms
-from cfjax.proxies.design import Design, States
+from cfjax.inference.abduction import Abduction, Columns, Replayed, predict
+from cfjax.nn import causal
+from cfjax.proxies import diagnostics
+from cfjax.proxies.design import Design
 from cfjax.proxies.mechanisms import Mechanisms
-
-Numbers = Mapping[str, np.ndarray]
-
-
-def noise_size(design: Design) -> int:
-    """How many uniform numbers one row's draw takes."""
-    return sum(variable.field.column.size + 1 for variable in design.variables)
+from cfjax.proxies.model import Proxy
+from cfjax.scm.structure import Values
 
 
-@full_precision()
-def replay(
-    design: Design, fitted: Mechanisms, numbers: Numbers, forced: Numbers, uniform: np.ndarray
-) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The numbers of all that `forced` can change, and the noise that was inferred for them.
+class Inversion(Abduction):
+    """For rows that have every variable of a proxy. Their cells are its fields' numbers."""
 
-    Args:
-        design: The model, but for its weights.
-        fitted: Those.
-        numbers: Every variable in each row.
-        forced: The new numbers of some variables.
-        uniform: Of shape (rows, `noise_size`). It draws among the noises that give a row.
-    """
-    states = [{n: design[n].standardise(x) for n, x in v.items()} for v in (numbers, forced)]
-    run = functools.partial(_replay, design, jax.device_put(fitted))
-    # Longer chunks are faster, but a hidden cause takes hundreds of points for each row.
-    moved, stays, codes = in_chunks(run, *states, uniform, size=1024 if design.latents else 4096)
-    if not all(np.isfinite(x).all() for x in moved.values()):
-        raise FloatingPointError("the fitted model gave values that are not finite")
-    return {
-        n: np.where(stays[n], numbers[n], design[n].restore(x)) for n, x in moved.items()
-    }, codes
+    model: Proxy
+
+    def labels(self, name: str) -> tuple:
+        return self.model._design[name].field.labels
+
+    @property
+    def noise_size(self) -> int:
+        return sum(variable.column.size + 1 for variable in self.model._design.variables)
+
+    @property
+    def hides_noise(self) -> bool:
+        return any(self.model._design[name].numbers is not None for name in self.moving)
+
+    @full_precision()
+    def _run(self, rows: Columns, forced: Columns, uniform: np.ndarray) -> Replayed:
+        design, fitted = self.model._design, jax.device_put(self.model._mechanisms)
+        states = [{n: design[n].standardise(x) for n, x in v.items()} for v in (rows, forced)]
+        # Longer chunks are faster, but a hidden cause takes hundreds of points for each row.
+        run, size = functools.partial(_replay, design, fitted), 1024 if design.latents else 4096
+        moved, stays, noise = in_chunks(run, *states, uniform, size=size)
+        return {name: design[name].restore(x) for name, x in moved.items()}, stays, noise
 
 
 @functools.partial(_compilation.jit, static=1, options=_internals.SMALL_SUMS)
+@functools.partial(jax.vmap, in_axes=(None, None, 0, 0, 0))
 def _replay(
-    design: Design, fitted: Mechanisms, states: States, forced: States, uniform: jax.Array
-) -> tuple[States, States, jax.Array]:
-    return jax.vmap(functools.partial(_row, design, fitted))(states, forced, uniform)
-
-
-def _row(
-    design: Design, fitted: Mechanisms, states: States, forced: States, uniform: jax.Array
-) -> tuple[States, States, jax.Array]:
-    cuts = np.cumsum([variable.field.column.size + 1 for variable in design.variables])[:-1]
-    own = dict(zip(design.graph.variables, jnp.split(uniform, cuts), strict=True))
-    moving, latents = graphs.descendants(design.graph, forced), jnp.zeros(len(design.latents))
-    for district in design.districts:
+    design: Design, fitted: Mechanisms, states: Values, forced: Values, uniform: jax.Array
+) -> tuple[Values, Values, jax.Array]:
+    graph, cuts = design.graph, np.cumsum([v.column.size + 1 for v in design.variables])[:-1]
+    own = dict(zip(graph.variables, jnp.split(uniform, cuts), strict=True))
+    x = {name: design[name].encode(states[name], own[name][0]) for name in states}
+    moving, latents = graph.descendants(forced), jnp.zeros(len(design.latents))
+    for district in graph.districts:
         if len(district) > 1 and set(district) & set(moving):
-            x = {name: design[name].encode(states[name], own[name][0]) for name in district}
             points, found = diagnostics.posterior(design, fitted, district, states, x)
             shares = jnp.cumsum(jax.nn.softmax(sum(terms for terms, _ in found.values())))
             place = jnp.sum(shares[:-1] < own[district[0]][-1])
             latents = latents.at[design.hidden(district)].set(jnp.asarray(points)[place])
 
-    new, codes = {**states, **forced}, [latents]
-    same = {name: new[name] == states[name] for name in states}
-    for name in moving:
+    def equation(name: str, *worlds: Values) -> tuple[jax.Array, jax.Array]:
         variable, (network, curves), hidden = design[name], fitted[name], design.hidden([name])
-        before, after = (network(design.inputs(name, v, latents[hidden])) for v in (states, new))
-        codes.append(mechanisms.abduct(variable, curves, before, states[name], own[name][:-1]))
-        state = mechanisms.state(variable, curves, after, codes[-1])
-        same[name] = jnp.array([same[parent] for parent in design.parents(name)]).all()
-        if variable.numbers is not None:
-            same[name] |= variable.level(state) == variable.level(states[name])
-        new[name] = jnp.where(same[name], states[name], state)
-    return {n: new[n] for n in moving}, {n: same[n] for n in moving}, jnp.concatenate(codes)
+        before, after = (network(design.inputs(name, v, latents[hidden])) for v in worlds)
+        noise.append(causal.abduct(variable.layout, curves, before, x[name], own[name][:-1]))
+        new = causal.generate(variable.column, curves, after, noise[-1])
+        return variable.snap(states[name]), variable.decode(new)
+
+    noise, inputs = [latents], {name: graph.parents(name) for name in moving}
+    return *predict(inputs, equation, states, forced), jnp.concatenate(noise)

@@ -4,10 +4,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
+from jax.scipy.special import logit
 
-from cfjax.nn import Training
+from cfjax.nn import Training, causal, observation
 from cfjax.nn.training import Params
-from cfjax.proxies import mechanisms
 from cfjax.proxies.flow import Examples, Flow
 
 TRAINING = Training(epochs=80, learning_rate=2e-3, momentum=0.5, keep_best=False)
@@ -45,16 +45,14 @@ class Adversarial(Flow):
             x, seen = [], dict[str, jax.Array]()
             for variable, span in zip(design.variables, self.wiring.layout.slices, strict=True):
                 name, (network, curves) = variable.name, fitted[variable.name]
-                causes = [seen[parent] for parent in design.parents(name)]
+                causes = [seen[parent] for parent in design.graph.parents(name)]
                 heads = network(jnp.concatenate([*causes, latents[design.hidden([name])]]))
-                residual = mechanisms.residual(uniform[span])
-                seen[name] = variable.features(mechanisms.state(variable, curves, heads, residual))
+                noise = observation.gumbel(own) if len(own := uniform[span]) > 1 else logit(own)
+                x.append(causal.generate(variable.column, curves, heads, noise))
+                seen[name] = variable.features(variable.decode(x[-1]))
                 if curves is None:
-                    soft = (jax.nn.softmax if len(heads) > 1 else jax.nn.sigmoid)(heads + residual)
-                    seen[name] += soft - stop_gradient(soft)
-                    x.append(seen[name])
-                else:
-                    x.append(mechanisms.coordinate(variable, curves, heads, residual[0])[None])
+                    soft = observation.expected(variable.layout, heads + noise)
+                    x[-1] = seen[name] = seen[name] + (soft - stop_gradient(soft))
             return jnp.concatenate(x)
 
         hidden_key, own_key = jax.random.split(key)

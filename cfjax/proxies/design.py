@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import networkx as nx
 import numpy as np
 
-from cfjax.proxies import graphs
 from cfjax.proxies.variables import Variable
 from cfjax.scm import Graph
 
@@ -28,16 +28,8 @@ class Design:
 
     @functools.cached_property
     def latents(self) -> list[list[str]]:
-        """The variables that each hidden cause acts on."""
-        return graphs.latents(self.graph)
-
-    @functools.cached_property
-    def districts(self) -> list[list[str]]:
-        """The sets of variables whose noise is independent of all the others'."""
-        return graphs.districts(self.graph, self.graph.variables)
-
-    def parents(self, name: str) -> list[str]:
-        return graphs.parents(self.graph, name)
+        """The variables that each hidden cause acts on: a largest set, all confounded."""
+        return sorted(map(sorted, nx.find_cliques(nx.Graph(list(self.graph.confounded)))))
 
     def hidden(self, names: Sequence[str]) -> np.ndarray:
         """The places of the hidden causes of some variables."""
@@ -45,5 +37,5 @@ class Design:
 
     def inputs(self, name: str, states: States, latents: jax.Array) -> jax.Array:
         """What one unit's mechanism sees, given that mechanism's own `latents`."""
-        seen = [self[parent].features(states[parent]) for parent in self.parents(name)]
+        seen = [self[parent].features(states[parent]) for parent in self.graph.parents(name)]
         return jnp.concatenate([*seen, latents])

@@ -10,13 +10,11 @@ from scipy import stats
 
 from cfjax import _compilation
 from cfjax._chunks import in_chunks
-from cfjax.nn import observation
-from cfjax.proxies import mechanisms
+from cfjax.nn import causal, observation
 from cfjax.proxies.design import Design, States
 from cfjax.proxies.flow import normal_points
 from cfjax.proxies.mechanisms import Mechanisms
 from cfjax.proxies.variables import POWER, Variable
-from cfjax.tables import Layout
 from cfjax.tables.scales import Grid
 
 POINTS = 256  # that stand for a district's hidden causes
@@ -40,12 +38,12 @@ def posterior(
     for name in district:
 
         def at(latents: jax.Array, name: str = name) -> tuple[jax.Array, jax.Array]:
-            variable, (network, curves) = design[name], fitted[name]
+            layout, (network, curves) = design[name].layout, fitted[name]
             heads = network(design.inputs(name, states, latents))
-            _, code, terms = mechanisms.invert(variable, curves, heads, x[name])
+            code, terms = causal.invert(layout, curves, heads, x[name])
             if curves is not None:
                 return terms.sum(), jax.nn.sigmoid(code)
-            return terms.sum(), code - observation.expected(Layout([variable.field.column]), heads)
+            return terms.sum(), code - observation.expected(layout, heads)
 
         found[name] = jax.vmap(at)(jnp.asarray(points[:, np.isin(hidden, design.hidden([name]))]))
     return points, found
@@ -55,7 +53,7 @@ def posterior(
 def _score(design: Design, fitted: Mechanisms, states: States, x: States) -> dict[str, Score]:
     def row(cells: tuple[States, States]) -> dict[str, Score]:
         scores = {}
-        for district in (names for names in design.districts if names[0] in fitted):
+        for district in (names for names in design.graph.districts if names[0] in fitted):
             points, found = posterior(design, fitted, district, *cells)
             log_weights = jax.nn.log_softmax(jnp.zeros(len(points)))
             for name, (terms, surprise) in found.items():
@@ -100,13 +98,13 @@ def doubts(design: Design, seen: dict[str, np.ndarray], scores: dict[str, Score]
     order, missed, found = design.graph.variables, [], []
     views = {name: _views(design[name], seen[name]) for name in order}
     level = _LEVEL / (len(order) * (len(order) + 1) / 2)
-    for district in design.districts:
+    for district in design.graph.districts:
         for place, name in enumerate(district):
             noise = scores[name].surprise
             if design[name].field.scale is not None:
                 noise = np.polynomial.legendre.legvander(2 * noise[:, 0] - 1, 2)[:, 1:]
             noise = _whiten(noise - noise.mean(axis=0))
-            near = {v for own in district[: place + 1] for v in (own, *design.parents(own))}
+            near = {v for own in district[: place + 1] for v in (own, *design.graph.parents(own))}
             near = [v for v in order[: order.index(name)] if v in near]  # type: ignore[assignment]
             given = _whiten(np.column_stack([np.ones(len(noise)), *(seen[v] for v in near)]))
             if any(_dependence(noise, views[v], level) > _MISFIT for v in near):

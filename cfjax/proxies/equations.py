@@ -9,12 +9,12 @@ import numpyro.distributions as dist
 from scipy import special
 
 from cfjax._devices import full_precision
-from cfjax.nn import monotone, ordered
-from cfjax.proxies import mechanisms
+from cfjax.nn import causal, monotone, ordered
 from cfjax.proxies.design import Design
 from cfjax.proxies.mechanisms import Mechanism, Mechanisms
 from cfjax.scm.equations import Definition
 from cfjax.scm.invertible import rising
+from cfjax.tables import Column
 from cfjax.tables.scales import Grid
 
 _SLOPE = 2.54  # the square of the slope at 0 of the map from normal to logistic noise
@@ -35,15 +35,15 @@ def build(
 
     shared = [add("_".join(["u", *names])) for names in design.latents]
     for name in design.graph.variables:
-        causes = [*design.parents(name), *(shared[i] for i in design.hidden([name]))]
-        own = add(f"u_{name}", design[name].field.column.size if causes else 1)
+        causes = [*design.graph.parents(name), *(shared[i] for i in design.hidden([name]))]
+        own = add(f"u_{name}", design[name].column.size if causes else 1)
         function = functools.partial(_equation, design, name, fitted[name])
         equations[name] = [*causes, own], jax.jit(function)  # so that it is traced once
     return noise, equations
 
 
 def _equation(design: Design, name: str, mechanism: Mechanism, *inputs: jax.Array) -> jax.Array:
-    variable, parents, (*causes, u) = design[name], design.parents(name), inputs
+    variable, parents, (*causes, u) = design[name], design.graph.parents(name), inputs
     (network, curves), scale = mechanism, variable.field.scale
     heads, plain = network.weights.offset, not network.weights.second.any()
     if not causes and curves is None:  # one noise is enough, and the estimators can enumerate it
@@ -58,22 +58,26 @@ def _equation(design: Design, name: str, mechanism: Mechanism, *inputs: jax.Arra
     if curves is None:
         return jnp.asarray(variable.values)[_label(heads, u)]
 
-    if plain and not variable.field.column.discrete:
+    if plain and not variable.column.discrete:
         x = _tabulated(mechanism, heads[0], u)
     else:
         settings = jax.tree.map(lambda x: jnp.asarray(x, _kind(x)), (curves, heads))
         x = rising(
-            lambda u, own: mechanisms.coordinate(variable, own[0], own[1], _to_logistic(u)),
-            lambda x, own: _to_normal(mechanisms.invert(variable, own[0], own[1], x[None]).code[0]),
+            lambda u, own: causal.generate(variable.column, own[0], own[1], _to_logistic(u)[None])[
+                0
+            ],
+            lambda x, own: _to_normal(
+                causal.invert(variable.layout, own[0], own[1], x[None]).code[0]
+            ),
             u,
             settings,
         )
     if isinstance(scale, Grid):
-        return jnp.asarray(variable.values)[mechanisms.level(scale, x)]
+        return jnp.asarray(variable.values)[variable.field.level(x[None])]
     if variable.positive:
         x = rising(lambda x, _: variable.floor(x), lambda x, _: variable.unfloor(x), x)
     value = x * variable.spread + variable.centre
-    if not variable.whole:
+    if not variable.field.whole:
         return value
     least = 0 if scale and scale.low >= 0 else -(2**30)
     return jnp.clip(jnp.round(value), least, 2**30).astype(int)
@@ -99,8 +103,7 @@ def _table(curves: ordered.Curves, heads: jax.Array) -> jax.Array:
     """The coordinates at the knots, for these heads and for a location that is 1 greater."""
 
     def at(shift: jax.Array, z: jax.Array) -> jax.Array:
-        group, slopes = jnp.zeros((), int), mechanisms.slopes(heads[2:])
-        return ordered.value(curves.take(0), False, z, group, heads[0] + shift, heads[1], slopes)
+        return causal.generate(Column("smooth"), curves, heads.at[0].add(shift), z[None])[0]
 
     return jnp.vectorize(at)(jnp.arange(2.0)[:, None], _to_logistic(jnp.asarray(_KNOTS)))
 

@@ -16,7 +16,6 @@ from scipy import special, stats
 
 from cfjax.nn import causal, ordered
 from cfjax.nn.masked import MaskedNetworks, Weights, lasso
-from cfjax.proxies import mechanisms
 from cfjax.proxies.design import Design
 from cfjax.proxies.mechanisms import Mechanism, Mechanisms, Network
 from cfjax.proxies.variables import FLEXIBLE, PLAIN, POWER
@@ -44,7 +43,7 @@ class Wiring:
 
     @functools.cached_property
     def layout(self) -> Layout:
-        return Layout([self.design[name].field.column for name in self.targets])
+        return Layout([self.design[name].column for name in self.targets])
 
     @functools.cached_property
     def hidden(self) -> np.ndarray:
@@ -112,11 +111,13 @@ class Flow(nn.Module):
             seen = jnp.concatenate([seen, latents], axis=-1)
         heads, waves = jnp.split(network(seen), [len(causal.owners(layout))], axis=-1)
         waves = waves.reshape(*waves.shape[:-1], len(self.bends), _WAVES)
-        slopes = mechanisms.slopes(self.bends @ _BASIS + waves @ _BASIS[:_WAVES])
-        terms = causal.invert(layout, curves, heads, x, jnp.zeros(len(x), int), slopes)[2]
+        bends = (self.bends @ _BASIS + waves @ _BASIS[:_WAVES]).reshape(*heads.shape[:-1], -1)
+        _, terms = causal.invert(layout, curves, jnp.concatenate([heads, bends], axis=-1), x)
         if count:
             names = np.array(wiring.targets)[wiring.owners[: layout.size]]
-            member = np.array([np.isin(names, district) for district in wiring.design.districts])
+            member = np.array(
+                [np.isin(names, district) for district in wiring.design.graph.districts]
+            )
             terms = jax.nn.logsumexp(terms @ member[member.any(axis=1)].T, axis=0)
         return self._penalty() - terms.sum(axis=-1).mean()
 

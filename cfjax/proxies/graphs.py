@@ -1,11 +1,12 @@
-"""Reads a user's graph, and finds what fitting and identification need of one."""
+"""Reads a user's graph."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from graphlib import CycleError
 from typing import TypeAlias
 
 import networkx as nx
 
-from cfjax.scm import Graph
+from cfjax.scm.graph import Graph, topological_order
 from cfjax.tables.schema import names_of
 
 GraphLike: TypeAlias = Mapping[Hashable, Hashable | Iterable[Hashable]] | nx.DiGraph | Graph
@@ -28,10 +29,10 @@ def read(graph: GraphLike, confounded: Pairs, columns: Sequence[str]) -> Graph:
             f"the graph's node {unknown[0]!r} is not a column; the table has {known}. "
             "Give a hidden cause as a pair in confounded="
         )
-    if not nx.is_directed_acyclic_graph(edges):
-        cycle = [cause for cause, _ in nx.find_cycle(edges)]
-        raise ValueError(f"the graph has a cycle, {' → '.join([*cycle, cycle[0]])}")
-    order = tuple(nx.lexicographical_topological_sort(edges, key=columns.index))
+    try:
+        order = topological_order([name for name in columns if name in edges], edges.edges)
+    except CycleError as error:
+        raise ValueError(f"the graph has a cycle, {' → '.join(error.args[1])}") from None
     ordered = {tuple(sorted(pair, key=order.index)) for pair in pairs}
     return Graph(order, tuple(sorted(edges.edges)), tuple(sorted(ordered)))  # type: ignore[arg-type]
 
@@ -47,37 +48,3 @@ def _edges(graph: GraphLike) -> nx.DiGraph:
             f"got {type(graph).__name__}"
         )
     return nx.DiGraph({str(name): names_of(causes) for name, causes in graph.items()}).reverse()
-
-
-def parents(graph: Graph, name: str) -> list[str]:
-    """In the order of the graph's variables."""
-    causes = {cause for cause, effect in graph.edges if effect == name}
-    return [other for other in graph.variables if other in causes]
-
-
-def ancestry(graph: Graph, names: Collection[str], within: Collection[str]) -> set[str]:
-    """Some variables, and their ancestors by paths that stay `within` others."""
-    edges = graph.to_networkx().subgraph(within)
-    return set(names).union(*(nx.ancestors(edges, name) for name in names))
-
-
-def descendants(graph: Graph, sources: Collection[str], held: Collection[str] = ()) -> list[str]:
-    """What the `sources` change, when the `held` variables stay as they are."""
-    reached = set(sources)
-    for name in graph.variables:
-        if name not in held and reached.intersection(parents(graph, name)):
-            reached.add(name)
-    return [name for name in graph.variables if name in reached and name not in sources]
-
-
-def districts(graph: Graph, within: Collection[str]) -> list[list[str]]:
-    """Splits some variables into the sets that confounding among them connects."""
-    links = nx.Graph(pair for pair in graph.confounded if set(pair) <= set(within))
-    links.add_nodes_from(within)
-    found = ([v for v in graph.variables if v in part] for part in nx.connected_components(links))
-    return sorted(found)
-
-
-def latents(graph: Graph) -> list[list[str]]:
-    """The variables that each hidden cause acts on: a largest set of which every pair is named."""
-    return sorted(map(sorted, nx.find_cliques(nx.Graph(list(graph.confounded)))))

@@ -6,7 +6,6 @@ The test is sufficient, so a few queries that it doubts are identified after all
 from collections import defaultdict
 from typing import NamedTuple
 
-from cfjax.proxies import graphs
 from cfjax.scm import Graph
 from cfjax.scm.program import Program
 
@@ -29,8 +28,8 @@ def obstacles(graph: Graph, program: Program) -> Obstacles:
     for term in _terms(program, program.target):
         uses = copies(program, [term, program.given])
         coupled |= {name for name, nodes in uses.items() if len(nodes) > 1}
-        for district in graphs.districts(graph, uses):
-            (whole,) = (d for d in graphs.districts(graph, graph.variables) if district[0] in d)
+        for district in graph.subgraph(uses).districts:
+            (whole,) = (d for d in graph.districts if district[0] in d)
             agree = len(district) == 1 or _one_world(graph, program, {v: uses[v] for v in district})
             if not (agree and _identify(graph, district, whole)):
                 confounded |= set(district)
@@ -49,7 +48,7 @@ def copies(program: Program, wanted: list[int]) -> dict[str, list[int]]:
 def parent_nodes(graph: Graph, program: Program, node: int) -> dict[str, int]:
     """What an equation's node takes for each of its parents."""
     _, args, name = program.nodes[node]
-    return dict(zip(graphs.parents(graph, name), args, strict=False))
+    return dict(zip(graph.parents(name), args, strict=False))
 
 
 def _terms(program: Program, node: int) -> list[int]:
@@ -69,8 +68,8 @@ def _one_world(graph: Graph, program: Program, uses: dict[str, list[int]]) -> bo
 
 def _identify(graph: Graph, part: list[str], whole: list[str]) -> bool:
     """Whether one district's factor follows from that of a larger one (Tian and Pearl, 2003)."""
-    ancestors = graphs.ancestry(graph, part, whole)
+    ancestors = graph.subgraph(whole).ancestry(part)
     if len(ancestors) in (len(part), len(whole)):
         return len(ancestors) == len(part)
-    (nearer,) = (d for d in graphs.districts(graph, ancestors) if part[0] in d)
+    (nearer,) = (d for d in graph.subgraph(ancestors).districts if part[0] in d)
     return _identify(graph, part, nearer)

@@ -3,7 +3,6 @@
 import numpy as np
 from sklearn.tree import DecisionTreeClassifier
 
-from cfjax.proxies import graphs
 from cfjax.proxies.design import Design
 
 _MOST_ROWS = 5_000
@@ -17,10 +16,10 @@ def lacking(design: Design, states: dict[str, np.ndarray]) -> tuple[str, ...]:
     To set one is to run a child's mechanism where there are no rows. An ordered variable has two
     levels here, split at its median. A tree on half the rows says which of the rest are alike.
     """
-    found, names = [], design.graph.variables
-    for name in names:
-        others = {p for v in names if name in design.parents(v) for p in design.parents(v)}
-        others -= {name, *graphs.descendants(design.graph, [name])}
+    found, graph = [], design.graph
+    for name in graph.variables:
+        others = {p for cause, child in graph.edges if cause == name for p in graph.parents(child)}
+        others -= {name, *graph.descendants([name])}
         if not others:
             continue
         level = states[name][:_MOST_ROWS]

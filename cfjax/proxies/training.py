@@ -12,10 +12,10 @@ from scipy import stats
 
 from cfjax import _compilation, _internals
 from cfjax._devices import full_precision
+from cfjax.inference.abduction import Columns
 from cfjax.nn import Training
 from cfjax.nn.training import Params, train
 from cfjax.proxies import adversarial, diagnostics, overlap
-from cfjax.proxies.abduction import Numbers
 from cfjax.proxies.design import Design, States
 from cfjax.proxies.diagnostics import Score
 from cfjax.proxies.flow import Examples, Flow, Wiring
@@ -54,7 +54,7 @@ class _Table(NamedTuple):
     seen: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, key: jax.Array, design: Design, numbers: Numbers) -> "_Table":
+    def of(cls, key: jax.Array, design: Design, numbers: Columns) -> "_Table":
         states = {v.name: v.standardise(numbers[v.name]) for v in design.variables}
         for v in design.variables:
             if v.knots:  # gross outliers are moved to the ends of the rest
@@ -78,7 +78,7 @@ def _encode(design: Design, key: jax.Array, states: States) -> tuple[States, Sta
 def fit(
     key: jax.Array,
     design: Design,
-    numbers: Numbers,
+    numbers: Columns,
     training: Training | None = None,
     progress: bool = False,
 ) -> tuple[Mechanisms, Findings]:
@@ -110,7 +110,7 @@ def fit(
                 scores |= {name: theirs[name] for name in district}
         return fitted, scores
 
-    districts, by_likelihood = design.districts, design.method != "adversarial"
+    districts, by_likelihood = design.graph.districts, design.method != "adversarial"
     plain = run(most, (), "Plain trial")[1] if by_likelihood else {}
     rich = run(most, names, "Flexible trial", plain)[1]
     flexible: tuple[str, ...] = ()
@@ -135,7 +135,7 @@ def _gain(scores: Scores, rival: Scores, district: list[str]) -> np.ndarray:
     return np.clip(sum(scores[v].log_likelihood - rival[v].log_likelihood for v in district), -2, 2)
 
 
-def refit(key: jax.Array, design: Design, numbers: Numbers, findings: Findings) -> Mechanisms:
+def refit(key: jax.Array, design: Design, numbers: Columns, findings: Findings) -> Mechanisms:
     """The final fit alone, to other rows."""
     return _train(key, design, _Table.of(key, design, numbers), findings.flexible)
 

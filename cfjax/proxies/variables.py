@@ -15,9 +15,9 @@ import pandas as pd
 from scipy import special
 
 from cfjax.scm.domains import Domain
-from cfjax.tables import fields, kinds, scales
+from cfjax.tables import Column, Layout, fields, kinds, scales
 from cfjax.tables.fields import Field
-from cfjax.tables.scales import Grid, Smooth
+from cfjax.tables.scales import Grid
 
 PLAIN, FLEXIBLE, POWER = range(3)  # which mechanisms see a feature
 _STEPS, _LISTED = 32, 16  # the most values that each get a step, and that each get a feature
@@ -93,12 +93,12 @@ class Variable:
         return self.field.values
 
     @property
-    def whole(self) -> bool:
-        """Whether it holds whole numbers, of a size that single precision counts exactly."""
-        scale = self.field.scale
-        if scale is None or max(-scale.low, scale.high) > 2**23:
-            return False
-        return scale.unit >= 1 if self.numbers is None else bool(np.all(self.numbers % 1 == 0))  # type: ignore[union-attr]
+    def column(self) -> Column:
+        return self.field.column
+
+    @property
+    def layout(self) -> Layout:
+        return Layout([self.column])
 
     @property
     def values(self) -> np.ndarray | None:
@@ -108,7 +108,8 @@ class Variable:
             own = np.array(labels)
             if len(set(own.astype(np.float32))) == len(own):
                 return own if abs(own.astype(float)).max() < 2**31 else own.astype(float)
-        return self.numbers.astype(int) if self.whole and self.numbers is not None else self.numbers
+        numbers = self.numbers
+        return numbers.astype(int) if self.field.whole and numbers is not None else numbers
 
     @property
     def domain(self) -> Domain | None:
@@ -123,10 +124,7 @@ class Variable:
 
     def restore(self, states: np.ndarray) -> np.ndarray:
         """The inverse of `standardise`, to the nearest number that the variable can take."""
-        numbers = states.astype(float) * self.spread + self.centre
-        if self.numbers is not None or self.field.form != "number":
-            return self.field.snap(numbers)
-        return numbers.round() if self.whole else numbers
+        return self.field.restore(states.astype(float) * self.spread + self.centre)
 
     def read(self, value: jax.Array) -> jax.Array:
         """The state for a value of the SCM's."""
@@ -134,19 +132,29 @@ class Variable:
             value = abs(value.astype(float) - np.asarray(self.values, float)).argmin()
         return (value.astype(float) - self.centre) / self.spread
 
+    @property
+    def _states(self) -> np.ndarray:
+        return self.standardise(np.asarray(self.numbers))
+
     def level(self, state: jax.Array) -> jax.Array:
         """The place of the nearest of `numbers`."""
-        states = self.standardise(np.asarray(self.numbers))
-        return jnp.sum(state[..., None] > (states[1:] + states[:-1]) / 2, axis=-1)
+        return jnp.sum(state[..., None] > (self._states[1:] + self._states[:-1]) / 2, axis=-1)
+
+    def snap(self, state: jax.Array) -> jax.Array:
+        """The nearest state that the variable can take."""
+        return state if self.numbers is None else jnp.asarray(self._states)[self.level(state)]
 
     def encode(self, state: jax.Array, uniform: jax.Array) -> jax.Array:
         """The coordinates of a state. `uniform` places it among its ties."""
-        scale, size = self.field.scale, self.field.column.size
-        if scale is None:
-            return state[..., None] if size == 1 else jax.nn.one_hot(self.level(state), size)
-        if isinstance(scale, Smooth):
+        if self.numbers is None:
             return self.unfloor(state)[..., None]
-        return scale.place(self.level(state), uniform)[..., None]
+        return self.field.coordinates(self.level(state), uniform)
+
+    def decode(self, x: jax.Array) -> jax.Array:
+        """The inverse of `encode`."""
+        if self.numbers is None:
+            return self.floor(x[0])
+        return jnp.where(jnp.isnan(x[0]), jnp.nan, jnp.asarray(self._states)[self.field.level(x)])
 
     def floor(self, x: jax.Array) -> jax.Array:
         """A smooth column's state. Below the data, a positive one nears 0 and never passes it."""
@@ -167,7 +175,7 @@ class Variable:
     def roles(self) -> list[int]:
         """One for each feature."""
         if self.field.scale is None:
-            return [PLAIN] * self.field.column.size
+            return [PLAIN] * self.column.size
         return [PLAIN] + [FLEXIBLE] * (1 + self._listed) + [POWER] * len(self.powers)
 
     @property

@@ -1,11 +1,12 @@
 """A model's causal graph."""
 
 import dataclasses
+import functools
 import graphlib
 import heapq
 import itertools
 import os
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from cfjax._checks import check_choice
@@ -26,11 +27,59 @@ class Graph:
         variables: The names, causes first.
         edges: Each pair (cause, effect).
         confounded: Each pair whose equations share a noise.
+
+    Examples:
+        >>> from cfjax.scm import Graph
+        >>> graph = Graph(("x", "m", "y"), edges=(("x", "m"), ("m", "y")), confounded=(("x", "y"),))
+        >>> graph.descendants(["x"]), graph.districts
+        (['m', 'y'], [['m'], ['x', 'y']])
+        >>> graph.d_separated("x", "y", given="m")
+        False
+
+    References:
+        Tian and Pearl, *A general identification condition for causal effects*, 2002.
     """
 
     variables: tuple[str, ...]
     edges: tuple[tuple[str, str], ...]
     confounded: tuple[tuple[str, str], ...]
+
+    def parents(self, name: str) -> list[str]:
+        """A variable's direct causes, in the order of `variables`."""
+        causes = {cause for cause, effect in self.edges if effect == name}
+        return [other for other in self.variables if other in causes]
+
+    def ancestry(self, names: Collection[str]) -> set[str]:
+        """Some variables, with all their ancestors."""
+        found = set(names)
+        for name in reversed(self.variables):
+            if name in found:
+                found.update(self.parents(name))
+        return found
+
+    def descendants(self, sources: Collection[str], held: Collection[str] = ()) -> list[str]:
+        """What the `sources` change, when the `held` variables stay as they are."""
+        reached = set(sources)
+        for name in self.variables:
+            if name not in held and reached.intersection(self.parents(name)):
+                reached.add(name)
+        return [name for name in self.variables if name in reached and name not in sources]
+
+    def subgraph(self, names: Collection[str]) -> "Graph":
+        """Some variables, with the edges and the confounding among them."""
+        return Graph(
+            tuple(name for name in self.variables if name in names),
+            tuple((a, b) for a, b in self.edges if a in names and b in names),
+            tuple((a, b) for a, b in self.confounded if a in names and b in names),
+        )
+
+    @functools.cached_property
+    def districts(self) -> list[list[str]]:
+        """The sets of variables that confounding connects. Each has noise of its own."""
+        import networkx as nx
+
+        links = nx.Graph([*self.confounded, *((name, name) for name in self.variables)])
+        return sorted(sorted(x, key=self.variables.index) for x in nx.connected_components(links))
 
     def to_networkx(self) -> "nx.DiGraph":
         """The directed edges. The confounded pairs are in its `graph["confounded"]`."""

@@ -8,6 +8,7 @@ import pandas as pd
 
 from cfjax.tables import cells, scales
 from cfjax.tables.layout import Column
+from cfjax.tables.scales import Array
 
 MOST_LEVELS = 100  # that are learned one by one
 
@@ -47,6 +48,15 @@ class Field:
             return None
         return np.arange(len(self.labels)) if self.scale is None else np.array(self.scale.values)
 
+    @property
+    def whole(self) -> bool:
+        """Whether it holds whole numbers, of a size that single precision counts exactly."""
+        if (scale := self.scale) is None or max(-scale.low, scale.high) > 2**23:
+            return False
+        if isinstance(scale, scales.Smooth):
+            return scale.unit >= 1
+        return not np.mod(scale.values, 1).any()
+
     @functools.cached_property
     def column(self) -> Column:
         """The column as a generator sees it."""
@@ -75,6 +85,18 @@ class Field:
         x = self.scale.encode(numbers.clip(self.scale.low, self.scale.high), noise)
         return np.where(np.isnan(numbers), np.nan, x)
 
+    def coordinates(self, level: Array, noise: Array) -> Array:
+        """Those of the `values` at some places, in NumPy or JAX. `noise` breaks a grid's ties."""
+        if isinstance(self.scale, scales.Grid):
+            return self.scale.place(level, noise)[..., None]
+        return 1.0 * (level[..., None] == np.arange(len(self.labels))[-self.column.size :])
+
+    def level(self, x: Array) -> Array:
+        """The inverse of `coordinates`."""
+        if isinstance(self.scale, scales.Grid):
+            return (x > np.array(self.scale.bounds[1:-1])).sum(axis=-1)
+        return x.argmax(axis=-1) if self.column.size > 1 else x[..., 0].astype(int)
+
     def decode(self, x: np.ndarray, before: np.ndarray) -> np.ndarray:
         """The numbers at the coordinates `x`, for cells that held `before`."""
         if not self.affected:
@@ -95,6 +117,12 @@ class Field:
         if isinstance(self.scale, scales.Grid):
             return np.array(self.scale.values)[self.scale.nearest(numbers)]
         return numbers.round() if self.scale is None else self.scale.round(numbers)
+
+    def restore(self, numbers: np.ndarray) -> np.ndarray:
+        """As `snap`, but numbers with decimals are not rounded, and NaN stays."""
+        if isinstance(self.scale, scales.Smooth) and self.form == "number":
+            return numbers.round() if self.whole else numbers
+        return np.where(np.isnan(numbers), np.nan, self.snap(numbers))
 
     def between(self, old: np.ndarray, new: np.ndarray, share: float) -> np.ndarray:
         """The numbers at a share of the way from `old` to `new`. Levels have no way between."""

@@ -88,6 +88,6 @@ MEDIATED, CHAIN = {"x": "z", "m": "xz", "y": "xmz"}, {"m": "x", "y": "m"}
 )
 def test_identification(parents, pairs, query, given, coupled, confounded):
     graph = graphs.read({k: list(v) for k, v in parents.items()}, map(tuple, pairs), list("mwxyz"))
-    equations = {n: ([*graphs.parents(graph, n), "u"], lambda *v: sum(v)) for n in graph.variables}
+    equations = {n: ([*graph.parents(n), "u"], lambda *v: sum(v)) for n in graph.variables}
     program = bind(cfjax.SCM({"u": dist.Normal()}, equations), query, given).program
     assert identification.obstacles(graph, program) == (set(coupled), set(confounded))

@@ -4,17 +4,17 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from typing import Self
+from typing import Self, cast
 
 import jax
 import numpy as np
 import pandas as pd
 
 from cfjax.inference import abduction
-from cfjax.proxies import caveats, fit, graphs, training
+from cfjax.proxies import fit, graphs, training
 from cfjax.proxies.design import Design
 from cfjax.proxies.model import Proxy
-from cfjax.proxies.rows import Replay, check_scalar
+from cfjax.proxies.replay import Replay, check_scalar, kind_for
 from cfjax.proxies.variables import Variable, refusal
 from cfjax.scm import SCM, Graph
 from cfjax.tables.fields import Field
@@ -53,8 +53,9 @@ class Causal:
 
     def refit(self, seed: int, rows: Rows) -> Self:
         """The same mechanisms, fitted to other rows with no gaps."""
-        if self.is_given or not isinstance(proxy := self.model, Proxy):
+        if self.is_given:
             return self
+        proxy = cast(Proxy, self.model)
         design, findings, numbers = proxy._design, proxy._findings, _numbers(self.schema, rows)
         weights = training.refit(jax.random.key(seed), design, numbers, findings)
         return dataclasses.replace(self, model=Proxy(design, weights, findings))
@@ -62,17 +63,14 @@ class Causal:
     @functools.cached_property
     def replay(self) -> Replay:
         fields = {n: f for n, f in _fields(self.schema).items() if n in self.model.variables}
-        return Replay(self.model, fields, tuple(n for n, f in fields.items() if not f.affected))
+        forced = tuple(name for name, field in fields.items() if not field.affected)
+        return kind_for(self.model)(self.model, fields, forced)
 
     @property
     def hides_noise(self) -> bool:
         """Whether even smooth cells may leave some noise unknown."""
-        graph, moving = self.replay.graph, {f.name for f in self.schema.parts if f.affected}
-        if any(moving.intersection(pair) for pair in graph.confounded):
-            return True
-        if isinstance(self.model, Proxy) and len(graph.variables) == len(self.model.variables):
-            return any(self.model._design[name].numbers is not None for name in moving)
-        return self.replay.noise_size > len(moving)
+        own = self.replay.abduction
+        return own.hides_noise or any(set(own.moving) & set(pair) for pair in own.graph.confounded)
 
     @property
     def is_comparable(self) -> bool:
@@ -80,30 +78,20 @@ class Causal:
 
         Only then do moved rows look like real ones, and graph-free generators seek the same rows.
         """
-        graph, stays = self.replay.graph, set(self.replay.forced)
+        graph, stays = self.replay.abduction.graph, set(self.replay.forced)
         links = [*graph.edges, *graph.confounded, *(pair[::-1] for pair in graph.confounded)]
         return not any(a not in stays and b in stays for a, b in links)
 
     @property
     def looser_graph(self) -> Graph:
         """Every earlier column as a parent of each one that moves."""
-        graph, stays = self.replay.graph, self.replay.forced
+        graph, stays = self.replay.abduction.graph, self.replay.forced
         more = (pair for pair in itertools.combinations(graph.variables, 2) if pair[1] not in stays)
         return dataclasses.replace(graph, edges=tuple(sorted({*graph.edges, *more})))
 
     def doubts(self, allowed: Collection[str]) -> list[str]:
-        """What the data leave in doubt about a proxy's rows."""
-        if not isinstance(proxy := self.model, Proxy):
-            return []
-        sensitive, moving = self.schema.groups.names, set(proxy.variables) - set(self.replay.forced)
-        found = [*proxy.doubts, *caveats.without_overlap(proxy._findings, {*sensitive, *allowed})]
-        for district in proxy._design.districts:
-            if {*sensitive, *allowed}.intersection(district) and moving.intersection(district):
-                found.append(
-                    f"the data may not identify the effect: it rests on how the proxy models the "
-                    f"hidden causes of {caveats.listed(district)}, which no interval here covers"
-                )
-        return found
+        """What the data leave in doubt about the rows."""
+        return self.replay.doubts({*self.schema.groups.names, *allowed})
 
     def run(self, rows: Rows, to: np.ndarray, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of rows with no gaps in the groups `to`, and their noise."""
@@ -115,7 +103,7 @@ class Causal:
         for old, field in zip(numbers.T, self.schema.parts, strict=True):
             if field.affected:
                 new = moved[field.name]
-                if isinstance(self.model, Proxy) and isinstance(scale := field.scale, Smooth):
+                if replay.is_learned and isinstance(scale := field.scale, Smooth):
                     ends = np.minimum(scale.low, old), np.maximum(scale.high, old)
                     new = np.where(new == old, old, scale.round(new).clip(*ends))
                 old[:] = new
@@ -135,7 +123,7 @@ def unaffected_by(
             raise ValueError(f"the graph or model does not have the sensitive column {name!r}")
     if both := set(allowed) & set(sensitive):
         raise ValueError(f"{min(both)!r} cannot be both sensitive and allowed")
-    moving = graphs.descendants(graph, sensitive, allowed)
+    moving = graph.descendants(sensitive, allowed)
     if both := set(unaffected) & set(moving):
         raise ValueError(
             f"{min(both)!r} is listed as unaffected, but by the graph it descends from "

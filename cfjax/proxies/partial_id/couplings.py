@@ -63,7 +63,7 @@ def _candidates(
     uses = identification.copies(program, [program.target, program.given])
     for name in (name for name in design.graph.variables if name in coupled):
         inputs = [identification.parent_nodes(design.graph, program, node) for node in uses[name]]
-        for parent in design.parents(name):
+        for parent in design.graph.parents(name):
             if len(sources := {program.nodes[each[parent]] for each in inputs}) == 1:
                 continue
             variable = design[parent]

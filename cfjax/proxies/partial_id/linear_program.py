@@ -50,12 +50,12 @@ class District:
         return [len(self.design[name].numbers) for name in names]  # type: ignore[arg-type]
 
     def varying(self, name: str) -> list[str]:
-        return [parent for parent in self.design.parents(name) if parent not in self.context]
+        return [parent for parent in self.design.graph.parents(name) if parent not in self.context]
 
     @property
     def outside(self) -> list[str]:
         """The parents that are not members, the context first."""
-        parents = (parent for name in self.members for parent in self.design.parents(name))
+        parents = (parent for name in self.members for parent in self.design.graph.parents(name))
         return [p for p in dict.fromkeys([*self.context, *parents]) if p not in self.members]
 
     @property
@@ -98,13 +98,13 @@ def districts(design: Design, query: Bound) -> list[District] | None:
     """The districts that a query uses, unless they are not discrete or have too many responses."""
     program, found = query.program, []
     uses = identification.copies(program, [program.target, program.given])
-    for members in (names for names in design.districts if uses.keys() & set(names)):
+    for members in (names for names in design.graph.districts if uses.keys() & set(names)):
         nodes = [node for name in members for node in uses.get(name, ())]
         inputs = [identification.parent_nodes(design.graph, program, node) for node in nodes]
         context = {
             parent: node
             for parent, node in inputs[0].items()
-            if all(parent in design.parents(name) for name in members)
+            if all(parent in design.graph.parents(name) for name in members)
             and all(each[parent] == node for each in inputs)
             and set(nodes).isdisjoint(program.ancestors([node]))
         }
