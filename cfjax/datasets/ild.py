@@ -30,6 +30,20 @@ def ild_benchmark(
         num_groups: The number of groups, which the paper calls domains.
         intervened: I, the nodes whose mechanisms differ between groups, counted from 0.
         rows_per_group: The number of rows in each group.
+
+    Returns:
+        The rows, with their true counterfactuals as `worlds` and ε as `features`.
+
+    Examples:
+        >>> import jax
+        >>> from cfjax import datasets
+        >>> truth = datasets.ild_benchmark(jax.random.key(0), rows_per_group=10)
+        >>> truth.x.shape, truth.worlds.shape
+        ((30, 6), (30, 1, 3, 6))
+
+    References:
+        Kulinski, Zhou, Bai, Kocaoglu and Inouye, *Towards Characterizing Domain Counterfactuals for
+        Invertible Latent Causal Models*, 2024.
     """
     changed = np.isin(np.arange(size), intervened)
     if not 0 < changed.sum() == len(intervened):

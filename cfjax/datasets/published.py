@@ -1,7 +1,7 @@
 """The generators' settings in the papers.
 
-The "shared" protocol follows the workshop paper (Zhou, Bai and Inouye, 2024), and "resampled" the
-later one (Zhou et al., 2024). Where one of them gives no setting, the other's is used.
+The "shared" protocol follows Zhou, Bai and Inouye (2024), and "resampled" follows Zhou, Liu, Bai,
+Gao, Kocaoglu and Inouye (2024). Where one paper gives no setting, the other's is used.
 """
 
 import dataclasses
@@ -27,7 +27,29 @@ _DCEVAE_TRAINING = dataclasses.replace(_TRAINING, epochs=500, learning_rate=1e-4
 def paper_generator(
     name: str, layout: Layout, dataset: Dataset, protocol: Protocol = "shared"
 ) -> VAE:
-    """A "cvae", "dcevae" or "ild" as the authors ran it on "law" or "adult"."""
+    """A generator with the settings that the papers' authors ran it with.
+
+    Args:
+        name: "cvae", "dcevae" or "ild".
+        layout: The columns of a row.
+        dataset: "law" or "adult".
+        protocol: "shared" follows the first paper below, and "resampled" the second.
+
+    Returns:
+        An unfitted generator.
+
+    Examples:
+        >>> from cfjax import datasets, tables
+        >>> datasets.paper_generator("cvae", tables.Layout.continuous(2), "law").latent_size
+        3
+
+    References:
+        Zhou, Bai and Inouye, *Improving Practical Counterfactual Fairness with Limited Causal
+        Knowledge*, 2024.
+
+        Zhou, Liu, Bai, Gao, Kocaoglu and Inouye, *Counterfactual Fairness by Combining Factual and
+        Counterfactual Predictions*, 2024.
+    """
     check_choice("a generator with the paper's settings", name, PAPER_GENERATORS)
     check_choice("dataset", dataset, get_args(Dataset))
     check_choice("protocol", protocol, get_args(Protocol))

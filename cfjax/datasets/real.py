@@ -10,6 +10,19 @@ def law() -> pd.DataFrame:
 
     The columns are `race`, `sex`, `lsat`, `ugpa` (undergraduate average), `zfya` (standardised
     first-year average, the usual label) and `first_pf` (passed the bar at the first attempt).
+
+    Returns:
+        A row for each student. Text columns are categorical.
+
+    Examples:
+        >>> from cfjax import datasets
+        >>> datasets.law().shape
+        (21791, 6)
+
+    References:
+        Wightman, *LSAC National Longitudinal Bar Passage Study*, 1998.
+
+        Kusner, Loftus, Russell and Silva, *Counterfactual Fairness*, 2017.
     """
     return _read("law")
 
@@ -22,6 +35,17 @@ def adult(*, binary: bool = False) -> pd.DataFrame:
     Args:
         binary: Gives the fairness papers' version: `sex`, `income` and nine flags, with no
             missing values. An unknown cell counts as not being the level that a flag names.
+
+    Returns:
+        A row for each person. Text columns are categorical.
+
+    Examples:
+        >>> from cfjax import datasets
+        >>> datasets.adult(binary=True).shape
+        (48842, 11)
+
+    References:
+        Becker and Kohavi, *Adult*, UCI Machine Learning Repository, 1996.
     """
     frame = _read("adult")
     if not binary:

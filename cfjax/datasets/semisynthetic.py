@@ -46,11 +46,30 @@ def law_sim(
         key: Fits the true model and draws the rows.
         sensitive: "sex" (0 female, 1 male), as in the papers, or "race" (1 White, 0 any other).
         protocol: "shared" infers u from the real rows, draws the group from its marginal, and
-            gives a pair all of its noise in common. "resampled" is the authors' later variant:
+            gives a pair all of its noise in common. "resampled" follows the second paper below:
             u from the prior, the real groups, and new observation noise in each world.
         amplify: Adds this much to both affected columns in group 1. By default it is 0 under
             "shared" and 2 under "resampled".
         progress: The label of a progress bar.
+
+    Returns:
+        A `Simulation` with a row for each real one.
+
+    Examples:
+        This finds the shapes alone. Call it directly to train the true model and draw the rows.
+
+        >>> import jax
+        >>> from cfjax import datasets
+        >>> simulation = jax.eval_shape(datasets.law_sim, jax.random.key(0))
+        >>> simulation.task, simulation.y.shape
+        ('regression', (21791,))
+
+    References:
+        Zhou, Bai and Inouye, *Improving Practical Counterfactual Fairness with Limited Causal
+        Knowledge*, 2024.
+
+        Zhou, Liu, Bai, Gao, Kocaoglu and Inouye, *Counterfactual Fairness by Combining Factual and
+        Counterfactual Predictions*, 2024.
     """
     return make_truth(key, "law", protocol, amplify, progress, sensitive).simulation
 
@@ -64,7 +83,30 @@ def adult_sim(
 ) -> Simulation:
     """Adult-Sim. Sex or race affects six flags, but nothing else set at birth. The label is income.
 
-    The arguments are those of `law_sim`. Under "resampled" the true model is a DCEVAE.
+    Args:
+        key: Fits the true model and draws the rows.
+        sensitive: "sex" or "race", as for `law_sim`.
+        protocol: As for `law_sim`. Under "resampled" the true model is a DCEVAE.
+        progress: The label of a progress bar.
+
+    Returns:
+        A `Simulation` with a row for each real one.
+
+    Examples:
+        This finds the shapes alone. Call it directly to train the true model and draw the rows.
+
+        >>> import jax
+        >>> from cfjax import datasets
+        >>> simulation = jax.eval_shape(datasets.adult_sim, jax.random.key(0))
+        >>> simulation.task, simulation.y.shape
+        ('classification', (48842,))
+
+    References:
+        Zhou, Bai and Inouye, *Improving Practical Counterfactual Fairness with Limited Causal
+        Knowledge*, 2024.
+
+        Zhou, Liu, Bai, Gao, Kocaoglu and Inouye, *Counterfactual Fairness by Combining Factual and
+        Counterfactual Predictions*, 2024.
     """
     return make_truth(key, "adult", protocol, None, progress, sensitive).simulation
 
@@ -89,7 +131,7 @@ def make_truth(
 
 
 def default_amplification(dataset: str, protocol: str) -> float:
-    """The later paper adds 2a on Law; nothing else is amplified."""
+    """The "resampled" protocol adds 2a on Law; nothing else is amplified."""
     return 2.0 if (dataset, protocol) == ("law", "resampled") else 0.0
 
 

@@ -24,6 +24,13 @@ class Simulation(struct.PyTreeNode):
         latent: The true latent, which the oracle gives to CFE and CFR.
         oracle_worlds: What the true decoder makes of that latent, where that is not `worlds`
             because every decoding draws new noise.
+
+    Examples:
+        >>> import jax
+        >>> from cfjax import datasets
+        >>> simulation = datasets.toy(jax.random.key(0), rows=10)
+        >>> simulation.worlds.shape, simulation.x.shape, simulation.num_groups
+        ((10, 2, 1), (10, 1), 2)
     """
 
     layout: Layout = struct.field(pytree_node=False)

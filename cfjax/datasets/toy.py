@@ -22,6 +22,26 @@ def toy(
     Regression has w = 1 and Y = T. The best predictor then has RMSE 1, and TE 1 (linear) or 4
     (cubic). Exact PCF has TE 0, and RMSE √1.21 = 1.10 or √10.03 = 3.17. Classification has w = 2
     and Y ~ Bernoulli(σ(T)).
+
+    Args:
+        key: Draws the rows.
+        form: "linear" or "cubic".
+        task: "regression" or "classification".
+        rows: How many to draw.
+
+    Returns:
+        A `Simulation` with one column.
+
+    Examples:
+        >>> import jax
+        >>> from cfjax import datasets
+        >>> worlds = datasets.toy(jax.random.key(0), rows=10).worlds
+        >>> round(float((worlds[:, 1] - worlds[:, 0]).mean()), 3)
+        1.0
+
+    References:
+        Zhou, Liu, Bai, Gao, Kocaoglu and Inouye, *Counterfactual Fairness by Combining Factual and
+        Counterfactual Predictions*, 2024.
     """
     power, effect = _constants(form, task)
     group_key, latent_key, noise_key, label_key = jax.random.split(key, 4)
@@ -40,6 +60,19 @@ def toy_predictor(
     """E[Y | x, a] on the toy data, as a function of rows and their groups.
 
     For classification this averages over e, which the authors' formula leaves out.
+
+    Args:
+        form: As for `toy`.
+        task: As for `toy`.
+
+    Returns:
+        A function of `x`, of shape (rows, 1), and `a`, of shape (rows,).
+
+    Examples:
+        >>> import numpy as np
+        >>> from cfjax import datasets
+        >>> datasets.toy_predictor("cubic")(np.array([[2.0]]), np.array([1])).tolist()
+        [9.0]
     """
     power, effect = _constants(form, task)
     nodes, weights = np.polynomial.hermite_e.hermegauss(20)

@@ -117,7 +117,7 @@ def benchmark(
 
 
 def default_predictor(task: Task) -> Predictor:
-    """The workshop paper's choice."""
+    """The choice of Zhou, Bai and Inouye (2024)."""
     return Ridge() if task == "regression" else Logistic()
 
 

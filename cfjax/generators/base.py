@@ -23,6 +23,21 @@ class Generator(nn.Module):
         num_groups: The number of values of the sensitive attribute.
         training: How `loss` is minimised. None keeps the parameters as `loss` initialises them,
             from all the training rows, which suits a fit in closed form.
+
+    Examples:
+        One that knows the group to add 1, and so has nothing to learn:
+
+        >>> import jax, numpy as np
+        >>> from cfjax import generators, tables
+        >>> class Known(generators.Generator):
+        ...     def abduct(self, x, a, noise):
+        ...         return x - a
+        ...
+        ...     def generate(self, code, a):
+        ...         return code + a
+        >>> known, x = Known(tables.Layout.continuous(1)), np.array([[5.0]])
+        >>> generators.counterfactuals(jax.random.key(0), known, {}, x, [0]).worlds.tolist()
+        [[[[5.0], [6.0]]]]
     """
 
     layout: Layout

@@ -21,6 +21,18 @@ class CVAE(VAE):
         encoder_hidden: The encoder's hidden widths.
         decoder_hidden: The hidden widths of the decoders for affected and unaffected columns.
         skip: Adds a linear path to each network. The papers have none.
+
+    Examples:
+        >>> from cfjax import generators
+        >>> from cfjax.tables import Column, Layout
+        >>> layout = Layout([Column("age", affected=False), Column("pay"), Column("job", "binary")])
+        >>> generator = generators.CVAE(layout, latent_size=2)
+        >>> generator.noise_size  # for each draw of a row's code; 0 if the row determines it
+        5
+
+    References:
+        Sohn, Lee and Yan, *Learning Structured Output Representation using Deep Conditional
+        Generative Models*, 2015.
     """
 
     training: Training | None = _TRAINING

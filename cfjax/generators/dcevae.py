@@ -24,6 +24,18 @@ class DCEVAE(VAE):
         unaffected_size: How many of the `latent_size` dimensions explain unaffected columns.
         width: The width of every hidden layer.
         penalty: The weight of the adversary's estimate of the dependence.
+
+    Examples:
+        >>> from cfjax import generators
+        >>> from cfjax.tables import Column, Layout
+        >>> layout = Layout([Column("age", affected=False), Column("pay"), Column("job", "binary")])
+        >>> generator = generators.DCEVAE(layout, latent_size=4, unaffected_size=1)
+        >>> generator.noise_size  # for each draw of a row's code; 0 if the row determines it
+        7
+
+    References:
+        Kim et al., *Counterfactual Fairness with Disentangled Causal Effect Variational
+        Autoencoder*, 2021.
     """
 
     latent_size: int = 7

@@ -34,6 +34,18 @@ class ILDFlow(Generator):
         depth: The number of coupling layers.
         precondition: Starts from the directions in which the groups differ. The paper starts
             from the columns as they are.
+
+    Examples:
+        >>> from cfjax import generators
+        >>> from cfjax.tables import Column, Layout
+        >>> layout = Layout([Column("age", affected=False), Column("pay"), Column("hours")])
+        >>> generator = generators.ILDFlow(layout, sparsity=1, mixing="coupling")
+        >>> generator.noise_size  # for each draw of a row's code; 0 if the row determines it
+        0
+
+    References:
+        Kulinski, Zhou, Bai, Kocaoglu and Inouye, *Towards Characterizing Domain Counterfactuals for
+        Invertible Latent Causal Models*, 2024.
     """
 
     sparsity: int | None = None

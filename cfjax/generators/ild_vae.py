@@ -21,6 +21,21 @@ class ILDVAE(VAE):
         sparsity: The number of latent mechanisms that differ between groups.
         variant: "can", "relax_can" or "dense", which ignores `sparsity`.
         hidden: The encoder's hidden widths. The decoder mirrors them.
+
+    Examples:
+        >>> from cfjax import generators
+        >>> from cfjax.tables import Column, Layout
+        >>> layout = Layout([Column("age", affected=False), Column("pay"), Column("job", "binary")])
+        >>> generator = generators.ILDVAE(layout, latent_size=2, sparsity=1)
+        >>> generator.noise_size  # for each draw of a row's code; 0 if the row determines it
+        5
+
+    References:
+        Kulinski, Zhou, Bai, Kocaoglu and Inouye, *Towards Characterizing Domain Counterfactuals for
+        Invertible Latent Causal Models*, 2024.
+
+        Zhou, Bai and Inouye, *Improving Practical Counterfactual Fairness with Limited Causal
+        Knowledge*, 2024.
     """
 
     sparsity: int = 3

@@ -27,6 +27,16 @@ class Counterfactuals(NamedTuple):
         a: Their groups, of shape (rows,).
         features: What the generator inferred of each individual, averaged over the draws.
         worlds: Of shape (rows, draws, groups, size). A row's own group holds the row itself.
+
+    Examples:
+        >>> import jax, numpy as np
+        >>> from cfjax import generators, tables
+        >>> key, x, a = jax.random.key(0), np.array([[0.0], [1], [2], [3]]), np.array([0, 0, 1, 1])
+        >>> shift = generators.Shift(tables.Layout.continuous(1))
+        >>> params = generators.fit(key, shift, x, a)
+        >>> rows = generators.counterfactuals(key, shift, params, x, a)
+        >>> rows.worlds.shape
+        (4, 1, 2, 1)
     """
 
     x: jax.Array
@@ -44,7 +54,7 @@ def fit(
     validation: tuple[ArrayLike, ArrayLike] | None = None,
     progress: str | None = None,
 ) -> Params:
-    """Fits a generator, and returns its parameters.
+    """Fits a generator by minimising its loss.
 
     Args:
         key: One key, or a vector of them to fit that many generators at once. Every array then
@@ -56,8 +66,20 @@ def fit(
             aside for that.
         progress: The label of a progress bar.
 
+    Returns:
+        The parameters, which the other functions take.
+
     Raises:
         DivergenceError: If training diverges. Under `jit` or `vmap` the parameters are NaN instead.
+
+    Examples:
+        >>> import jax, numpy as np
+        >>> from cfjax import generators, tables
+        >>> key, x, a = jax.random.key(0), np.array([[0.0], [1], [2], [3]]), np.array([0, 0, 1, 1])
+        >>> shift = generators.Shift(tables.Layout.continuous(1))
+        >>> params = generators.fit(key, shift, x, a)
+        >>> params["params"]["means"].tolist()
+        [[0.5], [2.5]]
     """
     check_key(key)
     x, a = _checked(generator, x, a, key.shape)
@@ -75,14 +97,54 @@ def fit(
 def abduct(
     key: jax.Array, generator: Generator, params: Params, x: ArrayLike, a: ArrayLike
 ) -> jax.Array:
-    """One code for each row, drawn independently if the row does not determine it."""
+    """One code for each row, drawn independently if the row does not determine it.
+
+    Args:
+        key: Fixes the draws.
+        generator: A generator.
+        params: Its fitted parameters.
+        x: The rows.
+        a: Their groups.
+
+    Returns:
+        The codes, with a row for each of `x`.
+
+    Examples:
+        >>> import jax, numpy as np
+        >>> from cfjax import generators, tables
+        >>> key, x, a = jax.random.key(0), np.array([[0.0], [1], [2], [3]]), np.array([0, 0, 1, 1])
+        >>> shift = generators.Shift(tables.Layout.continuous(1))
+        >>> params = generators.fit(key, shift, x, a)
+        >>> generators.abduct(key, shift, params, x, a)[:, 0].tolist()
+        [-0.5, 0.5, -0.5, 0.5]
+    """
     x, a = _checked(generator, x, a)
     noise = uniform_noise(key, (len(x), generator.noise_size))
     return jax.vmap(lambda *row: _call(generator, params, "abduct", *row))(x, a, noise)
 
 
 def generate(generator: Generator, params: Params, codes: ArrayLike, a: ArrayLike) -> jax.Array:
-    """The row that each code gives in group `a`: one group for all, or one for each."""
+    """The row that each code gives in a group.
+
+    Args:
+        generator: A generator.
+        params: Its fitted parameters.
+        codes: What `abduct` gave.
+        a: One group for all the codes, or one for each.
+
+    Returns:
+        The rows, of shape (rows, `generator.layout.size`).
+
+    Examples:
+        >>> import jax, numpy as np
+        >>> from cfjax import generators, tables
+        >>> key, x, a = jax.random.key(0), np.array([[0.0], [1], [2], [3]]), np.array([0, 0, 1, 1])
+        >>> shift = generators.Shift(tables.Layout.continuous(1))
+        >>> params = generators.fit(key, shift, x, a)
+        >>> codes = generators.abduct(key, shift, params, x, a)
+        >>> generators.generate(shift, params, codes, 1)[:, 0].tolist()
+        [2.0, 3.0, 2.0, 3.0]
+    """
     codes, a = jnp.asarray(codes), jnp.asarray(a)
     check_groups(a, generator.num_groups)
     if codes.ndim != 2 or a.shape not in ((), codes.shape[:1]):
@@ -115,6 +177,18 @@ def counterfactuals(
             the same stratified draws, so a row's result depends on that row alone. Their error
             is then common to the rows, and only more draws reduce it. None takes one independent
             draw for each row, as the papers do, which suits a mean over many rows.
+
+    Returns:
+        The rows as `Counterfactuals`. There is one draw if a row determines its code.
+
+    Examples:
+        >>> import jax, numpy as np
+        >>> from cfjax import generators, tables
+        >>> key, x, a = jax.random.key(0), np.array([[0.0], [1], [2], [3]]), np.array([0, 0, 1, 1])
+        >>> shift = generators.Shift(tables.Layout.continuous(1))
+        >>> params = generators.fit(key, shift, x, a)
+        >>> generators.counterfactuals(key, shift, params, x, a).worlds[0, 0].tolist()
+        [[0.0], [2.0]]
     """
     x, a = _checked(generator, x, a)
     if draws is not None and draws < 1:

@@ -33,8 +33,19 @@ GENERATORS: dict[str, Callable[[Layout, int], Generator]] = {
 def make(name: str, layout: Layout, num_groups: int = 2) -> Generator:
     """A generator with its default settings.
 
-    `name` is "shift", "transport", "triangular", "cvae", "dcevae", "ild_flow", "ild_vae" or "ild",
-    which is the flow if the affected columns are continuous and the VAE otherwise.
+    Args:
+        name: "shift", "transport", "triangular", "cvae", "dcevae", "ild_flow", "ild_vae" or "ild",
+            which is the flow if the affected columns are continuous and the VAE otherwise.
+        layout: The columns of a row.
+        num_groups: The number of values of the sensitive attribute.
+
+    Returns:
+        An unfitted generator.
+
+    Examples:
+        >>> from cfjax import generators, tables
+        >>> type(generators.make("ild", tables.Layout.continuous(2))).__name__
+        'ILDFlow'
     """
     check_choice("generator", name, GENERATORS)
     return GENERATORS[name](layout, num_groups)

@@ -14,6 +14,15 @@ class Shift(Generator):
     Assumes that the attribute adds the same amount for everyone, and is independent of the
     unaffected columns. Binary and categorical columns are shifted like numbers, so their
     counterfactuals are expected values and not valid levels.
+
+    Examples:
+        >>> import jax, numpy as np
+        >>> from cfjax import generators, tables
+        >>> key, x, a = jax.random.key(0), np.array([[0.0], [1], [2], [3]]), np.array([0, 0, 1, 1])
+        >>> shift = generators.Shift(tables.Layout.continuous(1))
+        >>> params = generators.fit(key, shift, x, a)
+        >>> generators.counterfactuals(key, shift, params, x, a).worlds[3, 0].tolist()
+        [[1.0], [3.0]]
     """
 
     training: Training | None = None

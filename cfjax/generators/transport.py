@@ -35,6 +35,18 @@ class Transport(Generator):
         quantiles: Matches each column's shape. False matches means, and scales if `correlations`.
         correlations: Matches the correlations.
         shrink: Drops the differences in slope, scale, shape and correlation that chance explains.
+
+    Examples:
+        >>> from cfjax import generators
+        >>> from cfjax.tables import Column, Layout
+        >>> layout = Layout([Column("age", affected=False), Column("pay"), Column("hours")])
+        >>> generator = generators.Transport(layout, correlations=False)
+        >>> generator.noise_size  # for each draw of a row's code; 0 if the row determines it
+        0
+
+    References:
+        Álvarez-Esteban, del Barrio, Cuesta-Albertos and Matrán, *A Fixed-Point Approach to
+        Barycenters in Wasserstein Space*, 2016.
     """
 
     training: Training | None = None

@@ -30,6 +30,18 @@ class TriangularFlow(Generator):
             share the mechanisms that they do not change.
         spared: The columns that the group is known to change. The lasso would shrink that change,
             and on a small table erase it, so it spares the group's own shift of them.
+
+    Examples:
+        >>> from cfjax import generators
+        >>> from cfjax.tables import Column, Layout
+        >>> layout = Layout([Column("age", affected=False), Column("pay"), Column("job", "binary")])
+        >>> generator = generators.TriangularFlow(layout, order=("job", "pay"))
+        >>> generator.noise_size  # for each draw of a row's code; 0 if the row determines it
+        3
+
+    References:
+        Javaloy, Sánchez-Martín and Valera, *Causal Normalizing Flows: From Theory to Practice*,
+        2023.
     """
 
     training: Training | None = TRAINING

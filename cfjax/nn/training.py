@@ -24,7 +24,16 @@ _PROGRESS_UPDATES = 50
 
 
 class DivergenceError(FloatingPointError):
-    """Training gave a loss or a prediction that is not finite."""
+    """Training gave a loss or a prediction that is not finite.
+
+    Examples:
+        >>> from cfjax.nn import DivergenceError
+        >>> try:
+        ...     raise DivergenceError("training CVAE diverged in epoch 3")
+        ... except FloatingPointError as error:
+        ...     print(error)
+        training CVAE diverged in epoch 3
+    """
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +55,12 @@ class Training:
         clip: The largest norm of a gradient.
         seconds: Stops after the first epoch that ends later than this, compilation included. The
             result then depends on the machine. It has no effect under `jit` or `vmap`.
+
+    Examples:
+        >>> from cfjax import generators, nn, tables
+        >>> brief = nn.Training(epochs=5, learning_rate=1e-3)
+        >>> generators.CVAE(tables.Layout.continuous(2), training=brief).training.epochs
+        5
     """
 
     epochs: int = 40

@@ -1,24 +1,57 @@
-"""Fitted mechanisms as structural equations over standard normal noise."""
+"""Fitted mechanisms as structural equations over standard normal noise.
+
+Each mechanism is first put in the cheapest form that gives it, whose type decides its equation.
+"""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.typing import ArrayLike
 from scipy import special
 
+from cfjax import _compilation, _internals
 from cfjax._devices import full_precision
 from cfjax.nn import causal, monotone, ordered
 from cfjax.proxies.design import Design
 from cfjax.proxies.mechanisms import Mechanism, Mechanisms
+from cfjax.proxies.variables import Variable
 from cfjax.scm.equations import Definition
 from cfjax.scm.invertible import rising
+from cfjax.scm.structure import as_leaf
 from cfjax.tables import Column
-from cfjax.tables.scales import Grid
 
 _SLOPE = 2.54  # the square of the slope at 0 of the map from normal to logistic noise
 _KNOTS = np.linspace(-6, 6, 193)
+
+
+class Linear(NamedTuple):
+    """A network with no hidden units."""
+
+    skip: jax.Array
+    offset: jax.Array
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        return inputs @ self.skip + self.offset
+
+
+class Shifted(NamedTuple):
+    """A smooth coordinate that its causes only shift. A table is quick to compile."""
+
+    slopes: ArrayLike
+    table: ArrayLike  # the coordinate where the noise is at each of `_KNOTS`
+
+
+class Cuts(NamedTuple):
+    """A label with no causes. One noise is enough, and the estimators can enumerate its cells."""
+
+    edges: ArrayLike
+
+
+Form = Cuts | Shifted | Mechanism | tuple[Linear, ordered.Curves | None]
 
 
 def build(
@@ -37,79 +70,76 @@ def build(
     for name in design.graph.variables:
         causes = [*design.graph.parents(name), *(shared[i] for i in design.hidden([name]))]
         own = add(f"u_{name}", design[name].column.size if causes else 1)
-        function = functools.partial(_equation, design, name, fitted[name])
+        form = jax.tree.map(as_leaf, _simplest(design[name], fitted[name]))
+        function = functools.partial(_equation, design, name, form)
         equations[name] = [*causes, own], jax.jit(function)  # so that it is traced once
     return noise, equations
 
 
-def _equation(design: Design, name: str, mechanism: Mechanism, *inputs: jax.Array) -> jax.Array:
-    variable, parents, (*causes, u) = design[name], design.graph.parents(name), inputs
-    (network, curves), scale = mechanism, variable.field.scale
-    heads, plain = network.weights.offset, not network.weights.second.any()
-    if not causes and curves is None:  # one noise is enough, and the estimators can enumerate it
-        logits = np.asarray(heads, float) if len(heads) > 1 else np.r_[0.0, heads]
-        cuts = special.ndtri(np.cumsum(special.softmax(logits))[:-1])
-        return jnp.asarray(variable.values)[jnp.sum(u > cuts)]
-    if causes:
-        states = {p: design[p].read(value) for p, value in zip(parents, causes, strict=False)}
-        seen = design.inputs(name, states, jnp.array(causes[len(parents) :], float))
-        with full_precision():
-            heads = seen @ network.weights.skip + heads if plain else network(seen)
-    if curves is None:
-        return jnp.asarray(variable.values)[_label(heads, u)]
-
-    if plain and not variable.column.discrete:
-        x = _tabulated(mechanism, heads[0], u)
-    else:
-        settings = jax.tree.map(lambda x: jnp.asarray(x, _kind(x)), (curves, heads))
-        x = rising(
-            lambda u, own: causal.generate(variable.column, own[0], own[1], _to_logistic(u)[None])[
-                0
-            ],
-            lambda x, own: _to_normal(
-                causal.invert(variable.layout, own[0], own[1], x[None]).code[0]
-            ),
-            u,
-            settings,
-        )
-    if isinstance(scale, Grid):
-        return jnp.asarray(variable.values)[variable.field.level(x[None])]
-    if variable.positive:
-        x = rising(lambda x, _: variable.floor(x), lambda x, _: variable.unfloor(x), x)
-    value = x * variable.spread + variable.centre
-    if not variable.field.whole:
-        return value
-    least = 0 if scale and scale.low >= 0 else -(2**30)
-    return jnp.clip(jnp.round(value), least, 2**30).astype(int)
-
-
-def _tabulated(mechanism: Mechanism, location: jax.Array, u: jax.Array) -> jax.Array:
-    """The coordinate where the parents only shift it, by a table that is quick to compile."""
-    offset = mechanism.network.weights.offset
-    with jax.ensure_compile_time_eval():
-        table, shifted = np.asarray(_table(mechanism.curves, offset), float)
+def _simplest(variable: Variable, mechanism: Mechanism) -> Form:
+    (weights, _), curves = mechanism
+    if curves is None and not len(weights.skip):
+        logits = np.r_[[0.0] * (len(weights.offset) == 1), weights.offset]
+        return Cuts(special.ndtri(np.cumsum(special.softmax(logits))[:-1]))
+    if weights.second.any():
+        return mechanism
+    if variable.column.discrete:
+        return Linear(weights.skip, weights.offset), curves
+    table, shifted = np.asarray(_table(curves, weights.offset), float)
     table = np.maximum.accumulate(table) + 1e-5 * _KNOTS
-    noise = rising(
-        lambda u, points: monotone.interpolate(u, *points),
-        lambda x, points: monotone.interpolate(x, *points[::-1]),
-        u,
-        (_KNOTS, table),
-    )
-    return noise + (shifted - table)[len(table) // 2] * (location - offset[0])
+    return Shifted(np.asarray(weights.skip)[:, 0] * (shifted - table)[len(table) // 2], table)
 
 
-@jax.jit
+@functools.partial(_compilation.jit, options=_internals.QUICK)
 def _table(curves: ordered.Curves, heads: jax.Array) -> jax.Array:
     """The coordinates at the knots, for these heads and for a location that is 1 greater."""
 
     def at(shift: jax.Array, z: jax.Array) -> jax.Array:
-        return causal.generate(Column("smooth"), curves, heads.at[0].add(shift), z[None])[0]
+        own = heads + shift * (np.arange(len(heads)) == 0)
+        return causal.generate(Column("smooth"), curves, own, z[None])[0]
 
     return jnp.vectorize(at)(jnp.arange(2.0)[:, None], _to_logistic(jnp.asarray(_KNOTS)))
 
 
-def _kind(x: jax.Array) -> type:
-    return float if x.dtype.kind == "f" else int
+@full_precision()
+def _equation(design: Design, name: str, form: Form, *inputs: jax.Array) -> jax.Array:
+    variable, parents, (*causes, u) = design[name], design.graph.parents(name), inputs
+    form = jax.tree.map(jnp.asarray, form)
+    if isinstance(form, Cuts):
+        return jnp.asarray(variable.values)[jnp.sum(u > form.edges)]
+    states = {p: design[p].read(value) for p, value in zip(parents, causes, strict=False)}
+    seen = design.inputs(name, states, jnp.array(causes[len(parents) :], float))
+    if isinstance(form, Shifted):
+        x = seen @ form.slopes + rising(
+            lambda u, table: monotone.interpolate(u, jnp.asarray(_KNOTS), table),
+            lambda x, table: monotone.interpolate(x, table, jnp.asarray(_KNOTS)),
+            u,
+            form.table,
+        )
+        return _value(variable, x)
+    network, curves = form
+    if curves is None:
+        return jnp.asarray(variable.values)[_label(network(seen), u)]
+    x = rising(
+        lambda u, own: causal.generate(variable.column, own[0], own[1], _to_logistic(u)[None])[0],
+        lambda x, own: _to_normal(causal.invert(variable.layout, own[0], own[1], x[None]).code[0]),
+        u,
+        (curves, network(seen)),
+    )
+    return _value(variable, x)
+
+
+def _value(variable: Variable, x: jax.Array) -> jax.Array:
+    """What the SCM shows for an ordered variable's coordinate."""
+    if variable.values is not None:
+        return jnp.asarray(variable.values)[variable.field.level(x[None])]
+    if variable.positive:
+        x = rising(lambda x, _: variable.floor(x), lambda x, _: variable.unfloor(x), x)
+    value, scale = x * variable.spread + variable.centre, variable.field.scale
+    if not variable.field.whole:
+        return value
+    least = 0 if scale and scale.low >= 0 else -(2**30)
+    return jnp.clip(jnp.round(value), least, 2**30).astype(int)
 
 
 def _label(logits: jax.Array, u: jax.Array) -> jax.Array:

@@ -51,8 +51,25 @@ def fit_scm(
         training: Replaces the default settings.
         progress: Shows progress bars.
 
+    Returns:
+        A `Proxy`, which takes any query that an `SCM` does.
+
     Warns:
         UserWarning: If the data contradict the graph, or a column is left out.
+
+    Examples:
+        >>> import jax, pandas as pd, cfjax
+        >>> frame = pd.DataFrame({"x": [0, 1] * 100, "y": [0, 1, 0, 1, 0, 1, 1, 0] * 25})
+        >>> proxy = cfjax.fit_scm(jax.random.key(0), frame, {"y": ["x"]})
+        >>> proxy.variables, proxy.method
+        (('x', 'y'), 'flow')
+
+    References:
+        Javaloy, Sánchez-Martín and Valera, *Causal Normalizing Flows: From Theory to Practice*,
+        2023.
+
+        Xia, Pan and Bareinboim, *Neural Causal Models for Counterfactual Identification and
+        Estimation*, 2023.
     """
     check_key(key)
     if is_traced(key) or key.shape:

@@ -19,6 +19,13 @@ class Proxy(SCM):
     Attributes:
         method: "flow", "ncm" or "adversarial".
         doubts: Where the data contradict the graph, or a mechanism fits poorly.
+
+    Examples:
+        >>> import jax, pandas as pd, cfjax
+        >>> frame = pd.DataFrame({"x": [0, 1] * 100, "y": [0, 1, 0, 1, 0, 1, 1, 0] * 25})
+        >>> proxy = cfjax.fit_scm(jax.random.key(0), frame, {"y": ["x"]})
+        >>> proxy.doubts, list(proxy.held_out)
+        ((), ['log_likelihood', 'stderr', 'calibration', 'mechanism'])
     """
 
     def __init__(self, design: Design, mechanisms: Mechanisms, findings: Findings) -> None:

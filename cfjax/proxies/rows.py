@@ -34,8 +34,24 @@ def counterfactual(
         frame: Rows with no missing cells. Columns that are not variables are passed through.
         do: The value or label to force on some columns: one for all rows, or one for each.
 
+    Returns:
+        A new frame. A cell that does not change is kept exactly.
+
     Warns:
         UserWarning: If an intervention lies outside a proxy's data, or they lack overlap for it.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, pandas as pd, cfjax
+        >>> model = cfjax.SCM(
+        ...     {"ux": dist.Normal(), "uy": dist.Normal()},
+        ...     {"x": lambda ux: ux, "y": lambda x, uy: 2 * x + uy},
+        ... )
+        >>> frame = pd.DataFrame({"x": [0.0, 1.0], "y": [0.5, 1.0]})
+        >>> cfjax.counterfactual(jax.random.key(0), model, frame, {"x": 2})["y"].round(2).tolist()
+        [4.5, 3.0]
+
+    References:
+        Pearl, *Causality*, 2009, section 7.1: abduction, action and prediction.
     """
     check_key(key)
     if not isinstance(model, SCM) or not isinstance(frame, pd.DataFrame):

@@ -120,7 +120,7 @@ def test_the_drawing_shows_every_edge_and_keeps_names_as_text(tmp_path):
 
 def test_a_graph_gives_its_families_and_districts():
     edges = tuple(map(tuple, ["zx", "xm", "my", "zy"]))
-    graph = cfjax.scm.Graph(tuple("zxmy"), edges, confounded=(("z", "m"), ("m", "y")))
+    graph = scm.Graph(tuple("zxmy"), edges, confounded=(("z", "m"), ("m", "y")))
     assert (graph.parents("y"), graph.ancestry("m")) == (["z", "m"], set("zxm"))
     assert (graph.descendants("z"), graph.descendants("z", held="x")) == (list("xmy"), ["y"])
     assert graph.districts == [["x"], list("zmy")]

@@ -27,6 +27,11 @@ class Range:
             that they need.
         method: "linear program", "search", or "identified" if the graph leaves only one answer.
         caveats: What the range rests on.
+
+    Examples:
+        >>> from cfjax.proxies import Range
+        >>> Range(0.5, 0.75, 0.0, True, "linear program", ("an inner approximation",))
+        0.5 to 0.75 (linear program; an inner approximation)
     """
 
     low: float
@@ -62,9 +67,27 @@ def bounds(
         given: The evidence.
         num_samples: The draws for each end, where it is sampled.
 
+    Returns:
+        A `Range`.
+
     Raises:
         ValueError: If confounding leaves the query open, and its variables are not few and
             discrete. A search would then give a range that is far too narrow.
+
+    Examples:
+        The chance that x is both necessary and sufficient for y lies between ½ and ¾:
+
+        >>> import jax, pandas as pd, cfjax
+        >>> frame = pd.DataFrame({"x": [0, 1] * 100, "y": [0, 1, 0, 1, 0, 1, 1, 0] * 25})
+        >>> proxy = cfjax.fit_scm(jax.random.key(0), frame, {"y": ["x"]})
+        >>> y = cfjax.Var("y")
+        >>> found = cfjax.bounds(jax.random.key(1), proxy, (y.do(x=1) == 1) & (y.do(x=0) == 0))
+        >>> found.method, found.low < 0.6 < found.high
+        ('linear program', True)
+
+    References:
+        Balke and Pearl, *Counterfactual Probabilities: Computational Methods, Bounds and
+        Applications*, 1994.
     """
     if not isinstance(proxy, Proxy):
         raise TypeError("bounds takes a key and then what fit_scm gave: other SCMs have one answer")
