@@ -162,7 +162,9 @@ def train(
             )
         return state.best_params
 
-    return unstack(over_rows(run, *_add_seed_axis(key, (key, data, validation))))
+    check_key(key)
+    seeded = jax.tree.map(lambda leaf: leaf if key.ndim else leaf[None], (key, data, validation))
+    return unstack(over_rows(run, *seeded))
 
 
 def _in_chunks(
@@ -181,11 +183,6 @@ def _in_chunks(
             bar.update(epoch - bar.n)
             yield epoch, state
         bar.total = epoch
-
-
-def _add_seed_axis(key: jax.Array, tree: Params) -> Params:
-    check_key(key)
-    return tree if key.ndim else jax.tree.map(lambda leaf: leaf[None], tree)
 
 
 @_compilation.jit
