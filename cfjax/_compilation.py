@@ -1,7 +1,7 @@
 """Owns compiled code and plans, so that they are freed.
 
 `jax.jit` keeps every static argument, and the code compiled for it, as long as its function lives.
-Here, what is made for a model is kept by the model's structure and goes with it. The least recently
+Here, what is made for a model is kept by the models of that structure, and goes with them. The least recently
 used goes too, since each program holds memory maps, of which Linux gives a process 65,530.
 """
 
@@ -9,10 +9,11 @@ import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from cfjax import _internals
 
@@ -23,7 +24,7 @@ _CLOCK = itertools.count()
 @dataclasses.dataclass(eq=False)
 class _Entry:
     value: Any
-    home: dict
+    home: MutableMapping
     key: Hashable
     used: int = 0
 
@@ -80,6 +81,16 @@ def jit(
     return call
 
 
+def cached(owner: Any, key: Hashable, make: Callable[[], Result]) -> Result:  # noqa: ANN401
+    """What `make` gives on the host, once for each key. The owner's `structure` keeps it."""
+
+    def untraced() -> Result:
+        with _internals.untraced(), np.errstate(all="ignore"):
+            return make()
+
+    return _PLANS.get([owner], key, untraced)
+
+
 def planned(function: Callable[..., Result]) -> Callable[..., Result]:
     """Computes once, on the host, for each structure of a first argument and value of the others.
 
@@ -88,12 +99,8 @@ def planned(function: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(function)
     def call(tree: Any, *fixed: Hashable) -> Result:  # noqa: ANN401
-        def make() -> Result:
-            with _internals.untraced():
-                return function(tree, *fixed)
-
         leaves, form = jax.tree.flatten(tree)
-        shapes = tuple(getattr(x, "shape", ()) for x in leaves)
-        return _PLANS.get([tree], (function, form, shapes, fixed), make)
+        key = function, form, tuple(getattr(x, "shape", ()) for x in leaves), fixed
+        return cached(tree, key, lambda: function(tree, *fixed))
 
     return call

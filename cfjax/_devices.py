@@ -126,6 +126,25 @@ def _exchange(value: object) -> list[Any]:
     return [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]
 
 
+def in_blocks(
+    function: Callable[[Any], Result], arguments: Callable[[np.ndarray], Any], total: int, size: int
+) -> Result:
+    """The rows of `function(arguments(rows))`, of which each device takes `size` at a time.
+
+    Every call is sent before any result is read, so a device never waits for the host.
+    """
+    size *= count()
+
+    def share(starts: np.ndarray) -> Result:
+        blocks = (np.arange(start, start + size).clip(max=total - 1) for start in starts)
+        found = jax.device_get([function(spread(arguments(rows))) for rows in blocks])
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *found)
+
+    starts = np.arange(0, total, size)
+    shares = divide(share, np.array_split(starts, min(len(starts), processes())))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:total], *shares)
+
+
 def over_rows(function: Callable[..., Result], *trees: object) -> Result:
     """Calls a function that treats each entry of its arrays' first axis apart from the others."""
     if _TEAM.get() == (1, 1) or is_traced(trees):

@@ -16,9 +16,9 @@ SMALL_SUMS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIV
 _PATIENCE_MS = 2**31 - 1  # 24 days
 
 
-def untraced() -> contextlib.AbstractContextManager:
+def untraced(unless: bool = False) -> contextlib.AbstractContextManager:
     """Within this block, JAX computes at once, even under `jit`. No tracer may be used in it."""
-    return core.take_current_trace()
+    return contextlib.nullcontext() if unless else core.take_current_trace()
 
 
 def is_tracing() -> bool:

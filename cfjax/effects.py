@@ -11,10 +11,15 @@ from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from cfjax._arrays import module_of
+from cfjax._checks import is_traced
+from cfjax._internals import untraced
 from cfjax.inference import Estimate, expectation, probability
-from cfjax.inference.api import Given, Method
+from cfjax.inference.api import Given
+from cfjax.inference.engine import Method
 from cfjax.inference.estimators.learned import Proposal
 from cfjax.scm import SCM, Event, Quantity, Var
 from cfjax.scm.query import Operand, as_event
@@ -81,8 +86,12 @@ def _event(model: SCM, outcome: Outcome) -> Event:
     """A name stands for the event that a binary variable is 1."""
     if not isinstance(outcome, str):
         return as_event(outcome)
-    values = model.sample(jax.random.key(0), 1000).get(outcome, 0)
-    if not np.isin(values, (0, 1)).all():
+    with untraced(unless=is_traced(model)):
+        values = model.sample(jax.random.key(0), 1000).get(outcome, 0)
+        is_binary = module_of(values).isin(values, np.arange(2)).all()
+    if is_traced(is_binary):  # a comparison with NaN is flagged
+        return Var(outcome) == jnp.where(is_binary, 1, jnp.nan)
+    if not is_binary:
         raise ValueError(f"{outcome!r} is not 0 or 1: give an event, such as Var({outcome!r}) > 0")
     return Var(outcome) == 1
 

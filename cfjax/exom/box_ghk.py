@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax import _compilation
 from cfjax.inference.batching.box_program import Template, scalar_dependence
 from cfjax.inference.noise import marginals
 from cfjax.inference.noise.space import Space
@@ -47,12 +48,12 @@ class Plan(NamedTuple):
     noises: np.ndarray  # for each variable and coordinate, whether the equation takes its noise
 
 
-@functools.lru_cache(maxsize=256)
+@_compilation.planned
 def plan(form: Template) -> Plan:
     """What the model alone says."""
     space, model = form.space, form.program.model
     owners, size = boxes.owners(model), len(space.coordinates)
-    on, _ = scalar_dependence(model, space.precision)
+    on, _ = scalar_dependence(model)
     depends = np.array([np.isin(np.arange(size), list(x)) for x in on])
     noises = boxes.uses(model, tuple(x.noise for x in space.coordinates))
     # A scalar always depends on its equation's own noise. Only what is drawn later, and reaches it

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax import _compilation
 from cfjax.exom import box_ghk
 from cfjax.inference.batching.box_program import Template, template
 from cfjax.scm import SCM, boxes
@@ -41,7 +42,7 @@ def take(model: SCM) -> Fingerprint:
     return named | {"outputs": outputs, "slack": abs(moved - outputs), "bits": bits}
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@_compilation.jit
 def _units(form: Template) -> Values:
     """In every other unit, half of the coordinates range far and wide, to reach rare regimes."""
     space, keys = form.space, jax.random.split(jax.random.key(0), 2 + _UNITS)
@@ -54,7 +55,7 @@ def _units(form: Template) -> Values:
     return jax.vmap(functools.partial(box_ghk.noise, space))(keys[2:], positions)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@_compilation.jit
 def _outputs(model: SCM, stored: list[jax.Array]) -> jax.Array:
     def one(*values: jax.Array) -> jax.Array:
         pairs = zip(sorted(model.noise), values, strict=True)

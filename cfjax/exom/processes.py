@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax import _compilation
 from cfjax._checks import check_choice, check_count, check_key, check_positive, check_share
 from cfjax._devices import full_precision
 from cfjax.scm import SCM, Box, boxes
@@ -119,9 +120,13 @@ class Effect:
         return chosen._replace(values=jnp.where(jnp.isnan(chosen.values), fresh, chosen.values))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def examples(key: jax.Array, model: SCM, process: Process, count: int) -> tuple[Values, Box]:
     """Units, each with the box of no width at its outcomes in a random pattern."""
+    return _examples(process, count, model, key)
+
+
+@functools.partial(_compilation.jit, static=2)
+def _examples(process: Process, count: int, model: SCM, key: jax.Array) -> tuple[Values, Box]:
     noise_key, pattern_key = jax.random.split(key)
     noise = model.sample_noise(noise_key, (count,))
     return noise, outcome_boxes(model, noise, process(pattern_key, model, count))

@@ -169,13 +169,13 @@ def _posterior(
     count, types = len(uniform), {name: model.structure.types[name] for name in noises}
     noise = {name: np.zeros((count, *kind.shape), kind.dtype) for name, kind in types.items()}
     quality = np.zeros(count)
-    for found, constants, particles in _attempts(model, part, rows, uniform.shape[1]):
+    for space, found, constants, particles in _attempts(model, part, rows, uniform.shape[1]):
         left = np.flatnonzero(quality < _ENOUGH)
         constants = [values[left] for values in constants]
         if not particles:
-            drawn, ess = _direct(found[0], constants, uniform[left])
+            drawn, ess = _direct(space, found, constants, uniform[left])
         else:
-            drawn, ess = _resample(found, constants, uniform[left], particles)
+            drawn, ess = _resample(space, found, constants, uniform[left], particles)
         better = ess > quality[left]
         quality[left[better]] = ess[better]
         for name in noise:
@@ -193,17 +193,16 @@ def _posterior(
 
 def _attempts(
     model: SCM, part: Sequence[str], rows: Columns, size: int
-) -> Iterator[tuple[tuple[Stratum, ...], list[np.ndarray], int]]:
+) -> Iterator[tuple[Space, tuple[Stratum, ...], list[np.ndarray], int]]:
     """Strata, their constants and a number of particles, of which none means an exact draw.
 
     Narrow intervals suit atoms and rounding. Equalities suit variables that are solved together.
     """
-    intervals = (found, constants) = _evidence(model, part, rows, exact=False)
-    space = found[0].space
+    intervals = (space, found, constants) = _evidence(model, part, rows, exact=False)
     if not (found[0].adapted or space.opaque) and len(space.coordinates) == size:
         yield *intervals, 0
     elif all(_is_discrete(model, name) for name in part):  # rejection is cheaper
-        yield (strata.untruncated(space, space.program.given),), constants, _PARTICLES[1]
+        yield space, (strata.untruncated(space, space.program.given),), constants, _PARTICLES[1]
     yield *intervals, _PARTICLES[0]
     if len(part) > 1:
         yield *_evidence(model, part, rows, exact=True), _PARTICLES[0]
@@ -217,7 +216,7 @@ def _is_discrete(model: SCM, name: str) -> bool:
 
 def _evidence(
     model: SCM, part: Sequence[str], rows: Columns, exact: bool
-) -> tuple[tuple[Stratum, ...], list[np.ndarray]]:
+) -> tuple[Space, tuple[Stratum, ...], list[np.ndarray]]:
     events = []
     for name in part:
         cell, reach = rows[name], _reach(model, name, rows)
@@ -230,8 +229,8 @@ def _evidence(
         model, Var(part[0]).do(**{part[0]: rows[part[0]]}), functools.reduce(Event.__and__, events)
     )
     constants = bound.expand(bound.shape)
-    found = strata.split(Space(bound.program), bound.program.given, [x[:8] for x in constants])
-    return tuple(found), constants
+    space = Space(bound.program)
+    return space, strata.split(space, bound.program.given, [x[:8] for x in constants]), constants
 
 
 def _spread(model: SCM) -> dict[str, float]:
@@ -241,19 +240,21 @@ def _spread(model: SCM) -> dict[str, float]:
     return {n: float(np.ptp(np.quantile(x, [0.25, 0.75])) or 1e-30) for n, x in distinct.items()}
 
 
-def _direct(stratum: Stratum, constants: list, uniform: np.ndarray) -> tuple[Values, np.ndarray]:
+def _direct(
+    space: Space, found: tuple[Stratum, ...], constants: list, uniform: np.ndarray
+) -> tuple[Values, np.ndarray]:
     normals = special.ndtri(uniform)[:, None]
-    noise, log_weights = in_chunks(functools.partial(_draw, (stratum,), 0), normals, constants)
+    noise, log_weights = in_chunks(functools.partial(_draw, 0, space, found), normals, constants)
     return {name: x[:, 0] for name, x in noise.items()}, _ENOUGH * np.isfinite(log_weights[:, 0])
 
 
 def _resample(
-    found: tuple[Stratum, ...], constants: list, uniform: np.ndarray, particles: int
+    space: Space, found: tuple[Stratum, ...], constants: list, uniform: np.ndarray, particles: int
 ) -> tuple[Values, np.ndarray]:
     """Equal rows share their particles, and all rows share the normals behind them."""
     cells = np.column_stack([x.reshape(len(uniform), -1) for x in constants])
     _, first, which = np.unique(cells, axis=0, return_index=True, return_inverse=True)
-    size = len(found[0].space.coordinates)
+    size = len(space.coordinates)
     points = stats.qmc.Sobol(max(size, 1), seed=0).random(particles)[:, :size]
     normals = special.ndtri(points.clip(1e-7, 1 - 1e-7))[None]
     step, order = _DRAWS_AT_ONCE // particles, np.argsort(which, kind="stable")
@@ -261,7 +262,7 @@ def _resample(
     for start in range(0, len(first), step):
         chunk = np.resize(first[start : start + step], step)
         noise, log_weights = jax.device_get(
-            _draw(found, None, normals[0], [x[chunk] for x in constants])
+            _draw(None, space, found, normals[0], [x[chunk] for x in constants])
         )
         with np.errstate(invalid="ignore"):
             weights = np.nan_to_num(special.softmax(log_weights.astype(float), axis=1))
@@ -274,19 +275,15 @@ def _resample(
     return jax.tree.map(lambda *x: np.concatenate(x)[np.argsort(order)], *parts)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(_compilation.jit, static=1)
 def _draw(
-    found: tuple[Stratum, ...], axis: int | None, normals: jax.Array, constants: list
+    axis: int | None, space: Space, found: tuple[Stratum, ...], normals: jax.Array, constants: list
 ) -> tuple[Values, jax.Array]:
     """Noise and log-weights of shape (rows, particles). `axis` is the normals' axis of rows."""
 
     def row(normals: jax.Array, constants: list) -> tuple[Values, jax.Array]:
-        keys = jax.random.split(jax.random.key(0), len(normals))
-        draws = [
-            jax.vmap(functools.partial(ghk.draw, stratum), (0, 0, None))(keys, normals, constants)
-            for stratum in found
-        ]
-        weighted = ((d.noise, jnp.where(d.hit, d.log_weight, -jnp.inf)) for d in draws)
+        draws = [ghk.draw(space, x, np.zeros(2, np.uint32), normals, constants) for x in found]
+        weighted = ((noise, jnp.where(x.hit, x.log_weight, -jnp.inf)) for x, *_, noise in draws)
         return jax.tree.map(lambda *x: jnp.concatenate(x), *weighted)
 
     return jax.vmap(row, (axis, 0))(normals, constants)

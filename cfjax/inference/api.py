@@ -1,35 +1,42 @@
-"""`probability` and `expectation`: groups queries by shape, and picks an estimator for each."""
+"""`probability` and `expectation`: checks the arguments, and groups the queries into batches."""
 
-import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, get_args, runtime_checkable
 
 import jax
 import numpy as np
 
+from cfjax import _arrays
+from cfjax._arrays import xp
 from cfjax._checks import check_choice, check_count, check_key, is_traced
 from cfjax._devices import float64, full_precision
-from cfjax.inference.batching import grouping
-from cfjax.inference.batching.batch import Batch
+from cfjax._internals import untraced
+from cfjax.inference import engine
 from cfjax.inference.batching.box_program import template
-from cfjax.inference.estimators import exact, importance, rejection
-from cfjax.inference.estimators.learned import UNFAMILIAR, Proposal
+from cfjax.inference.batching.grouping import Group, Queries, limit
+from cfjax.inference.engine import Method
+from cfjax.inference.estimators.learned import Proposal, Trained
 from cfjax.inference.noise import precision
-from cfjax.inference.noise.space import Space
+from cfjax.inference.statistics import reasons
 from cfjax.inference.statistics.diagnostics import Answers
 from cfjax.inference.statistics.estimate import Estimate
-from cfjax.inference.truncation import strata
 from cfjax.scm import SCM, Box, Event, Quantity
-from cfjax.scm.binding import bind, broadcast
+from cfjax.scm.binding import Bound, bind, broadcast
 from cfjax.scm.query import as_event
 
-Method = Literal["auto", "exact", "rejection", "importance", "learned"]
 Given = Event | Sequence[Event | None] | None
-_COMMON, _ENOUGH = 0.05, 1000  # rejection is chosen at this hit rate, if it gives this many hits
 _SINGLE_ONLY = "the equations fail in float64, so values within 1e-7 of a noise's bound are lost"
 _UNTRAINED = "an event that its draws do not cover, or unlike those in its training"
+
+
+@runtime_checkable
+class Fitted(Protocol):
+    """A model whose answers rest on more than its equations."""
+
+    def _caveats(self, queries: Sequence[Bound], chances: np.ndarray) -> tuple[str, ...]:
+        """What some answers assume. `chances` are the probabilities among them."""
 
 
 class _Options(NamedTuple):
@@ -40,9 +47,14 @@ class _Options(NamedTuple):
     def check(self, key: jax.Array, model: SCM) -> None:
         if not isinstance(model, SCM):
             raise TypeError(f"the arguments are key, model and query; got {model!r} as the model")
+        if model.structure.closes_over_tracer:
+            raise ValueError(
+                "an equation closes over a traced value. List it in SCM(params=), name it as an "
+                "argument of the equation, and set it with model.with_params"
+            )
         check_key(key)
-        if is_traced(key) or key.shape:
-            raise ValueError("queries take one key, outside jit and vmap. For a batch, give a list")
+        if key.shape:
+            raise ValueError("queries take one key. For a batch, give a list or use vmap")
         check_count("num_samples", self.draws, minimum=2)
         check_choice("method", self.method, get_args(Method))
         if self.proposal is None:
@@ -50,7 +62,9 @@ class _Options(NamedTuple):
                 raise ValueError("the method 'learned' needs proposal=, from cfjax.fit_proposal")
         elif isinstance(self.proposal, Proposal):
             check_choice("with a proposal, method", self.method, ["auto", "learned"])
-            self.proposal.check(model)
+            if not is_traced(model, self.proposal):
+                with untraced():
+                    self.proposal.check(model)
         else:
             raise TypeError(f"proposal must come from cfjax.fit_proposal; got {self.proposal!r}")
 
@@ -65,7 +79,14 @@ def probability(
     method: Method = "auto",
     proposal: Proposal | None = None,
 ) -> Estimate:
-    """The probability of an event over any number of worlds, however rare.
+    """The probability P(event | given), over any number of worlds and however rare.
+
+    Finite noise is enumerated, and a common event is counted among plain draws. For a rare one,
+    the noise is truncated to the event, and a mixture is adapted to the rest.
+
+    It works under `jit` and `vmap`, with a traced key, parameters, thresholds or interventions.
+    `grad` of `value` or `log_value` gives an estimate of the derivative, or an error that says why
+    there is none.
 
     Args:
         key: The random key.
@@ -83,14 +104,24 @@ def probability(
 
     Raises:
         ValueError: If a query does not fit the model. Also if the evidence is impossible, or an
-            equation gives NaN or overflows an integer, but in a batch such a query is flagged and
-            the others are kept.
+            equation gives NaN or overflows an integer; but in a batch or under a transformation,
+            such a query is NaN and flagged.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> model = cfjax.SCM({"u": dist.Normal()}, {"x": lambda: 0.0, "y": lambda x, u: x + u})
+        >>> estimate = cfjax.probability(jax.random.key(0), model, cfjax.Var("y").do(x=1) > 7)
+        >>> f"{estimate.value:.3g}", estimate.reliable
+        ('9.87e-10', True)
+
+    References:
+        Genz, *Numerical Computation of Multivariate Normal Probabilities*, 1992.
+
+        Rubinstein and Kroese, *The Cross-Entropy Method*, 2004.
     """
     for query in event if isinstance(event, list | tuple) else [event]:
         as_event(query)
-    return _estimate(
-        key, model, event, given, _Options(num_samples, method, proposal), is_probability=True
-    )
+    return _estimate(key, model, event, given, _Options(num_samples, method, proposal), True)
 
 
 def expectation(
@@ -103,33 +134,75 @@ def expectation(
     method: Method = "auto",
     proposal: Proposal | None = None,
 ) -> Estimate:
-    """The mean of a scalar quantity over any number of worlds. See `probability` for the rest."""
+    """The mean E[quantity | given] of a scalar, over any number of worlds.
+
+    Args:
+        key: The random key.
+        model: The model, which is taken as true.
+        quantity: A variable in some world or arithmetic on several, or a list of such quantities.
+        given: The evidence, as for `probability`.
+        num_samples: The draws that each estimate rests on.
+        method: Forces an estimator.
+        proposal: What `fit_proposal` gave for this model, to draw from the evidence.
+
+    Returns:
+        The estimate. Errors and transformations are as for `probability`.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> model = cfjax.SCM({"u": dist.Normal()}, {"x": lambda: 0.0, "y": lambda x, u: x + u})
+        >>> y = cfjax.Var("y")
+        >>> round(cfjax.expectation(jax.random.key(0), model, y.do(x=1), given=y == 2).value, 3)
+        3.0
+
+    References:
+        Pearl, *Causality*, 2009, section 7.1.
+    """
     for query in quantity if isinstance(quantity, list | tuple) else [quantity]:
         if not isinstance(query, Quantity):
             raise TypeError(f"expected a quantity, such as Var('y').do(x=1); got {query!r}")
-    return _estimate(
-        key, model, quantity, given, _Options(num_samples, method, proposal), is_probability=False
-    )
+    return _estimate(key, model, quantity, given, _Options(num_samples, method, proposal), False)
 
 
 @full_precision()
+@np.errstate(all="ignore")
 def estimate_boxes(
     key: jax.Array, model: SCM, boxes: Box, proposal: Proposal, num_samples: int = 1000
 ) -> Estimate:
-    """As `probability` with `method="learned"`, for boxes whose arrays have a row for each."""
-    options = _Options(num_samples, "learned", proposal)
-    options.check(key, model)
-    form = template(model, proposal.worlds)
-    expected = (len(boxes.low), *form.conditions.shape[:2])
-    if boxes.low.shape != expected:
+    """The probabilities of boxes, as `probability` gives them with `method="learned"`.
+
+    Args:
+        key: The random key.
+        model: The model that the proposal was fitted to.
+        boxes: Arrays with a row for each box, as `sample_boxes` gives.
+        proposal: What draws for each box.
+        num_samples: The draws for each box.
+
+    Returns:
+        An estimate with an entry for each box.
+
+    Examples:
+        >>> from cfjax import exom
+        >>> proposal = exom.fit_proposal(key, model)  # doctest: +SKIP
+        >>> boxes = exom.sample_boxes(key, model, exom.Bernoulli(3), 8)  # doctest: +SKIP
+        >>> exom.estimate_boxes(key, model, boxes, proposal).value.shape  # doctest: +SKIP
+        (8,)
+    """
+    if is_traced(key, model, boxes, proposal):
+        raise ValueError("estimate_boxes runs outside jit and vmap")
+    _Options(num_samples, "learned", proposal).check(key, model)
+    form, count = template(model, proposal.worlds), len(boxes.low)
+    if boxes.low.shape != (expected := (count, *form.conditions.shape[:2])):
         raise ValueError(f"the boxes' bounds must have shape {expected}; got {boxes.low.shape}")
-    batch = form.batch(jax.random.split(key, len(boxes.low)), jax.tree.map(np.asarray, boxes))
-    with np.errstate(all="ignore"):
-        answers = _answer(batch, options)
-    return _publish(answers, True, _caveats(model, [], answers.value))
+    batch = form.batch(_arrays.seeds(key, count), jax.tree.map(np.asarray, boxes), int(num_samples))
+    groups = limit(np.arange(count), batch, np.ones(count, bool))
+    answers = _learned(engine.answer, Trained(proposal, model), Answers.blank(count), list(groups))
+    caveats = model._caveats([], answers.value) if isinstance(model, Fitted) else ()
+    return _publish(model, answers, True, caveats)
 
 
 @full_precision()
+@np.errstate(all="ignore")  # what is not a number gets its reason
 def _estimate(
     key: jax.Array,
     model: SCM,
@@ -144,137 +217,98 @@ def _estimate(
         raise ValueError(
             f"the lists of queries and of evidence differ in length: {sorted(lengths)}"
         )
-    count = max(lengths, default=1)
-    pairs = zip(
-        *(x if isinstance(x, list | tuple) else [x] * count for x in (target, given)), strict=True
-    )
-    queries = [(query, x if x is None else as_event(x)) for query, x in pairs]
-    bound = [bind(model, *query) for query in queries]
+    count, bare = max(lengths, default=1), model.bare()
+    lists: list[Any] = [target, given]
+    targets, givens = (x if isinstance(x, list | tuple) else [x] * count for x in lists)
+
+    def bind_all() -> list[Bound]:
+        return [
+            bind(bare, a, b if b is None else as_event(b))
+            for a, b in zip(targets, givens, strict=True)
+        ]
+
+    bound = bind_all()
     shape = broadcast("the batches in a list", [x.shape for x in bound])
-    size = math.prod(shape)
+    keys, valid = _arrays.seeds(key, count * math.prod(shape)), bare.is_valid()
+    queries = Queries(bound, shape, keys, int(options.draws))
+    traced = is_traced(keys, model, options.proposal, [x.constants for x in bound])
+    if not (is_traced(valid) or valid):
+        raise ValueError(f"in the model, {reasons.text(reasons.INVALID)}")
 
-    notes: tuple[str, ...] = ()
-    keys, obstacles = jax.random.split(key, count * size), Counter[str]()
-    with np.errstate(all="ignore"):  # what is not a number gets its reason
-        answers = Answers.of("", *np.zeros((4, count * size)))
-        left = np.ones(count * size, bool)
-        if options.proposal is not None:
-            form = template(model, options.proposal.worlds)
-            batches, obstacles = grouping.by_box(form, bound, shape, keys)
-            if obstacles and options.method == "learned":
-                raise ValueError(f"a proposal cannot answer a query with {next(iter(obstacles))}")
-            for rows, batch in batches:
-                answers.put(rows, _answer(batch, options))
-                left[rows] = (answers.reason[rows] == UNFAMILIAR) & (options.method == "auto")
-            obstacles += Counter({_UNTRAINED: np.count_nonzero(left) - obstacles.total()})
-        batches, in_doubt = list(grouping.by_program(bound, shape, keys, left)), np.zeros_like(left)
-        for rows, batch in batches:
-            in_doubt[rows] = _may_need_double(batch)
-        if in_doubt.any() and model.structure.runs_in_double:
-            with float64():
-                double = [precision.with_single_ties(bind(model, *query)) for query in queries]
-                for rows, batch in grouping.by_program(double, shape, keys, in_doubt):
-                    if (needed := np.flatnonzero(precision.needs_double(batch))).size:
-                        answers.put(rows[needed], _answer(batch.take(needed), options))
-                        left[rows[needed]] = False
-        elif in_doubt.any():
-            notes = (_SINGLE_ONLY,)
-        for rows, batch in batches:
-            if (kept := np.flatnonzero(left[rows])).size:
-                answers.put(rows[kept], _answer(batch.take(kept), options))
-
-    which = f"{{}} of {len(left)} queries" if len(left) > 1 else "a query"
-    caveats = (
-        f"answered without the proposal: {which.format(n)} with {x}" for x, n in obstacles.items()
-    )
-    chances = answers.value if is_probability else np.empty(0)
-    notes = (*_caveats(model, bound, chances), *caveats, *notes)
-    estimate = _publish(answers, is_probability, notes)
-    estimate = estimate[np.arange(count * size).reshape((*lengths, *shape))]
-    if not np.ndim(estimate.value) and np.isnan(estimate.value):
+    with untraced(unless=traced):
+        answers, caveats = _answer(model, queries, options, None if traced else bind_all)
+        if traced:
+            each = xp.array([xp.broadcast_to(x.valid, shape) for x in bound]).ravel()
+            answers = answers.fail(~(each & valid), reasons.INVALID)
+        if isinstance(model, Fitted):
+            caveats = (
+                *model._caveats(bound, answers.value[: len(keys) * is_probability]),
+                *caveats,
+            )
+    estimate = _publish(model, answers, is_probability, caveats)
+    estimate = jax.tree.map(lambda x: x.reshape(1, *lengths, *shape), estimate)[0]
+    if not (traced or np.ndim(estimate.value)) and np.isnan(estimate.value):
         raise ValueError(estimate.reason)
     return estimate
 
 
-def _caveats(model: SCM, queries: list, chances: np.ndarray) -> tuple[str, ...]:
-    return model._caveats(queries, chances) if hasattr(model, "_caveats") else ()
+def _answer(
+    model: SCM, queries: Queries, options: _Options, rebind: Callable[[], list[Bound]] | None
+) -> tuple[Answers, tuple[str, ...]]:
+    """First by the proposal, then in float64, and then as usual. Only the host can `rebind`."""
+    run, count = engine.answer if rebind else engine.answer_traced, len(queries.keys)
+    answers, left, caveats = Answers.blank(count), np.ones(count, bool), list[str]()
+    if (proposal := options.proposal) is not None:
+        groups, obstacles = list[Group](), Counter({"a traced model or proposal": count})
+        if not is_traced(model, proposal):
+            groups, obstacles = queries.by_box(template(model, proposal.worlds))
+        if obstacles and options.method == "learned":
+            raise ValueError(f"a proposal cannot answer a query with {next(iter(obstacles))}")
+        answers = _learned(run, Trained(proposal, model), answers, groups)
+        for rows, _ in groups:
+            retry = rebind and options.method == "auto"
+            left[rows] = answers.reason[rows] == reasons.UNFAMILIAR if retry else False
+        obstacles += Counter({_UNTRAINED: np.count_nonzero(left) - obstacles.total()})
+        which = f"{{}} of {count} queries" if count > 1 else "a query"
+        caveats += (
+            f"answered without the proposal: {which.format(n)} with {x}"
+            for x, n in obstacles.items()
+        )
+
+    groups, in_doubt = list(queries.by_program(left)), np.zeros(count, bool)
+    for rows, batch in groups if rebind else ():
+        in_doubt[rows] = engine.may_need_double(batch)
+    if rebind and in_doubt.any() and model.structure.runs_in_double:
+        with float64():
+            double = queries._replace(bound=[*map(precision.with_single_ties, rebind())])
+            for rows, batch in double.by_program(in_doubt):
+                for needed, part in limit(rows, batch, engine.needs_double(batch)):
+                    answers, left[needed] = (
+                        _arrays.put(answers, needed, run(part, options.method)),
+                        False,
+                    )
+    elif in_doubt.any():
+        caveats.append(_SINGLE_ONLY)
+    for rows, batch in groups:
+        for kept, part in limit(rows, batch, left[rows]):
+            answers = _arrays.put(answers, kept, run(part, options.method))
+    return answers, tuple(caveats)
 
 
-def _publish(answers: Answers, is_probability: bool, caveats: tuple[str, ...]) -> Estimate:
-    return Estimate(
-        answers.value,
-        answers.log_value if is_probability else None,
-        answers.stderr,
-        answers.ess,
-        answers.hit_rate,
-        answers.reason == "",
-        answers.reason.astype(str),
-        answers.method.astype(str),
-        caveats,
-    )
-
-
-def _may_need_double(batch: Batch) -> np.ndarray:
-    """For each query. The little mass next to a bound cannot move a common event's probability."""
-    program, every = batch.program, np.ones(len(batch.keys), bool)
-    if precision.is_single() and precision.has_coarse_cells(program):
-        return every
-    if not (precision.is_single() and precision.has_bounded_noise(program)):
-        return ~every
-    if program.joint is None:
-        return every
-    pilot = Answers.of("", *np.zeros((4, len(every))))
-    batch.map(rejection.pilot, every, pilot)
-    return pilot.hit_rate < _COMMON
-
-
-def _answer(batch: Batch, options: _Options) -> Answers:
-    draws, method = int(options.draws), options.method
-    answers = Answers.of("", *np.zeros((4, len(batch.keys))))
-    every = np.ones(len(batch.keys), bool)
-    if batch.boxes:
-        learned = functools.partial(importance.answer, draws=draws, proposal=options.proposal)
-        batch.map(learned, every, answers)
-        if precision.is_single() and precision.has_coarse_cells(batch.program):
-            answers.flag(every, UNFAMILIAR)
-        return answers
-    if method in ("auto", "exact"):
-        if (obstacle := exact.obstacle(batch.program)) is None:
-            batch.map(exact.answer, every, answers)
-            return answers
-        if method == "exact":
-            raise ValueError(f"this query cannot be enumerated: {obstacle}. Use another method")
-    has_exact_evidence = _check_equalities(batch)
-    reject = functools.partial(rejection.answer, draws=draws)
-    if method == "rejection":
-        if has_exact_evidence:
-            raise ValueError(
-                "rejection sampling cannot meet exact evidence on a continuous variable. Use "
-                "importance sampling or near, or declare the variable discrete in SCM(domains=)"
-            )
-        batch.map(reject, every, answers)
-        return answers
-
-    batch.map(rejection.pilot, every, answers)
-    sound, rate = answers.reason == "", answers.hit_rate
-    common = sound & (rate >= _COMMON) & ((rate * draws >= _ENOUGH) | (rate == 1))
-    common &= method == "auto" and not has_exact_evidence
-    batch.map(reject, common, answers)
-    batch.map(functools.partial(importance.answer, draws=draws), sound & ~common, answers)
+def _learned(
+    run: Callable[..., Answers], trained: Trained, answers: Answers, groups: list[Group]
+) -> Answers:
+    for rows, batch in groups:
+        coarse = precision.is_single() and precision.has_coarse_cells(batch.program)
+        answers = _arrays.put(
+            answers, rows, run(batch, "learned", trained).flag(coarse, reasons.UNFAMILIAR)
+        )
     return answers
 
 
-def _check_equalities(batch: Batch) -> bool:
-    """Whether there is exact evidence. Refuses an event that can only have probability 0."""
-    program, space = batch.program, Space(batch.program)
-    if strata.exact_evidence(space):
-        return True
-    if program.joint is not None:
-        op, args, _ = program.nodes[program.joint]
-        rows = strata.continuous_equalities(space, args if op == "&" else [program.joint])
-        if rows and strata.probe(space, batch.constants, rows)[0].any(axis=2).all(axis=0).any():
-            raise ValueError(
-                "the event has == on a continuous quantity, so its probability is 0. Use near or "
-                "between, move it to given=, or declare the variable discrete in SCM(domains=)"
-            )
-    return False
+def _publish(
+    model: SCM, answers: Answers, is_probability: bool, caveats: tuple[str, ...]
+) -> Estimate:
+    value, log_value, *numbers, method, reason = answers
+    log_value, names = log_value if is_probability else None, reasons.names(model.structure)
+    return Estimate(value, log_value, *numbers, reason == 0, method, reason, caveats, names)  # type: ignore[call-arg]

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
+from cfjax._checks import is_traced
 from cfjax.proxies import identification
 from cfjax.proxies.design import Design
 from cfjax.proxies.training import Findings
@@ -33,7 +34,9 @@ def of(
         )
     if not queries:
         found.append("the data do not identify a box that has one variable in several worlds")
-    if np.any(chances * findings.rows < FEW_ROWS):
+    if is_traced(chances):
+        found.append("under a transformation, nothing checks that the query stays within the data")
+    elif np.any(chances * findings.rows < FEW_ROWS):
         found.append(f"an event is too rare for {findings.rows:,} rows to show")
     return (*found, *common(design, findings, queries))
 
@@ -98,7 +101,8 @@ def _beyond(design: Design, query: Bound) -> Iterator[str]:
 
     def constant(node: int) -> np.ndarray | None:
         op, _, detail = program.nodes[node]
-        return query.constants[detail[0]][0].astype(float) if op == "constant" else None
+        value = query.constants[detail[0]][0] if op == "constant" else None
+        return None if value is None or is_traced(value) else value.astype(float)
 
     for name, source in _inputs(design, program):
         if (value := constant(source)) is not None:

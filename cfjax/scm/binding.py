@@ -1,37 +1,38 @@
 """Checks a query against a model, and turns it into a program."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from cfjax._checks import check_choice
+from cfjax._arrays import Array, module_of
+from cfjax._checks import check_choice, is_traced
 from cfjax._recursion import Call, recurse
-from cfjax.scm import domains, folding
+from cfjax.scm import domains
+from cfjax.scm.builder import Builder, Shape
+from cfjax.scm.folding import fold
 from cfjax.scm.model import SCM
-from cfjax.scm.program import COMPARISONS, Node, Program
+from cfjax.scm.program import Node, Program
 from cfjax.scm.query import Event, Quantity
 
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 _World = frozenset[tuple[str, int]]  # the node forced on each variable
-_Shape = tuple[int, ...]
 
 
 class Bound(NamedTuple):
     """A program, its constants with their shapes in one query, and the batch's shape."""
 
     program: Program
-    constants: list[tuple[np.ndarray, _Shape]]
-    shape: _Shape
+    constants: list[tuple[Array, Shape]]
+    shape: Shape
     origins: dict[int, tuple[str, _World]]  # the first variable and world that each node stood for
+    valid: Array = True  # for each query, whether its traced numbers pass the checks on known ones
 
-    def expand(self, shape: _Shape) -> list[np.ndarray]:
+    def expand(self, shape: Shape) -> list[Array]:
         """The constants, with a row for each query of a batch of that shape."""
-        return [
-            (x if x.shape == shape + unit else np.broadcast_to(x, shape + unit)).reshape(-1, *unit)
-            for x, unit in self.constants
-        ]
+        whole = ((module_of(x).broadcast_to(x, shape + unit), unit) for x, unit in self.constants)
+        return [x.reshape(-1, *unit) for x, unit in whole]
 
 
 def bind(model: SCM, target: Quantity, given: Event | None) -> Bound:
@@ -43,13 +44,13 @@ def bind(model: SCM, target: Quantity, given: Event | None) -> Bound:
         raise ValueError(f"{target!r} has shape {shape}: ask for one element, as in {target!r}[0]")
     batches = [value.shape[: value.ndim - len(unit)] for value, unit in binder.constants]
     shape = broadcast("the arrays in a query", batches)
-    evidence, node = folding.fold(binder, [evidence, node])
+    evidence, node = fold(binder, [evidence, node])
     joint = binder.join("&", [evidence, node]) if isinstance(target, Event) else None
     program = Program(model, tuple(binder.nodes), node, evidence, joint)
-    return Bound(program, binder.constants, shape, binder.origins)
+    return Bound(program, binder.constants, shape, binder.origins, binder.valid)
 
 
-def broadcast(what: str, shapes: list[_Shape]) -> _Shape:
+def broadcast(what: str, shapes: list[Shape]) -> Shape:
     """The shape that `shapes` broadcast to."""
     try:
         return np.broadcast_shapes(*set(shapes))
@@ -58,49 +59,13 @@ def broadcast(what: str, shapes: list[_Shape]) -> _Shape:
         raise ValueError(f"{what} must have shapes that broadcast; got {listed}") from None
 
 
-class Binder:
-    """Collects nodes, and gives equal ones the same index."""
+class Binder(Builder):
+    """Builds the nodes that queries stand for."""
 
     def __init__(self, model: SCM) -> None:
-        """Starts with no nodes."""
-        self.model = model
-        self.real, self.whole = jnp.result_type(float), jnp.result_type(int)
-        self.types = model.structure.types
-        self.nodes: list[Node] = []
-        self.shapes: list[_Shape] = []
-        self.constants: list[tuple[np.ndarray, _Shape]] = []
-        self.discrete: list[bool] = []  # whether each node certainly has masses alone
-        self.memo: dict[Any, int] = {}
+        super().__init__(model)
         self.origins: dict[int, tuple[str, _World]] = {}
         self.forcing = False  # whether the node at hand is a value in `do`
-
-    def add(self, node: Node, shape: _Shape = ()) -> int:
-        if node not in self.memo:
-            self.memo[node] = len(self.nodes)
-            self.nodes.append(node)
-            self.shapes.append(shape)
-            self.discrete.append(self.is_discrete(node))
-        return self.memo[node]
-
-    def is_discrete(self, node: Node) -> bool:
-        if node.op == "noise":
-            return self.model.noise[node.detail].is_discrete
-        if node.op in COMPARISONS or all(self.discrete[arg] for arg in node.args):
-            return True
-        return node.op == "equation" and (
-            node.detail in self.model.structure.levels or self.types[node.detail].dtype.kind != "f"
-        )
-
-    def constant(self, value: np.ndarray, unit: _Shape, role: object) -> int:
-        """The last axes of `value` belong to the unit, and any others to the batch."""
-        if value.ndim and value.shape[value.ndim - len(unit) :] != unit:
-            raise ValueError(
-                f"{role} has shape {unit}, so it needs a scalar or an array whose shape ends in "
-                f"{unit}; got shape {value.shape}"
-            )
-        value = np.broadcast_to(value, unit) if unit and not value.ndim else value
-        self.constants.append((value, unit))
-        return self.add(Node("constant", (), (len(self.constants) - 1, unit, value.dtype)), unit)
 
     def variable(self, name: str, world: _World) -> int:
         check_choice("a variable", name, self.model.variables)
@@ -126,15 +91,15 @@ class Binder:
         return recurse(self.quantity(query, frozenset()))
 
     def world(self, query: Quantity, outer: _World) -> Call[_World]:
-        forced = dict(outer)
+        forced, structure = dict(outer), self.model.structure
         for name, value in zip(query._detail, query._args[1:], strict=True):
             check_choice("a variable in do", name, self.model.variables)
             kind = self.types[name]
-            if isinstance(value, np.ndarray):
-                array = np.asarray(self.model.structure.force(name, value))
-                key = (name, array.shape, array.tobytes())
+            if not isinstance(value, Quantity):
+                array, levels = structure.force(name, value), structure.levels.get(name)
+                key = (name, array.shape, id(value) if is_traced(value) else array.tobytes())
                 if key not in self.memo:
-                    self.memo[key] = self.constant(array, kind.shape, name)
+                    self.memo[key] = self.constant(array, kind.shape, name, levels)
                 forced[name] = self.memo[key]
                 continue
             before, self.forcing = self.forcing, True
@@ -169,9 +134,9 @@ class Binder:
         shape = {"index": shape[1:], "sum": ()}.get(op, shape)
         return self.add(Node(op, args, self.forcing if op == "*" else detail), shape)
 
-    def operands(self, query: Quantity, world: _World) -> Call[tuple[tuple[int, ...], _Shape]]:
+    def operands(self, query: Quantity, world: _World) -> Call[tuple[tuple[int, ...], Shape]]:
         """The nodes of an operation's arguments, and the shape of its result."""
-        bound: list[int | np.ndarray] = []
+        bound: list[int | Array] = []
         for x in query._args:
             bound.append((yield self.quantity(x, world)) if isinstance(x, Quantity) else x)
         shapes = [self.shapes[x] for x in bound if isinstance(x, int)]
@@ -179,8 +144,12 @@ class Binder:
         other = next(x for x in query._args if isinstance(x, Quantity))
         levels = self.model.structure.levels.get(_name(other) or "", {})
 
-        def constant(value: np.ndarray) -> int:
-            value = domains.encode(other, levels, value, member=query._op in ("==", "!="))
+        def constant(value: Array) -> int:
+            member = query._op in ("==", "!=")
+            if is_traced(value):  # an integer stays one, whatever its size
+                value = value.astype(self.real if value.dtype.kind == "f" else self.whole)
+                return self.constant(value, shape, other, levels if member else None)
+            value = domains.encode(other, levels, value, member=member)
             whole = value.dtype.kind != "f" and not isinstance(query, Event)
             whole = whole and abs(value.astype(float)).max() < 2**15  # far from overflow
             dtype = self.whole if whole or self.needs_integer(query, value) else self.real
@@ -220,27 +189,12 @@ class Binder:
         ]
         return self.join("&" if every else "|", parts)
 
-    def element(self, node: int, shape: _Shape, index: _Shape) -> int:
+    def element(self, node: int, shape: Shape, index: Shape) -> int:
         if not self.shapes[node]:
             return node
         if self.shapes[node] != shape:
             node = self.add(Node("fit", (node,), (shape, False)), shape)
         return self.add(Node("index", (node,), index))
-
-    def compare(self, op: str, left: int, right: int) -> int:
-        """Writes a bound on an absolute value as its two sides, which estimators can use."""
-        for side, join in ((left, "&"), (right, "|")):
-            if op in ("<", "<=") and self.nodes[side].op == "abs":
-                (inner,) = self.nodes[side].args
-                signs = (inner, self.add(Node("negative", (inner,))))
-                pairs = ((x, right) if join == "&" else (left, x) for x in signs)
-                return self.join(join, [self.compare(op, *pair) for pair in pairs])
-        return self.add(Node(op, (left, right), self.discrete[left] and self.discrete[right]))
-
-    def join(self, op: str, parts: list[int]) -> int:
-        flat = (x for p in parts for x in (self.nodes[p].args if self.nodes[p].op == op else [p]))
-        args = tuple(dict.fromkeys(flat))
-        return args[0] if len(args) == 1 else self.add(Node(op, args))
 
 
 def _first(query: Quantity) -> Quantity:

@@ -4,17 +4,16 @@ The methods take NumPy or JAX arrays, with any leading axes for a batch.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax._arrays import Array
 from cfjax._compilation import planned
 from cfjax.scm.model import SCM
 from cfjax.scm.structure import Values
-
-Array = Any  # of NumPy or of JAX
 
 
 class Box(NamedTuple):

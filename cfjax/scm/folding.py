@@ -6,26 +6,24 @@ alike if they differ only in their indices, their numbers and their scalar varia
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from cfjax._arrays import module_of
 from cfjax._recursion import Call, recurse
+from cfjax.scm.builder import Builder
 from cfjax.scm.program import Node
-
-if TYPE_CHECKING:
-    from cfjax.scm.binding import Binder
 
 _LONG_SUM = 32
 _LONG_EVENT = 256  # the estimators can enforce a part of an event only while it stays apart
 _ELEMENTWISE = {"+", "-", "*", "/", "**", "power", "negative", "abs", "<", "<=", "&", "|"}
 
 
-def fold(binder: "Binder", roots: Sequence[int]) -> list[int]:
+def fold(builder: Builder, roots: Sequence[int]) -> list[int]:
     """Adds nodes that compute the same as `roots`, and gives those."""
-    folder, nodes = _Folder(binder), list(binder.nodes)
+    folder, nodes = _Folder(builder), list(builder.nodes)
     uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
-    sums = {i for i, node in enumerate(nodes) if node.op in ("+", "-") and not binder.shapes[i]}
+    sums = {i for i, node in enumerate(nodes) if node.op in ("+", "-") and not builder.shapes[i]}
     partial = {arg for i in sums for arg in nodes[i].args if arg in sums and uses[arg] == 1}
     new: list[int] = []
     for index, node in enumerate(nodes):
@@ -34,9 +32,9 @@ def fold(binder: "Binder", roots: Sequence[int]) -> list[int]:
         if sum(map(len, terms.values())) > _LONG_SUM:
             new.append(folder.total({sign: [new[x] for x in terms[sign]] for sign in terms}))
         elif node.op in ("&", "|") and len(args) > _LONG_EVENT:
-            new.append(binder.join(node.op, folder.counts(node.op, args)))
+            new.append(builder.join(node.op, folder.counts(node.op, args)))
         else:
-            new.append(binder.add(node._replace(args=args), binder.shapes[index]))
+            new.append(builder.add(node._replace(args=args), builder.shapes[index]))
     return [new[root] for root in roots]
 
 
@@ -54,8 +52,8 @@ def _terms(nodes: Sequence[Node], root: int, partial: set[int]) -> dict[str, lis
 
 
 class _Folder:
-    def __init__(self, binder: "Binder") -> None:
-        self.binder = binder
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
         self.forms: list[int] = []  # for each node, the first one that is like it
         self.first: dict[Hashable, int] = {}
 
@@ -63,7 +61,7 @@ class _Folder:
         """The sum of signed terms."""
         (_, total), *rest = ((x, self.sum(group)) for x in terms for group in self.alike(terms[x]))
         for sign, part in rest:
-            total = self.binder.add(Node(sign, (total, part)))
+            total = self.builder.add(Node(sign, (total, part)))
         return total
 
     def counts(self, op: str, parts: Sequence[int]) -> list[int]:
@@ -71,19 +69,19 @@ class _Folder:
         events = []
         for group in self.alike(parts):
             if len(group) > _LONG_SUM:
-                least = np.array(len(group) if op == "&" else 1, self.binder.real)
+                least = np.array(len(group) if op == "&" else 1, self.builder.real)
                 count = self.sum(group)
-                group = [self.binder.compare("<=", self.binder.constant(least, (), None), count)]
+                group = [self.builder.compare("<=", self.builder.constant(least, (), None), count)]
             events += group
         return events
 
     def sum(self, group: Sequence[int]) -> int:
         if len(group) == 1:
             return group[0]
-        return self.binder.add(Node("sum", (recurse(self.vector(group)),)))
+        return self.builder.add(Node("sum", (recurse(self.vector(group)),)))
 
     def alike(self, terms: Iterable[int]) -> Iterable[list[int]]:
-        for index in range(len(self.forms), len(self.binder.nodes)):
+        for index in range(len(self.forms), len(self.builder.nodes)):
             self.forms.append(self.first.setdefault(self.form(index), index))
         groups = defaultdict(list)
         for term in terms:
@@ -91,7 +89,7 @@ class _Folder:
         return groups.values()
 
     def form(self, index: int) -> Hashable:
-        op, args, detail = node = self.binder.nodes[index]
+        op, args, detail = node = self.builder.nodes[index]
         if _is_elementwise(node):
             return op, detail, tuple(self.forms[arg] for arg in args)
         if op == "index":
@@ -99,28 +97,29 @@ class _Folder:
         if op == "constant":
             return op, detail[2]
         if op == "equation":
-            return op, self.binder.types[detail].dtype, self.binder.discrete[index]
+            return op, self.builder.types[detail].dtype, self.builder.discrete[index]
         return index
 
     def vector(self, group: Sequence[int]) -> Call[int]:
         """A node whose elements are some scalar nodes that are alike."""
-        binder, shape = self.binder, (len(group),)
-        nodes = [binder.nodes[index] for index in group]
+        builder, shape = self.builder, (len(group),)
+        nodes = [builder.nodes[index] for index in group]
         if _is_elementwise(first := nodes[0]):
             args = []
             for column in zip(*(node.args for node in nodes), strict=True):
                 args.append((yield self.vector(column)))
-            return binder.add(first._replace(args=tuple(args)), shape)
+            return builder.add(first._replace(args=tuple(args)), shape)
         if first.op == "index":
-            size = binder.shapes[first.args[0]]
+            size = builder.shapes[first.args[0]]
             places = (np.ravel_multi_index(np.ravel(x.detail), size, "wrap") for x in nodes)
-            return binder.add(Node("take", first.args, tuple(map(int, places))), shape)
+            return builder.add(Node("take", first.args, tuple(map(int, places))), shape)
         if first.op == "constant":
-            values = np.broadcast_arrays(*(binder.constants[x.detail[0]][0] for x in nodes))
-            return binder.constant(np.stack(values, axis=-1), shape, None)
+            values = [builder.constants[x.detail[0]][0] for x in nodes]
+            own = module_of(values)
+            return builder.constant(own.stack(own.broadcast_arrays(*values), axis=-1), shape, None)
         if len(set(group)) == 1:
-            return binder.add(Node("fit", (group[0],), (shape, False)), shape)
-        return binder.add(Node("stack", tuple(group)), shape)
+            return builder.add(Node("fit", (group[0],), (shape, False)), shape)
+        return builder.add(Node("stack", tuple(group)), shape)
 
 
 def _is_elementwise(node: Node) -> bool:

@@ -10,14 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from numpyro.distributions import Distribution, Uniform
+from numpyro.distributions import Distribution, Uniform, constraints
 
-from cfjax import _compilation, _internals
+from cfjax import _compilation
+from cfjax._arrays import Array, module_of
 from cfjax._checks import check_choice, check_count, check_key, is_traced
 from cfjax._devices import full_precision
+from cfjax._internals import untraced
 from cfjax.scm.domains import Domain
 from cfjax.scm.equations import Definition, Params
 from cfjax.scm.graph import Graph
+from cfjax.scm.sites import unwrap
 from cfjax.scm.structure import Laws, Structure, Values, as_leaf
 
 
@@ -77,6 +80,7 @@ class SCM:
         self._laws = {name: _as_law(law) for name, law in noise.items() if name not in fixed}
         laws = {name: (self._laws | fixed)[name] for name in noise}
         self.structure = Structure(laws, fixed, equations, domains or {}, self._params).shared()
+        self._cache = self.structure.cache
         self._check()
 
     def _check(self) -> None:
@@ -85,7 +89,7 @@ class SCM:
             listed = np.array([*levels.values()], np.float32)
             certain = self.structure.types[name].dtype == bool and np.isin([0, 1], listed).all()
             if levels and not (certain or is_traced(self) or self.structure.closes_over_tracer):
-                with _internals.untraced():
+                with untraced():
                     drawn = np.asarray(self._sample(jax.random.key(0), 1000, {})[name])
                 if (other := np.setdiff1d(drawn.astype(np.float32), listed)).size:
                     raise ValueError(
@@ -185,22 +189,42 @@ class SCM:
         """One unit's variables. Each of `forced` holds, or only if its flag in `where` is true."""
         return self.structure.solve(self._params, noise, forced, where)
 
+    def is_valid(self) -> Array:
+        """Whether the numbers pass the checks of a new model, which tracers and `tree.map` skip."""
+        valid = [module_of(x).isnan(x).sum() == 0 for x in jax.tree.leaves(self) if x.dtype != bool]
+        for law in map(unwrap, self._laws.values()):
+            if isinstance(law, Uniform):
+                valid.append((law.low < law.high).all())
+            for name, constraint in law.arg_constraints.items():
+                if vars(law).get(name) is not None and not constraints.is_dependent(constraint):
+                    with untraced(unless=is_traced(law)):
+                        valid.append(constraint(vars(law)[name]).all())
+        return module_of(valid).array(valid).all()
+
     def bare(self) -> "SCM":
-        """The equations and numbers alone, without what a subclass adds."""
-        return SCM.tree_unflatten((self.structure, _Extras({})), (self._laws, self._params))
+        """The equations and numbers alone, without what a subclass adds. Checks the leaves."""
+        laws, params = {n: _as_law(x) for n, x in self._laws.items()}, self.with_params()._params
+        for name, law in laws.items():
+            expected, found = (
+                [*map(np.shape, jax.tree.leaves(x))] for x in (self.structure.leaves[0][name], law)
+            )
+            if expected != found:
+                raise ValueError(f"the parameters of {name!r} have shapes {expected}; got {found}")
+        return SCM.tree_unflatten((self.structure, _Extras({})), (laws, params))
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys_class(cls)
 
     def tree_flatten_with_keys(self) -> tuple[tuple, tuple[Structure, "_Extras"]]:
-        key, own = jax.tree_util.GetAttrKey, ("structure", "_laws", "_params", "noise")
+        key, own = jax.tree_util.GetAttrKey, ("structure", "_cache", "_laws", "_params", "noise")
         extras = _Extras({name: x for name, x in vars(self).items() if name not in own})
         return ((key("noise"), self._laws), (key("params"), self._params)), (self.structure, extras)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Structure, "_Extras"], leaves: tuple) -> Self:
         model = object.__new__(cls)
-        model.structure, (model._laws, model._params) = static[0], leaves
+        model.structure, model._cache = static[0], static[0].cache
+        model._laws, model._params = leaves
         vars(model).update(static[1].attributes)
         return model
 

@@ -44,7 +44,7 @@ def _product(whole: bool, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 # Each takes the node's detail, and then its arguments.
-_OPERATIONS: dict[str, Callable[..., jax.Array]] = {
+OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     "+": lambda _, a, b: _number(a) + _number(b),
     "-": lambda _, a, b: _number(a) - _number(b),
     "*": _product,
@@ -103,7 +103,7 @@ class Program:
         needed = self.ancestors([self.target, self.given])
         return [index for index in needed if self.nodes[index].op in ops]
 
-    @property
+    @functools.cached_property
     def noises(self) -> list[str]:
         """The noises that the query uses."""
         return [self.nodes[index].detail for index in self.find("noise")]
@@ -113,14 +113,18 @@ class Program:
         """Whether anything is given."""
         return self.nodes[self.given][:2] != ("&", ())
 
-    def conditions(self, event: int) -> list[int]:
-        """The comparisons that an event is made of."""
-        found, pending = set[int](), [event]
+    def parts(self, *events: int) -> list[int]:
+        """Some events, and those that they are made of."""
+        found, pending = set[int](), list(events)
         while pending:
             if (top := pending.pop()) not in found:
                 found.add(top)
                 pending += () if self.nodes[top].op in COMPARISONS else self.nodes[top].args
-        return sorted(index for index in found if self.nodes[index].op in COMPARISONS)
+        return sorted(found)
+
+    def conditions(self, event: int) -> list[int]:
+        """The comparisons that an event is made of."""
+        return [index for index in self.parts(event) if self.nodes[index].op in COMPARISONS]
 
     def evaluate(
         self,
@@ -147,7 +151,7 @@ class Program:
             elif op in COMPARISONS:
                 value = self._compare(op, detail, *inputs)
             else:
-                value = _OPERATIONS[op](detail, *inputs)
+                value = OPERATIONS[op](detail, *inputs)
             values[index] = adjust(index, jnp.asarray(value))
         return values
 

@@ -1,6 +1,6 @@
 """The query language: quantities and events, written as they read on paper.
 
-A query is a tree that knows no model. `cfjax.scm.program` checks it against one.
+A query is a tree that knows no model. `cfjax.scm.binding` checks it against one.
 """
 
 from __future__ import annotations
@@ -9,9 +9,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from cfjax._arrays import Array
 from cfjax._checks import is_traced
 from cfjax._recursion import Call, recurse
 from cfjax.scm.domains import as_constant
@@ -175,15 +177,17 @@ def as_event(query: object) -> Event:
     raise TypeError(f"expected an event, such as Var('y') > 0; got {query!r}")
 
 
-def _operand(value: Operand) -> Quantity | np.ndarray:
+def _operand(value: Operand) -> Quantity | Array:
     if isinstance(value, Quantity):
         return value
     if is_traced(value):
-        raise TypeError("a query cannot be built under jit or vmap: give it an array for a batch")
+        return jnp.asarray(value)
     return as_constant(value)
 
 
-def _show(operand: Quantity | np.ndarray) -> Call[str]:
+def _show(operand: Quantity | Array) -> Call[str]:
+    if is_traced(operand):
+        return "<traced>"
     if not isinstance(operand, Quantity):
         return f"<array {operand.shape}>" if operand.ndim else repr(operand.item())
     op, detail, shown = operand._op, operand._detail, []

@@ -30,17 +30,36 @@ class Mechanism(NamedTuple):
     levels: int = 0  # the number of its codes 0, 1, …, if it is a category
 
 
-def mechanism(name: str, law: Any, shape: Shape) -> Mechanism:  # noqa: ANN401
-    """The noise and the map for a site whose value has that shape."""
+def unwrap(law: Any) -> Any:  # noqa: ANN401
+    """The law of the elements, which `expand` and `to_event` only arrange."""
     while type(law) in (dist.Independent, dist.ExpandedDistribution):
         law = law.base_dist
+    return law
+
+
+def standardise(law: Any) -> tuple[Distribution | None, Callable] | None:  # noqa: ANN401
+    """The noise of one element of a known family, and the map from that to the law."""
+    kinds = _kinds(law := unwrap(law))
+    if dist.TransformedDistribution in kinds and not law.event_shape:
+        base, transform = standardise(law.base_dist), ComposeTransform(law.transforms)
+        return base and (base[0], lambda u: transform(base[1](u)))
+    return next((_FAMILIES[x](law) for x in kinds if x in _FAMILIES), None)
+
+
+def _kinds(law: Distribution) -> list[type]:
+    """A subclass that draws in its own way is another family."""
+    return [x for x in type(law).__mro__ if getattr(x, "sample", None) is type(law).sample]
+
+
+def mechanism(name: str, law: Any, shape: Shape) -> Mechanism:  # noqa: ANN401
+    """The noise and the map for a site whose value has that shape."""
+    law = unwrap(law)
     if isinstance(law, dist.MaskedDistribution):
         raise ValueError(
             f"the site {name!r} is masked, so its density is not the law of its draws. "
             "Remove the mask"
         )
-    # A subclass that draws in its own way is another family.
-    kinds = [x for x in type(law).__mro__ if getattr(x, "sample", None) is type(law).sample]
+    kinds = _kinds(law)
     if dist.Delta in kinds:
         if is_traced(law.log_density) or jnp.any(law.log_density != 0):
             raise ValueError(f"the site {name!r} has a log_density, which is a factor. Remove it")
@@ -55,11 +74,10 @@ def mechanism(name: str, law: Any, shape: Shape) -> Mechanism:  # noqa: ANN401
         levels = 2
     elif dist.CategoricalProbs in kinds or dist.CategoricalLogits in kinds:
         levels = int(law.support.upper_bound) + 1
-    family = next((_FAMILIES[x] for x in kinds if x in _FAMILIES), None)
     # Discrete noise can be enumerated, so a discrete site with no parents is its own noise.
-    if family and (is_traced(law) or not law.is_discrete):
+    if (is_traced(law) or not law.is_discrete) and (found := standardise(law)):
         _check_size(name, law)
-        noise, apply = family(law)
+        noise, apply = found
         if noise is not None and not is_traced(noise):
             return Mechanism(noise.expand(batch), apply, levels)
     title = f"the site {name!r} has no noise: its {type(law).__name__}"

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import weakref
-from collections import defaultdict
+from collections import UserDict, defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from graphlib import CycleError
 from typing import Any
@@ -27,8 +27,9 @@ Laws = Mapping[str, Distribution]
 _KNOWN = weakref.WeakValueDictionary[Hashable, "Structure"]()
 
 
+@jax.tree_util.register_static
 class Structure:
-    """Equal structures are one object, which keeps their plans and compiled code in `cache`.
+    """Equal structures are one object, whose `cache` has their plans and compiled code.
 
     Attributes:
         equations: By name, in the order that they were declared.
@@ -59,9 +60,20 @@ class Structure:
         self.fixed_laws = dict(fixed_laws)
         laws = {name: law for name, law in noise.items() if name not in fixed_laws}
         self.leaves = jax.tree.map(_type, (laws, dict(params)))
-        self.cache: dict = {}
+        self._cache = weakref.ref(UserDict[Hashable, object]())
         self._traces: dict[bool, tuple[core.ClosedJaxpr, dict]] = {}
         self.closes_over_tracer = is_traced(self._trace()[0].consts)
+
+    @property
+    def structure(self) -> "Structure":
+        return self
+
+    @property
+    def cache(self) -> UserDict:
+        """Its models hold it. The structure does not, since JAX keeps that after tracing one."""
+        if (cache := self._cache()) is None:
+            self._cache = weakref.ref(cache := UserDict[Hashable, object]())
+        return cache
 
     def shared(self) -> "Structure":
         """The living structure that equals this one, or else this one."""

@@ -1,5 +1,6 @@
 """The probabilities of boxes without any trained proposal, to grade those against."""
 
+import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -7,15 +8,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special, stats
+from jax.tree_util import Partial
+from scipy import stats
 
-from cfjax.inference.batching.batch import WIDTH, Batch
+from cfjax import _arrays, _compilation
+from cfjax._arrays import Array, xp
+from cfjax.inference.batching.batch import CHUNK, Batch
 from cfjax.inference.batching.box_program import Template, template
 from cfjax.inference.estimators import cross_entropy, importance
-from cfjax.inference.estimators.cross_entropy import CHUNK, Adapted
+from cfjax.inference.noise.space import Space
 from cfjax.inference.statistics import diagnostics, moments
-from cfjax.inference.statistics.diagnostics import Answers
-from cfjax.inference.truncation import strata
 from cfjax.inference.truncation.strata import Stratum
 from cfjax.scm import SCM, Box, benchmarks, canonical_models
 from cfjax.scm.structure import Values
@@ -36,7 +38,7 @@ class Estimates(NamedTuple):
     reliable: np.ndarray
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@_compilation.jit
 def _weigh(form: Template, noise: Values, weights: jax.Array, boxes: Box) -> jax.Array:
     return jax.lax.map(lambda box: form.holds(noise, box) @ weights, boxes, batch_size=_BOXES)
 
@@ -74,14 +76,12 @@ def reference(key: jax.Array, name: str, boxes: Box, draws: int) -> tuple[np.nda
     if name in benchmarks.REGIONAL:
         values = _total(form, *canonical_models.units(model), boxes)
         return values, 1e-6 * values  # rounding
-    batch = form.batch(jax.random.split(key, count), boxes)._replace(boxes={})
-    (stratum,) = strata.split(form.space, form.program.target, batch.constants)
-    answers = Answers.of("", *np.ones((4, count)))
+    batch = dataclasses.replace(form.batch(_arrays.seeds(key, count), boxes, draws), boxes={})
+    (stratum,) = batch.strata(form.program.target)
     with np.errstate(all="ignore"):
-        batch.stream(0).map(functools.partial(_sobol, stratum, draws), answers.value > 0, answers)
-        vague = ~(answers.stderr < _VAGUE * answers.value)
-        batch.map(functools.partial(_adapted, stratum, draws), vague, answers)
-    return answers.value, answers.stderr
+        answers = _sobol(stratum, batch.stream(0))
+        vague = ~(answers[1] < _VAGUE * answers[0])
+        return batch.update(vague, answers, functools.partial(_adapted, stratum))
 
 
 @functools.cache
@@ -89,28 +89,28 @@ def _points(size: int, count: int) -> np.ndarray:
     return stats.qmc.Sobol(size, rng=0).random(count)
 
 
-def _sobol(stratum: Stratum, draws: int, batch: Batch) -> Answers:
+def _sobol(stratum: Stratum, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
     """Each replicate has a random shift of the same points, folded so that it is continuous."""
-    size, queries = len(stratum.adapted), len(batch.keys)
-    count = 2 ** math.ceil(math.log2(max(draws, CHUNK) / _REPLICATES))
-    streams = map(np.random.default_rng, jax.random.key_data(batch.keys).tolist()[::WIDTH])
-    shifts = np.vstack([rng.random((WIDTH, _REPLICATES, 1, size)) for rng in streams])[:queries]
-    folded = abs(2 * ((_points(size, count) + shifts) % 1) - 1).reshape(queries, -1, CHUNK, size)
-    normals, prior = special.ndtri(folded).astype(stratum.space.precision), Adapted(stratum, batch)
-    chunks = (prior.at(normals[:, index], index) for index in range(normals.shape[1]))
-    weights = np.hstack(
-        [np.where(x.hit, np.exp(np.asarray(x.log_weight, float)), 0) for x in chunks]
-    )
-    means = weights.reshape(queries, _REPLICATES, -1).mean(axis=2)
+    count = 2 ** math.ceil(math.log2(max(batch.draws, CHUNK) / _REPLICATES))
+    replicate = Partial(_replicate, batch.space, stratum, _points(len(stratum.adapted), count))
+    means = np.exp(batch.map(replicate, chunks=_REPLICATES, draws=count)) / count
     values = means.mean(axis=1)
-    errors = np.hypot(stats.sem(means, axis=1), 1e-4 * values)  # rounding
-    return Answers.of("", values, errors, values, values)
+    return values, np.hypot(stats.sem(means, axis=1), 1e-4 * values)  # rounding
 
 
-def _adapted(stratum: Stratum, draws: int, batch: Batch) -> Answers:
-    chunk = functools.partial(importance.count, cross_entropy.adapt(stratum, batch))
-    summary = moments.summarise([moments.accumulate(chunk, draws, CHUNK, batch.origin())], draws)
-    return diagnostics.mass("", batch.program, summary, None, draws)
+def _replicate(
+    space: Space, stratum: Stratum, points: Array, key: Array, constants: list, index: Array
+) -> Array:
+    key = _arrays.fork(key, index)
+    folded = abs(2 * ((points + _arrays.uniform(key, points.shape[1:])) % 1) - 1)
+    normals = xp.ndtri(xp.clip(folded, 1e-7, 1 - 1e-7))
+    return _arrays.logsumexp(cross_entropy.log_weights(space, stratum, key, constants, normals))
+
+
+def _adapted(stratum: Stratum, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    summary = moments.summarise([importance.sample(batch.draws, batch, stratum)[1]], batch.draws)
+    answers = diagnostics.mass("importance", batch.program, summary, None, batch.draws)
+    return answers.value, answers.stderr
 
 
 def check(key: jax.Array, name: str, boxes: Box, draws: int, rs_draws: int) -> np.ndarray:

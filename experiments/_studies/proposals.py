@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import cfjax
-from cfjax import exom
+from cfjax import _arrays, _compilation, exom
 from cfjax.exom.amortized import fit as amortized
 from cfjax.exom.paper import fit as paper
 from cfjax.exom.processes import Process
@@ -58,8 +58,8 @@ class Watcher:
         start, form, parts = time.perf_counter(), template(self.model, proposal.worlds), []
         for rows in np.resize(np.arange(min(_WATCHED, len(self.boxes.low))), (_WATCHED // 8, 8)):
             boxes = jax.tree.map(operator.itemgetter(rows), self.boxes)
-            keys = jax.random.split(jax.random.key(rows[0]), len(rows))
-            parts.append(_score(form, learned.draw(self.model, proposal, keys, boxes, 0), boxes))
+            keys = _arrays.seeds(jax.random.key(rows[0]), len(rows))
+            parts.append(_score(form, proposal, keys, boxes))
         rates, log_densities = np.hstack(parts)
         scores = {
             "ll": np.median(log_densities),
@@ -70,9 +70,12 @@ class Watcher:
         self.seconds += time.perf_counter() - start
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _score(form: Template, draws: exom.Draws, boxes: Box) -> tuple[jax.Array, jax.Array]:
+@_compilation.jit
+def _score(
+    form: Template, proposal: exom.Proposal, keys: np.ndarray, boxes: Box
+) -> tuple[jax.Array, jax.Array]:
     """Each event's hit rate, and the mean log density of its draws within the support."""
+    draws = jax.vmap(functools.partial(learned.draw, form.program.model, proposal))(keys, boxes)
     possible, laws = draws.log_ratios > -np.inf, form.program.model.noise
     log_densities = (
         sum(laws[name].log_prob(x) for name, x in draws.noise.items()) - draws.log_ratios

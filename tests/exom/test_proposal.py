@@ -12,12 +12,12 @@ from scipy import integrate, stats
 
 import cfjax
 from cfjax import SCM, Var, exom
-from cfjax.inference.estimators import learned
+from cfjax.inference.statistics import reasons
 from cfjax.nn import Training
 from cfjax.scm import Box
 from experiments._baselines import reference
 from experiments._studies import proposals
-from tests.helpers import assert_right
+from tests.helpers import assert_right, compilations
 
 a, x, y, s = map(Var, "axys")
 Φ = stats.norm.cdf
@@ -93,9 +93,9 @@ def test_intervals_cover_rejection_sampling_on_random_events(key, ask):
 
 def test_new_shapes_compile_nothing(ask):
     ask([x > 1, y > 1])
-    before = learned.draw._cache_size(), learned._judge._cache_size()
-    assert ask([(y.do(a=1) > [0, 1]) & (x < 1), s[0].do(x=2) < 0]).value.shape == (2, 2)
-    assert (learned.draw._cache_size(), learned._judge._cache_size()) == before
+    with compilations() as compiled:
+        assert ask([(y.do(a=1) > [0, 1]) & (x < 1), s[0].do(x=2) < 0]).value.shape == (2, 2)
+    assert not compiled
 
 
 def test_evidence_is_drawn_from_the_proposal(key, proposal, ask):
@@ -119,7 +119,7 @@ def test_other_queries_fall_back_and_say_so(ask):
 
 def test_an_unfamiliar_event_falls_back_or_is_flagged(ask):
     events = [y.do(a=0, x=50) > 50, y > 0]
-    assert ask(events, method="learned").reason.tolist() == [learned.UNFAMILIAR, ""]
+    assert ask(events, method="learned").reason.tolist() == [reasons.text(reasons.UNFAMILIAR), ""]
     estimate = ask(events, num_samples=10_000)
     assert_right(estimate[0], over_ux(Φ))
     assert estimate.method.tolist() == ["rejection", "learned"]

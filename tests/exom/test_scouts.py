@@ -9,7 +9,7 @@ from scipy.stats import norm
 import cfjax
 from cfjax.exom import fingerprint
 from cfjax.exom.amortized import missed_modes
-from cfjax.inference.estimators.learned import UNFAMILIAR
+from cfjax.inference.statistics import reasons
 from cfjax.nn import Training
 from tests.helpers import assert_right
 
@@ -43,7 +43,7 @@ def test_no_answer_is_reliable_without_the_rare_cause(key, proposal, world, chan
     )
     assert_right(estimate[:16], (1 - chance) / 2 + chance * norm.sf(-5))
     assert not estimate.reliable[16:].any()  # the cause has over half of these events
-    assert np.mean(estimate.reason[16:] == UNFAMILIAR) > 0.9
+    assert np.mean(estimate.reason[16:] == reasons.text(reasons.UNFAMILIAR)) > 0.9
 
 
 def test_a_large_find_is_not_capped_before_chunks_are_averaged():

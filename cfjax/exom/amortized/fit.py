@@ -6,6 +6,7 @@ import math
 import jax
 import numpy as np
 
+from cfjax import _compilation
 from cfjax._checks import check_count
 from cfjax._devices import full_precision
 from cfjax.exom import box_ghk, trained
@@ -72,7 +73,7 @@ def fit_proposal(
     return trained.fit(train_key, model, design, design.network(model), training, data, *options)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@_compilation.jit
 def _simulate(
     form: Template, key: jax.Array, pool: jax.Array, ranges: Ranges, tolerance: float, index: int
 ) -> Data:

@@ -1,28 +1,32 @@
 """One program for every box of a model, and the box that a query stands for."""
 
 import dataclasses
-import functools
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from cfjax import _compilation
+from cfjax._arrays import Array
+from cfjax._checks import is_traced
 from cfjax.inference.batching.batch import Batch
+from cfjax.inference.noise.dependence import dependence
 from cfjax.inference.noise.space import Space
-from cfjax.inference.truncation import strata
 from cfjax.scm import SCM, boxes
 from cfjax.scm.binding import Binder, Bound
-from cfjax.scm.boxes import Array, Box
+from cfjax.scm.boxes import Box
 from cfjax.scm.program import Node, Program
-from cfjax.scm.structure import Values
+from cfjax.scm.structure import Structure, Values
 
 _TIE = 5  # in units of eps: a discrete float this far from a number no longer equals it
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
 class Template:
     """The probability of a box, as a program whose constants say which box.
+
+    It is static, numbers and all, since a proposal is fitted to a model's numbers.
 
     Attributes:
         space: The program, and its noise.
@@ -39,6 +43,10 @@ class Template:
     @property
     def program(self) -> Program:
         return self.space.program
+
+    @property
+    def structure(self) -> Structure:
+        return self.space.structure
 
     def constants(self, box: Box) -> list[Array]:
         """What the event does not depend on is forced, so that it cannot give NaN."""
@@ -60,35 +68,32 @@ class Template:
         event, constants = self.program.target, self.constants(box)
         return jax.vmap(lambda u: self.program.evaluate(u, constants, [event])[event])(noise)
 
-    def batch(self, keys: jax.Array, box: Box) -> Batch:
+    def batch(self, keys: Array, box: Box, draws: int) -> Batch:
         """The queries for the probabilities of some boxes, to be drawn by a trained proposal."""
-        return Batch(self.program, keys, self.constants(box), {self.program.target: box})
+        return Batch(self.space, keys, self.constants(box), draws, {self.program.target: box})
 
 
 def template(model: SCM, worlds: int) -> Template:
-    """The template for boxes of that many worlds, in JAX's precision."""
-    return _template(model, worlds, jnp.result_type(float))
+    """The template for boxes of that many worlds, in JAX's precision. The model is not traced."""
+
+    def make() -> Template:
+        return _build(model, worlds, np.array([bool(x) for x in scalar_dependence(model)[1]]))
+
+    return _compilation.cached(model, ("template", model, worlds), make)
 
 
-@functools.lru_cache(maxsize=256)
-def _template(model: SCM, worlds: int, precision: np.dtype) -> Template:
-    smooth = np.array([bool(x) for x in scalar_dependence(model, precision)[1]])
-    return _build(model, worlds, precision, smooth)
-
-
-@functools.lru_cache(maxsize=256)
-def scalar_dependence(model: SCM, precision: np.dtype) -> list[list[frozenset[int]]]:
+def scalar_dependence(model: SCM) -> list[list[frozenset[int]]]:
     """The coordinates that each scalar may depend on at all, and then those that do so smoothly."""
-    one = _build(model, 1, precision, np.ones(len(boxes.owners(model)), bool))
-    found = strata.dependence(one.space)
+    one = _build(model, 1, np.ones(len(boxes.owners(model)), bool))
+    found = dependence(one.space)
     return [[x[node] for node in one.conditions[0, :, 0]] for x in (found.on, found.smoothly)]
 
 
-def _build(model: SCM, worlds: int, precision: np.dtype, smooth: np.ndarray) -> Template:
+def _build(model: SCM, worlds: int, smooth: np.ndarray) -> Template:
     binder, variables, conditions = Binder(model), [], []
 
     def constant(dtype: object, shape: tuple[int, ...] = ()) -> int:
-        return binder.constant(np.zeros(shape, dtype), shape, None)  # type: ignore[call-overload]
+        return binder.constant(np.zeros(shape, dtype), shape, None)
 
     for _ in range(worlds):
         nodes = {
@@ -106,16 +111,18 @@ def _build(model: SCM, worlds: int, precision: np.dtype, smooth: np.ndarray) -> 
             variables.append(nodes[name])
             for index in np.ndindex(kind.shape):
                 scalar, discrete = binder.element(nodes[name], kind.shape, index), not next(flags)
-                sides = ((constant(precision), scalar), (scalar, constant(precision)))
+                sides = ((constant(binder.real), scalar), (scalar, constant(binder.real)))
                 conditions += [binder.add(Node("<=", pair, discrete)) for pair in sides]
     event, nothing = binder.join("&", conditions), binder.join("&", [])
     program = Program(model, tuple(binder.nodes), event, nothing, event)
     arrays = np.reshape(variables, (worlds, -1)), np.reshape(conditions, (worlds, -1, 2))
-    return Template(Space(program, precision), *arrays, smooth)
+    return Template(Space(program), *arrays, smooth)
 
 
 def read(form: Template, bound: Bound, event: int, shape: tuple[int, ...]) -> Box | str:
     """An event as a box for each query of a batch of that shape, or what it has that no box can."""
+    if is_traced(bound.constants):
+        return "a traced threshold or intervention"
     model, nodes = form.program.model, bound.program.nodes
     owners, precision = boxes.owners(model), form.space.precision
     constants, shape = bound.expand(shape), (math.prod(shape), len(form.variables))

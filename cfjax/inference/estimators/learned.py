@@ -1,22 +1,25 @@
 """Importance sampling from a proposal that was trained beforehand."""
 
+import dataclasses
 import functools
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
+from cfjax import _arrays, _compilation
+from cfjax._arrays import Array, xp
+from cfjax._checks import is_traced
 from cfjax.inference.batching.batch import Batch
 from cfjax.inference.statistics import moments
 from cfjax.inference.statistics.diagnostics import MOST_MISSED
-from cfjax.inference.statistics.moments import Summary, Tally
-from cfjax.inference.statistics.outcome import Outcome, judge
+from cfjax.inference.statistics.moments import Summary, Weighted
+from cfjax.inference.statistics.outcome import judge
 from cfjax.scm import SCM, Box
 from cfjax.scm.program import Constants, Program
 from cfjax.scm.structure import Values
 
-UNFAMILIAR = "the proposal missed part or all of the event, or was trained on none like it"
 _CHUNK = 1000
 
 
@@ -29,6 +32,11 @@ class Draws(NamedTuple):
         error: The relative error of each ratio, where that is more than rounding.
         familiar: False if the proposal has reason to think that it covers the event badly.
         missed: Its estimate of the event's mass where no draw is expected, as a share of the rest.
+
+    Examples:
+        >>> import jax.numpy as jnp, cfjax
+        >>> cfjax.exom.Draws({"u": jnp.zeros(3)}, log_ratios=jnp.zeros(3)).familiar
+        True
     """
 
     noise: Values
@@ -40,7 +48,13 @@ class Draws(NamedTuple):
 
 @runtime_checkable
 class Proposal(Protocol):
-    """A way to draw a model's noise for any box. It must be a pytree, since it enters `jit`."""
+    """A way to draw a model's noise for any box. It must be a pytree, since it enters `jit`.
+
+    Examples:
+        >>> import cfjax
+        >>> isinstance("a string", cfjax.exom.Proposal)
+        False
+    """
 
     @property
     def worlds(self) -> int:
@@ -53,56 +67,41 @@ class Proposal(Protocol):
         """Independent units for one box. Any unit in the box must be a possible draw."""
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def draw(model: SCM, proposal: Proposal, keys: jax.Array, boxes: Box, index: int) -> Draws:
-    """A chunk of units for each box."""
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["proposal"], meta_fields=["model"]
+)
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """A proposal and its model. It was fitted to the model's numbers, so those are static too."""
 
-    def one(key: jax.Array, box: Box) -> Draws:
-        draws = proposal.sample(jax.random.fold_in(key, index), model, box, _CHUNK)
-        return draws._replace(error=jnp.broadcast_to(draws.error, _CHUNK))
-
-    return jax.vmap(one)(keys, boxes)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _judge(
-    program: Program, event: int, noise: Values, constants: Constants
-) -> tuple[Outcome, jax.Array]:
-    def one(noise: Values, constants: Constants) -> tuple[Outcome, jax.Array]:
-        outcome, _ = judge(program, noise, constants)
-        return outcome, outcome.given & ((outcome.value > 0) | (event == program.given))
-
-    return jax.vmap(jax.vmap(one, (0, None)))(noise, constants)
+    proposal: Proposal
+    model: SCM
 
 
-@jax.jit
-def _count(
-    outcomes: Outcome, hits: jax.Array, weights: Draws, live: int, origin: jax.Array
-) -> Tally:
-    def one(x: Outcome, hit: jax.Array, weights: Draws, origin: jax.Array) -> Tally:
-        possible = weights.log_ratios != -jnp.inf  # the model may be NaN outside its support
-        x = x._replace(culprit=jnp.where(possible, x.culprit, -1))
-        hit &= possible & (x.culprit < 0)
-        reports = {"strange": 1.0 - weights.familiar, "missed": weights.missed}
-        return moments.count(x, hit, weights.log_ratios, live, origin, weights.error, **reports)
-
-    return jax.vmap(one, (0, 0, 0, -1), -1)(outcomes, hits, weights, origin)
+@functools.partial(_compilation.jit, static=1)
+def draw(model: SCM, proposal: Proposal, key: Array, box: Box) -> Draws:
+    """A chunk of units for a box."""
+    return proposal.sample(_arrays.jax_key(key), model, box, _CHUNK)
 
 
-def summarise(
-    proposal: Proposal, batch: Batch, event: int, draws: int
-) -> tuple[Summary, np.ndarray]:
+def summarise(trained: Trained, batch: Batch, event: int) -> tuple[Summary, Array]:
     """Draws for an event's boxes, and says which were familiar. Running the model decides a hit."""
-    program = batch.program
-
-    def chunk(index: int, live: int, origin: np.ndarray) -> Tally:
-        units = draw(program.model, proposal, batch.keys, batch.boxes[event], index)
-        judged = _judge(program, event, units.noise, batch.constants)
-        return _count(*judged, units._replace(noise={}), live, origin)
-
-    total = moments.accumulate(chunk, draws, _CHUNK, batch.origin())
-    if np.isnan(total.shift).any():
-        raise ValueError(f"{type(proposal).__name__} gave a log ratio that is NaN")
-    summary = moments.summarise([total], draws)
+    sampler = Partial(_sample, trained, batch.program, np.bool_(event == batch.program.given))
+    tally = batch.tally(sampler, batch.boxes[event], draws=batch.draws, chunk=_CHUNK)
+    if not is_traced(tally) and np.isnan(tally[..., 0]).any():
+        raise ValueError(f"{type(trained.proposal).__name__} gave a log ratio that is NaN")
+    summary = moments.summarise([tally], batch.draws)
     familiar = (summary.strange <= 0.5) & (summary.missed <= MOST_MISSED)
     return summary, (familiar & (summary.hit_rate > 0)) | (summary.culprit >= 0)
+
+
+def _sample(
+    trained: Trained, program: Program, any_value: Array, key: Array, constants: Constants, box: Box
+) -> Weighted:
+    noise, *rest = draw(trained.model, trained.proposal, key, box)
+    log_ratios, error, familiar, missed = _arrays.fetch(rest)
+    outcome, *_ = judge(program, _CHUNK, noise, constants, {})
+    possible = log_ratios != -np.inf  # the model may be NaN outside its support
+    outcome = outcome._replace(culprit=xp.where(possible, outcome.culprit, -1))
+    hit = outcome.given & ((outcome.value > 0) | any_value) & possible & (outcome.culprit < 0)
+    return Weighted(outcome, hit, log_ratios, error, strange=1.0 - familiar, missed=missed)

@@ -5,105 +5,133 @@ other way. None can prove that nothing was missed.
 """
 
 import functools
+import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import logsumexp
+from jax.tree_util import Partial
 
-from cfjax.inference.estimators import cross_entropy
-from cfjax.inference.estimators.cross_entropy import CHUNK, ROUNDS, Adapted
+from cfjax import _arrays, _compilation, _internals
+from cfjax._arrays import Array, xp
+from cfjax.inference.batching.batch import CHUNK, Batch
+from cfjax.inference.estimators import cross_entropy, mixture
+from cfjax.inference.estimators.mixture import Mixture
 from cfjax.inference.jaxpr import intervals
 from cfjax.inference.jaxpr.interpreter import Tape
-from cfjax.inference.noise import marginals, normal
+from cfjax.inference.noise import levels, marginals, normal
+from cfjax.inference.noise.dependence import dependence, needs
+from cfjax.inference.noise.marginals import REACH
 from cfjax.inference.noise.space import Space
+from cfjax.inference.statistics import moments
 from cfjax.inference.statistics.moments import Summary
 from cfjax.inference.statistics.outcome import CLOSE
-from cfjax.inference.truncation import interval_union, strata
+from cfjax.inference.truncation import ghk, interval_union
 from cfjax.inference.truncation.strata import Step, Stratum
 from cfjax.scm.program import Constants
 from cfjax.scm.structure import Values
 
-_VISITS = 3  # a region that expects fewer draws than this may have had none
-_SCOUTS = 4  # for each step of inequalities, and each coordinate upstream of it
-# An equality has a scout for each of these, in standard deviations. A thin regime shows when it
+Proposals = Sequence[tuple[Stratum, Mixture | None]]
+Scouts = tuple[Array, Array]  # adapted normals, and the log of the prior mass that each stands for
+_SWEEP = 64  # points along each axis
+_SEARCHES = 4  # for each step of inequalities, and each coordinate upstream of it
+# An equality has a search for each of these, in standard deviations. A thin regime shows when it
 # solves the equality within one and ordinary units do not. Their densities are e⁵ apart.
-_LIMITS = np.sqrt(np.arange(6, marginals.REACH**2, 10))
+_LIMITS = np.sqrt(np.arange(6, REACH**2, 10))
 _ROOMY = 5  # from this many coordinates on, wide draws no longer cover the space
+_WIDE = 4.0
 
 
-def missed_mass(used: Adapted, draws: int, summary: Summary) -> np.ndarray:
+def missed_mass(
+    batch: Batch, stratum: Stratum, proposal: Mixture | None, draws: int, summary: Summary
+) -> Array:
     """The mass that `draws` draws are unlikely to have met, as a share of what they found."""
-    log_mass, missed = summary.log_mass, np.full(len(summary.ess), -np.inf)
-    if used.mixtures is not None and not strata.is_convex(used.stratum):
-        missed, stratum, others = _along_axes(used, draws), used.stratum, []
-        if len(stratum.adapted) >= _ROOMY:
-            # If pieces outnumber a mixture's components, a second fit finds some that it lacks.
-            others.append(cross_entropy.adapt(stratum, used.batch.stream(0)).draw(ROUNDS)[:2])
-        if any(map(stratum.space.is_discrete, stratum.adapted)):
-            others.append(_even_levels(stratum, used.batch.stream(2).keys))
-        ceiling = log_mass + np.log(draws / np.sqrt(summary.ess))  # no draw weighed more
-        for points, log_ratios in others:
-            missed = np.maximum(missed, _unseen(used, points, log_ratios, ceiling))
-    return np.where(log_mass > -np.inf, np.exp(np.minimum(missed - log_mass, 0)), 0)
+    space = batch.space
+    if proposal is None or (
+        not space.opaque and _is_log_concave(space, stratum.term, stratum.adapted)
+    ):
+        return xp.zeros(len(batch))
+    # If pieces outnumber a mixture's components, a second fit finds some that it lacks.
+    second = (
+        cross_entropy.adapt(batch.stream(0), stratum) if len(stratum.adapted) >= _ROOMY else None
+    )
+    ceiling = summary.log_mass + xp.log(float(draws) / xp.sqrt(summary.ess))
+    found = batch.map(Partial(_scout, space, stratum), proposal, second, summary.log_mass, ceiling)
+    return xp.where(summary.log_mass > -np.inf, xp.minimum(found, 1), 0)
 
 
-def _log_weights(used: Adapted, points: jax.Array) -> np.ndarray:
-    units = used.at(points)
-    return np.where(units.hit, np.asarray(units.log_weight, np.float64), -np.inf)
+def _is_log_concave(space: Space, conditions: Sequence[int], coordinates: Sequence[int]) -> bool:
+    """Whether these coordinates meet a polytope under a log-concave law, which has one peak."""
+    return dependence(space).affine.issuperset(conditions) and all(
+        space.family(c) in (marginals.Normal, marginals.Uniform)
+        for c in needs(space, conditions)
+        if c in coordinates or not space.is_discrete(c)
+    )
 
 
-def _unseen(
-    used: Adapted, points: jax.Array, log_ratios: jax.Array, ceiling: np.ndarray
-) -> np.ndarray:
-    """The log mass that another proposal's chunk finds where log weights pass `ceiling`."""
-    log_weights = _log_weights(used, points)
-    unseen = log_weights + used.log_ratios(points) > ceiling[:, None]
-    return logsumexp(np.where(unseen, log_weights + log_ratios, -np.inf), axis=1) - np.log(CHUNK)
+def _scout(
+    space: Space,
+    stratum: Stratum,
+    key: Array,
+    constants: Constants,
+    proposal: Mixture,
+    second: Mixture | None,
+    log_mass: Array,
+    log_ceiling: Array,
+) -> Array:
+    """The most that any kind of scout finds."""
+    keys, adapted = [_arrays.fork(key, use) for use in range(4, 8)], stratum.adapted
+    scouts = [_sweep(keys[0], len(adapted))]
+    if any(map(space.is_discrete, adapted)):  # rare levels come one by one, and together
+        share = np.resize([1, 1 / sum(map(space.is_discrete, adapted))], CHUNK)
+        points = levels.sample(space, adapted, keys[1], share)
+        scouts.append((points, levels.log_ratios(space, adapted, points, share) - math.log(CHUNK)))
+    if second is not None:
+        points = mixture.sample(keys[2], second, CHUNK)
+        scouts.append((points, mixture.log_ratios(second, points) - math.log(CHUNK)))
+    if routes := _routes(space, stratum):
+        bases = _arrays.normal(keys[3], (len(routes), stratum.size))
+        scouts.append(_arrays.fetch(_search(stratum, space, key, bases, constants)))
+    points, log_masses = _arrays.barrier(tuple(map(xp.concatenate, zip(*scouts, strict=True))))
+    weights = cross_entropy.log_weights(space, stratum, key, constants, points)
+    proposed = weights + mixture.log_ratios(proposal, points)
+    found = moments.unseen(proposed, log_ceiling, weights + log_masses - log_mass)
+    kinds = xp.split(found, np.cumsum([len(x) for x, _ in scouts[:-1]], dtype=int))
+    return xp.array([kind.sum() for kind in kinds]).max()
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _even_levels(stratum: Stratum, keys: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A proposal in which all levels are equally likely, so that rare ones come together."""
-
-    def one(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        normals, choosers = jax.random.normal(key, (2, len(stratum.adapted)))
-        log_ratio = jnp.zeros(())
-        for place, coordinate in enumerate(stratum.adapted):
-            if isinstance(law := stratum.space.marginal(coordinate), marginals.Discrete):
-                possible = law.log_masses > -jnp.inf
-                level, _ = interval_union.choose(
-                    choosers[place], jnp.where(possible, 0.0, -jnp.inf)
-                )
-                edge = jnp.where(level > 0, law.edges[level - 1], -jnp.inf)
-                z = normal.advance(edge, law.log_masses[level] + normal.log_cdf(normals[place]))
-                normals = normals.at[place].set(z)
-                log_ratio += law.log_masses[level] + jnp.log(possible.sum())
-        return normals, log_ratio
-
-    return jax.vmap(lambda key: jax.vmap(one)(jax.random.split(key, CHUNK)))(keys)
+def _sweep(key: Array, size: int) -> Scouts:
+    """Pushes each coordinate of an ordinary unit across its range, which finds any broad piece."""
+    count = size * _SWEEP
+    places = (np.arange(count) % _SWEEP + _arrays.uniform(_arrays.fork(key, 0), (count,))) / _SWEEP
+    z, on_axis = REACH * (2 * places - 1), np.arange(count)[:, None] // _SWEEP == np.arange(size)
+    points = xp.where(on_axis, z[:, None], _arrays.normal(key, (count, size)))
+    return points, normal.log_density(z) + math.log(2 * REACH / _SWEEP)
 
 
-def _along_axes(used: Adapted, draws: int) -> np.ndarray:
-    """Finds every piece, however thin, that one coordinate can reach from an ordinary unit."""
-    if not (routes := _routes(used.stratum)):
-        return np.full(len(used.batch.keys), -np.inf)
-    points, log_masses = _scout(used.stratum, used.batch.stream(1).keys, used.batch.constants)
-    unseen = log_masses - used.log_ratios(points) < np.log(_VISITS / draws)
-    found = np.where(unseen, log_masses + _log_weights(used, points), -np.inf)
-    # Inequalities' scouts are alike, so they are averaged. An equality's may be alone in a find.
-    shares = [1 if used.stratum.steps[place].solves else 1 / _SCOUTS for place, *_ in routes]
-    return logsumexp(found[:, : len(routes)], axis=1, b=shares)
+def _routes(space: Space, stratum: Stratum) -> list[tuple[int, int, int]]:
+    """For each search: a step, a coordinate that may hide a thin piece, and one of `_LIMITS`."""
+    found, program = dependence(space), space.program
 
+    def is_plain(step: Step, coordinate: int) -> bool:
+        if space.is_discrete(coordinate) and space.can_truncate(coordinate):
+            return True
+        if _is_log_concave(space, step.conditions, [coordinate]):
+            return True
+        if any(program.nodes[node].op not in ("<", "<=") for node in step.conditions):
+            return False
+        sides = zip(*(found.trends[node] for node in step.conditions), strict=True)
+        return not all(
+            any(space.coordinates[coordinate].noise in x for x in side) for side in sides
+        )
 
-def _routes(stratum: Stratum) -> list[tuple[int, int, int]]:
-    """For each scout: a step, another coordinate that it depends on, and an index of `_LIMITS`."""
     return [
         (place, coordinate, rung)
         for place, step in enumerate(stratum.steps)
-        for coordinate in sorted(strata.needs(stratum.space, step.conditions))
-        if coordinate not in step.coordinates
-        for rung in range(len(_LIMITS) if step.solves else _SCOUTS)
+        for coordinate in sorted(needs(space, step.conditions))
+        if coordinate not in step.coordinates and not is_plain(step, coordinate)
+        for rung in range(len(_LIMITS) if step.solves else _SEARCHES)
     ][:CHUNK]
 
 
@@ -125,24 +153,25 @@ def _is_met(
     return jnp.stack([sign(*pair, -limit) != sign(*pair, limit) for pair in pairs]).all()
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _scout(stratum: Stratum, keys: jax.Array, constants: Constants) -> tuple[jax.Array, jax.Array]:
-    """A chunk of adapted normals that meet a step's conditions, and the mass along their axis."""
-    space, routes = stratum.space, np.array(_routes(stratum))
+@functools.partial(_compilation.jit, static=1, options=_internals.QUICK)
+def _search(
+    stratum: Stratum, space: Space, key: Array, bases: Array, constants: Constants
+) -> Scouts:
+    """Finds every piece, however thin, that one coordinate can reach from an ordinary unit."""
+    routes = np.array(_routes(space, stratum))
     places = sorted(set(routes[:, 0]))
 
-    def one(key: jax.Array, route: jax.Array, constants: Constants) -> tuple[jax.Array, jax.Array]:
-        base, on_axis = jax.random.normal(key, (size,)), jnp.arange(size) == route[1]
-        limit = jnp.asarray(_LIMITS, base.dtype)[route[2]]
+    def one(key: jax.Array | None, route: jax.Array, base: jax.Array) -> Scouts:
+        on_axis, limit = jnp.arange(len(base)) == route[1], jnp.asarray(_LIMITS)[route[2]]
 
-        def holds(point: dict[str, jax.Array]) -> list[jax.Array]:
+        def holds(point: Values) -> list[jax.Array]:
             result = jnp.array(True)
             for place in places:
                 met = _is_met(space, stratum.steps[place], point, constants, limit)
                 result &= met | (route[0] != place)
             return [result]
 
-        def unit(z: jax.Array) -> dict[str, jax.Array]:
+        def unit(z: jax.Array) -> Values:
             return space.start(key, jnp.where(on_axis, z, base))
 
         def test(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -150,36 +179,52 @@ def _scout(stratum: Stratum, keys: jax.Array, constants: Constants) -> tuple[jax
             box = [intervals.Interval(*pair) for pair in zip(*ends, strict=True)]
             return intervals.decide(tape, box)[0]
 
-        zero, reach = jnp.zeros(()), jnp.array(marginals.REACH)
+        zero, reach = jnp.zeros(()), jnp.array(REACH)
         tape = Tape(holds, unit(zero))
         found = interval_union.search(test, -reach, reach, zero + 1)
-        z, log_mass, _ = interval_union.draw(
-            marginals.Normal(zero, zero + 1), base[route[1]], *found
-        )
+        prior = marginals.Normal(zero, zero + 1)
+        z, log_mass, _ = interval_union.draw(prior, base[route[1]], *found)
         hit = holds(unit(z))[0] & (log_mass > -jnp.inf)
         normals = jnp.where(on_axis & hit, z, base)
         return normals[np.array(stratum.adapted)], jnp.where(hit, log_mass, -jnp.inf)
 
-    def query(key: jax.Array, constants: Constants) -> tuple[jax.Array, jax.Array]:
-        keys, spare = jax.random.split(key, len(routes)), (0, CHUNK - len(routes))
-        points, log_masses = jax.vmap(one, (0, 0, None))(keys, jnp.array(routes), constants)
-        padded = jnp.pad(log_masses, spare, constant_values=-jnp.inf)
-        return jnp.pad(points, (spare, (0, 0))), padded
-
-    size = len(space.coordinates)
-    return jax.vmap(query)(keys, constants)
+    keys = jax.random.split(_arrays.jax_key(key), len(routes)) if space.opaque else None
+    points, log_masses = jax.vmap(one)(keys, jnp.array(routes), bases)
+    # Inequalities' searches are alike, so they are averaged. An equality's may be alone in a find.
+    return points, log_masses - np.log(
+        [1 if stratum.steps[x].solves else _SEARCHES for x in routes[:, 0]]
+    )
 
 
-def missed_mean(used: list[Adapted], summary: Summary) -> np.ndarray:
+def missed_mean(batch: Batch, proposals: Proposals, summary: Summary) -> Array:
     """What rare units add to the target's mean, where their values dwarf those of the sample."""
+    parts = ((Partial(_far_values, batch.space, stratum), x) for stratum, x in proposals)
+    return sum(batch.map(function, proposal, summary) for function, proposal in parts)
+
+
+def _far_values(
+    space: Space,
+    stratum: Stratum,
+    key: Array,
+    constants: Constants,
+    proposal: Mixture | None,
+    summary: Summary,
+) -> Array:
+    """In each unit, a few of the normals that are not adapted reach far into their tails."""
+    normals, log_ratios = cross_entropy.propose(stratum, key, proposal)
+    free = np.isin(
+        np.arange(stratum.size), () if proposal is None else stratum.adapted, invert=True
+    )
+    share = free * min(0.5, 2 / max(free.sum(), 1))
+    normals *= xp.where(_arrays.uniform(_arrays.fork(key, 3), normals.shape) < share, _WIDE, 1)
+    gains = normal.log_density(normals / _WIDE) - math.log(_WIDE) - normal.log_density(normals)
+    log_ratios -= xp.logaddexp(xp.log1p(-share), xp.log(share) + gains).sum(axis=1)
+    units = ghk.draw(space, stratum, _arrays.fork(key, 2), normals, constants).weighted
+
+    value, gaps = units.outcome.value, abs(units.outcome.value - summary.mean)
+    rounding = (
+        summary.rounding + units.outcome.rounding + jnp.finfo(space.precision).eps * abs(value)
+    )
     # One draw this far out would have carried a tenth of the sample's variance.
-    limit = summary.deviation * np.sqrt(summary.ess / 10) + CLOSE * summary.rounding
-    missed = np.zeros(len(limit))
-    for part in used:
-        _, log_ratios, units = jax.device_get(part.draw(ROUNDS, wide=True))
-        value, rounding = units.outcome.value, units.outcome.rounding
-        gaps = abs(value - summary.mean[:, None])
-        far = units.hit & (gaps > limit[:, None] + CLOSE * (rounding + np.spacing(abs(value))))
-        log_weights = units.log_weight + log_ratios - summary.log_mass[:, None]
-        missed += (np.exp(np.where(far, log_weights, -np.inf)) * np.where(far, gaps, 0)).mean(1)
-    return missed
+    far = units.hit & (gaps > summary.deviation * xp.sqrt(summary.ess / 10) + CLOSE * rounding)
+    return xp.where(far, xp.exp(units.log_weight + log_ratios - summary.log_mass) * gaps, 0).mean()

@@ -75,7 +75,8 @@ class Tape:
 
     def __init__(self, function: Callable[..., Any], *args: Any) -> None:  # noqa: ANN401
         """Only the shapes of `args` matter. The function returns a list of arrays."""
-        closed = jax.make_jaxpr(function)(*args)
+        leaves, form = jax.tree.flatten(args)  # JAX's caches would keep a model's structure
+        closed = jax.make_jaxpr(lambda *x: function(*jax.tree.unflatten(form, x)))(*leaves)
         self.steps: list[Step] = []
         self._size = 0
         self.inputs = [self._slot(var) for var in closed.jaxpr.invars]
@@ -114,15 +115,6 @@ class Tape:
             outputs = rule(step, *map(read, step.inputs))
             known.update(zip((slot.number for slot in step.outputs), outputs, strict=True))
         return [read(x) for x in self.outputs]
-
-    def affine(self, varying: Sequence[bool] | None = None) -> list[bool]:
-        """Which outputs are certainly affine in the arguments, or in those that are `varying`."""
-
-        def rule(step: Step, *degrees: int) -> list[int]:
-            return [max(degrees) * (1 if step.is_linear(degrees) else 2)] * len(step.outputs)
-
-        degrees = self.run(rule, varying or [True] * len(self.inputs), lambda _: 0)
-        return [degree <= 1 for degree in degrees]
 
     def dependence(self, masks: Sequence[np.ndarray], *, smooth: bool) -> list[np.ndarray]:
         """What each element of each output may depend on; with `smooth`, through a derivative.

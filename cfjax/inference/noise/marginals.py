@@ -46,7 +46,7 @@ class Uniform(NamedTuple):
 
     def from_normal(self, z: jax.Array) -> jax.Array:
         gap = (self.high - self.low) * normal.cdf(-jnp.minimum(abs(z), REACH - 0.1))
-        below = jnp.minimum(self.high - gap, jnp.nextafter(self.high, self.low))
+        below = jnp.minimum(self.high - gap, jnp.nextafter(*jax.lax.stop_gradient(self[::-1])))
         return jnp.where(z < 0, self.low + gap, below)
 
     def to_normal(self, u: jax.Array) -> jax.Array:

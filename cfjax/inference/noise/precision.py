@@ -1,7 +1,8 @@
 """Finds the queries that float32 would answer wrongly, with no trace of it in the draws.
 
 Float32 has no number within 6e-8 of 1, so a uniform noise has no tail there, and `1 - 1e-8` is 1.
-A query that tells apart values so near a bound is answered in float64.
+A query that tells apart values so near a bound is answered in float64. Under a transformation
+it cannot be, so it is probed in float32, up to the bound and just past it, and flagged.
 """
 
 import dataclasses
@@ -10,11 +11,10 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 from numpyro.distributions import constraints
 
-from cfjax._chunks import in_chunks
-from cfjax.inference.batching.batch import WIDTH, Batch
+from cfjax import _arrays, _compilation, _internals
+from cfjax._arrays import Array, xp
 from cfjax.inference.noise import discretisation, marginals
 from cfjax.inference.noise.space import Space
 from cfjax.scm.binding import Bound
@@ -60,23 +60,28 @@ def with_single_ties(query: Bound) -> Bound:
     return query._replace(program=dataclasses.replace(query.program, resolution=resolution))
 
 
-def needs_double(batch: Batch) -> np.ndarray:
-    """For each query, which must be bound and asked about in float64, whether it needs that."""
-    if has_coarse_cells(batch.program):
-        return np.ones(len(batch.keys), bool)
-    space, rng = Space(batch.program), np.random.default_rng(0)
-    shape = (_PROBES, len(space.coordinates))
-    wide = np.arange(_PROBES) % 2 == 1  # these reach rare regimes
-    normals = rng.normal(size=shape) * np.where(wide, _WIDE, 1)[:, None]
-    moved = rng.random(shape) < max(shape[1], 2) ** -rng.random((_PROBES, 1))
-    upper = rng.random(shape) < rng.choice([0, 0.5, 1], (_PROBES, 1))
-    probe = functools.partial(_approach, space, normals, moved, upper)
-    queries = np.arange(len(batch.keys))
-    return in_chunks(lambda *x: _changes(probe(*x), wide), batch.constants, queries, size=WIDTH)
+def edges(space: Space) -> np.ndarray:
+    """For each coordinate, whether it has mass right next to its lower bound, and its upper one."""
+    return np.vstack([np.zeros((0, 2), bool), *(_edges(x.marginal) for x in space.laws.values())])
+
+
+def needs_double(space: Space, edges: Array, key: Array, constants: Constants) -> Array:
+    """Whether a comparison turns, or anything jumps, as the noise nears its bounds."""
+    changes, eps = False, max(1e-9, 4 * float(jnp.finfo(space.precision).eps))
+    found = _arrays.fetch(_approach(space, edges, constants))
+    for place, array in enumerate(found):  # its axes are of probes and distances
+        x = array.astype(float).reshape(*array.shape[:2], -1)
+        steps, ordinary = xp.nan_to_num(abs(xp.diff(x, axis=1))), x[::2, 1:]
+        start = xp.nan_to_num(ordinary[:, 0])
+        scale = xp.median(abs(start - xp.median(start, axis=0)), axis=0)
+        floor = _JUMP * scale + eps * xp.minimum(abs(x[:, 2:]), abs(x[:, 1:-1]))
+        changes |= (steps[:, 1:] > floor + 2 * steps[:, :-1]).any()  # a logarithm's are even
+        if place < len(found) - 1:
+            changes |= ((ordinary > 0).any(axis=1) & (ordinary < 0).any(axis=1)).any()
+    return changes
 
 
 def _edges(law: marginals.Marginal) -> np.ndarray:
-    """For each scalar, whether it has mass right next to its lower bound, and its upper one."""
     if isinstance(law, marginals.Table):
         values, normals = np.asarray(law.values), np.asarray(law.normals)
         ends, bulk = values[:, [0, -1]], np.where(abs(normals) < 0.5, values, np.nan)
@@ -86,54 +91,35 @@ def _edges(law: marginals.Marginal) -> np.ndarray:
     return np.full((len(law[0]), 2), isinstance(law, marginals.Uniform))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _approach(
-    space: Space,
-    normals: jax.Array,
-    moved: jax.Array,
-    upper: jax.Array,
-    constants: Constants,
-    queries: jax.Array,
-) -> list[jax.Array]:
+@functools.partial(_compilation.jit, options=_internals.QUICK)
+def _approach(space: Space, edges: jax.Array, constants: Constants) -> list[jax.Array]:
     """The comparisons' margins and the target, as some of each probe's scalars near a bound."""
     program, comparisons = space.program, space.program.find(*COMPARISONS)
+    rng, shape = np.random.default_rng(0), (_PROBES, len(space.coordinates))
+    normals = rng.normal(size=shape) * np.resize([1, _WIDE], (_PROBES, 1))  # for rare regimes
+    moved = rng.random(shape) < max(shape[1], 2) ** -rng.random((_PROBES, 1))
+    upper = rng.random(shape) < rng.choice([0, 0.5, 1], (_PROBES, 1))
 
-    def unit(flags: tuple, distance: ArrayLike, constants: Constants) -> list[jax.Array]:
-        (normals, moved, upper), used = flags, 0
-        point = space.start(jax.random.key(0), normals)
+    def unit(normals: Array, moved: Array, upper: Array, distance: Array) -> list[jax.Array]:
+        point, used = space.start(None, normals), 0
         for name, law in space.laws.items():
-            edges, own = _edges(law.marginal), np.s_[used : used + point[name].size]
-            used += point[name].size
-            if edges.any():
+            own, used = np.s_[used : used + point[name].size], used + point[name].size
+            if isinstance(law.marginal, marginals.Uniform | marginals.Table):
                 near = jax.vmap(_near, (0, 0, None))(law.marginal, upper[own], distance)
-                where = moved[own] & jnp.where(upper[own], edges[:, 1], edges[:, 0])
-                point[name] = jnp.where(where, near, point[name].ravel()).reshape(law.shape)
+                point[name] = jnp.where(moved[own], near, point[name].ravel()).reshape(law.shape)
         values = program.evaluate(space.noise(point), constants, [program.given, program.target])
         return [*(program.margin(values, x) for x in comparisons), values[program.target]]
 
-    ladder = jax.vmap(unit, (None, 0, None))
-    probes = jax.vmap(lambda flags, constants: ladder(flags, _LADDER, constants), (0, None))
-    return jax.vmap(probes, (None, 0), axis_size=len(queries))((normals, moved, upper), constants)
+    ladder = jax.vmap(unit, (None, None, None, 0))
+    moved &= jnp.where(upper, edges[:, 1], edges[:, 0])
+    return jax.vmap(ladder, (0, 0, 0, None))(normals, moved, upper, _LADDER)
 
 
-def _near(law: marginals.Marginal, upper: jax.Array, distance: ArrayLike) -> jax.Array:
+def _near(law: marginals.Marginal, upper: jax.Array, distance: Array) -> jax.Array:
     low, high = law.bounds()
     bound = jnp.where(upper, high, low)
     size = jnp.maximum(abs(bound), marginals.spread(law))  # type: ignore[arg-type]
     gap = jnp.minimum(distance * size, (high - low) / 2)
+    if is_single():
+        gap -= jnp.where(distance < 1e-11, 2 * np.finfo(_SINGLE).eps * abs(bound), 0)
     return jnp.where(upper, high - gap, low + gap)
-
-
-def _changes(found: list[jax.Array], wide: np.ndarray) -> np.ndarray:
-    """Whether a comparison turns, or anything jumps. A logarithm's even steps are no jump."""
-    changes = np.zeros(len(found[0]), bool)
-    for place, array in enumerate(found):  # its axes are of queries, probes and distances
-        x = np.asarray(array, float).reshape(*array.shape[:3], -1)
-        steps, ordinary = np.nan_to_num(abs(np.diff(x, axis=2))), x[:, ~wide, 1:]
-        start = np.nan_to_num(ordinary[:, :, :1])
-        scale = np.median(abs(start - np.median(start, 1, keepdims=True)), 1, keepdims=True)
-        floor = _JUMP * scale + 1e-9 * abs(x[:, :, 2:])
-        changes |= (steps[:, :, 1:] > floor + 2 * steps[:, :, :-1]).any(axis=(1, 2, 3))
-        if place < len(found) - 1:
-            changes |= np.any((ordinary > 0).any(axis=2) & (ordinary < 0).any(axis=2), axis=(1, 2))
-    return changes

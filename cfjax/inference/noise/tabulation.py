@@ -1,4 +1,4 @@
-"""Tabulates a numpyro law from its `log_prob`, in float64.
+"""Tabulates a numpyro law from its `log_prob`, in float64 unless its parameters are traced.
 
 numpyro's `icdf` is missing for many laws, and in float32 none reaches an upper tail below 1e-7.
 """
@@ -10,9 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import Distribution, biject_to
-from scipy.special import logsumexp, ndtri_exp
+from scipy.special import logsumexp
 
+from cfjax._arrays import Array, xp
+from cfjax._checks import is_traced
 from cfjax._devices import float64
+from cfjax.inference.noise import normal
 from cfjax.inference.noise.marginals import REACH, Discrete, Table
 
 TABLE_ERROR = 2e-4  # the relative error allowed for in a probability read from a table
@@ -20,27 +23,26 @@ _GRID, _KNOTS, _LEVELS = 2**16, 2**13, 2**16
 _NEGLIGIBLE = -(REACH**2) / 2 - 8
 
 
-def masses(law: Distribution) -> tuple[np.ndarray, np.ndarray] | None:
+def masses(law: Distribution) -> tuple[np.ndarray, Array] | None:
     """The levels of a law of scalars, and their log masses with a row for each of its elements.
 
     An infinite support is cut where the rest is negligible. None if the levels are too many.
     """
-    if is_finite(law):
-        levels = np.asarray(law.enumerate_support(expand=False)).ravel()
-    else:
-        levels = np.arange(_LEVELS, dtype=np.int32)
-    with float64(), np.errstate(divide="ignore"):
-        if isinstance(law, dist.BernoulliProbs):  # whose log_prob moves 0 and 1 inwards
-            p = np.asarray(law.probs, np.float64).reshape(-1, 1)
-            log_masses = np.log(np.hstack([1 - p, p]))
-        else:
-            grid = levels.reshape(-1, *[1] * len(law.batch_shape))
-            log_masses = np.asarray(_log_prob(_widen(law), grid)).reshape(len(levels), -1).T
+    finite = support(law)
+    levels = np.arange(_LEVELS, dtype=np.int32) if finite is None else finite
+    if isinstance(law, dist.BernoulliProbs):  # whose log_prob moves 0 and 1 inwards
+        p = xp.asarray(law.probs, float).reshape(-1, 1)
+        return levels, xp.hstack([xp.log1p(-p), xp.log(p)])
+    grid = levels.reshape(-1, *[1] * len(law.batch_shape))
+    if is_traced(law):
+        return None if finite is None else (levels, law.log_prob(grid).reshape(len(levels), -1).T)
+    with float64():
+        log_masses = np.asarray(_log_prob(_widen(law), grid)).reshape(len(levels), -1).T
     log_masses = np.where(log_masses > -700, log_masses, -np.inf)  # numpyro's stand-in for 0
     total = logsumexp(log_masses, axis=1, keepdims=True)
     if not np.all(abs(total) < 1e-5):
         return None
-    if not is_finite(law):
+    if finite is None:
         if log_masses[:, -1].max() > _NEGLIGIBLE:
             return None
         kept = log_masses.max(axis=0) > _NEGLIGIBLE
@@ -48,28 +50,29 @@ def masses(law: Distribution) -> tuple[np.ndarray, np.ndarray] | None:
     return levels, log_masses - total
 
 
-def is_finite(law: Distribution) -> bool:
-    """Whether a law of scalars can list its levels."""
-    if not law.has_enumerate_support:
-        return False
+def support(law: Distribution) -> np.ndarray | None:
+    """The levels of a law of scalars, if it can list them."""
+    if isinstance(law, dist.BernoulliProbs | dist.BernoulliLogits):
+        return np.arange(2)
     try:
-        law.enumerate_support(expand=False)
-    except NotImplementedError:  # its elements have different supports
-        return False
-    return True
+        with jax.ensure_compile_time_eval():
+            return np.ravel(np.asarray(law.enumerate_support(expand=False)))
+    except (NotImplementedError, TypeError):  # or they differ between elements, or are traced
+        return None
 
 
-def discrete(levels: np.ndarray, log_masses: np.ndarray) -> Discrete:
+def discrete(levels: Array, log_masses: Array) -> Discrete:
     """The law with those levels and masses, in a row for each scalar."""
-    limits = np.pad(edges(log_masses), [(0, 0), (0, 1)], constant_values=np.inf)
-    return Discrete(levels, log_masses, limits)  # type: ignore[arg-type]
+    levels, fixed = (jax.lax.stop_gradient(x) if is_traced(x) else x for x in (levels, log_masses))
+    limits = xp.pad(edges(fixed), [(0, 0), (0, 1)], constant_values=np.inf)
+    return Discrete(levels, log_masses, limits)
 
 
-def edges(log_masses: np.ndarray) -> np.ndarray:
+def edges(log_masses: Array) -> Array:
     """The standard normal's quantile between each two cells, summed from the nearer end."""
-    below = np.logaddexp.accumulate(log_masses, axis=-1)[..., :-1]
-    above = np.logaddexp.accumulate(log_masses[..., ::-1], axis=-1)[..., -2::-1]
-    return np.where(below < above, 1, -1) * ndtri_exp(np.minimum(below, above))
+    below = xp.logaddexp.accumulate(log_masses, axis=1)[:, :-1]
+    above = xp.logaddexp.accumulate(log_masses[:, ::-1], axis=1)[:, -2::-1]
+    return xp.where(below < above, 1, -1) * normal.quantile(xp.minimum(below, above))
 
 
 def quantiles(law: Distribution) -> Table | None:

@@ -1,4 +1,4 @@
-"""Runs a program on one unit. Every estimator decides its hits here, by running the model."""
+"""Runs a program on units. Every estimator decides its hits here, by running the model."""
 
 import functools
 import math
@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax import _arrays, _compilation
+from cfjax._arrays import Array
 from cfjax.inference.jaxpr import overflow
 from cfjax.scm.program import COMPARISONS, Constants, Program
 from cfjax.scm.structure import Values
@@ -28,20 +30,52 @@ class Outcome(NamedTuple):
 
 
 def judge(
-    program: Program,
-    noise: Values,
-    constants: Constants,
-    solved: Mapping[int, jax.Array] | None = None,
-) -> tuple[Outcome, dict[int, jax.Array]]:
-    """The outcome, and the value of each node.
+    program: Program, count: int, noise: Values, constants: Constants, solved: Mapping[int, Array]
+) -> tuple[Outcome, dict[int, Array], dict[int, Array]]:
+    """The outcomes of some units; and for each part of the query's events, its truth and margin.
 
     Args:
         program: The query.
-        noise: The unit.
+        count: The number of units.
+        noise: The units.
         constants: The query's numbers.
-        solved: The equalities on continuous quantities, if the unit was made to meet exact
-            evidence. Each holds if its entry is true, or if its sides are close.
+        solved: The equalities on continuous quantities, if the units were made to meet exact
+            evidence. Each holds where its entry is true, or where its sides are close.
     """
+    noise = _arrays.barrier({name: noise[name] for name in program.noises})
+    outcome, truths, margins = _arrays.fetch(_judge(count, program, noise, constants, solved))
+    parts, comparisons = _parts(program)
+    return (
+        outcome,
+        dict(zip(parts, truths, strict=True)),
+        dict(zip(comparisons, margins, strict=True)),
+    )
+
+
+def _parts(program: Program) -> tuple[list[int], list[int]]:
+    parts = program.parts(program.given, *[program.target] * (program.joint is not None))
+    return parts, [node for node in parts if program.nodes[node].op in COMPARISONS]
+
+
+@functools.partial(_compilation.jit, static=1)
+def _judge(
+    count: int, program: Program, noise: Values, constants: Constants, solved: Mapping[int, Array]
+) -> tuple[Outcome, jax.Array, jax.Array]:
+    def one(noise: Values, solved: Mapping[int, Array]) -> tuple[Outcome, jax.Array, jax.Array]:
+        (outcome, values), (parts, comparisons) = (
+            _unit(program, noise, constants, solved),
+            _parts(program),
+        )
+        margins = [program.margin(values, node) for node in comparisons]
+        return outcome, jnp.array([values[node] for node in parts]), jnp.array(margins)
+
+    return jax.vmap(one, out_axes=(0, 1, 1), axis_size=count)(noise, solved)
+
+
+def _unit(
+    program: Program, noise: Values, constants: Constants, solved: Mapping[int, jax.Array]
+) -> tuple[Outcome, dict[int, jax.Array]]:
+    """One unit's outcome, and the value of each node."""
     values, errors = _evaluate(program, noise, constants)
 
     def is_close(node: int) -> jax.Array:
@@ -54,7 +88,7 @@ def judge(
             met = held | is_close(node) | (program.margin(values, node) == 0)
             known[node] = met if program.nodes[node].op == "==" else ~met
         values = program.evaluate(noise, constants, values, known)
-    close, pinned = {}, {side for x in solved or () for side in program.nodes[x].args}
+    close, pinned = {}, {side for x in solved for side in program.nodes[x].args}
     for node in program.find("<", "<="):
         _, (left, right), discrete = program.nodes[node]
         sides = values[left], values[right]
@@ -145,17 +179,3 @@ _nudged.defjvps(
     lambda tangent, *_: tangent,
     lambda size, value, *_: size * value * (jnp.finfo(value.dtype).eps / 2),
 )
-
-
-def blame(program: Program, culprit: int) -> str:
-    """Says which node was not a number, or overflowed."""
-    overflows, node = divmod(culprit, len(program.nodes))
-    op, _, name = program.nodes[node]
-    if overflows:
-        where = f"the equation for {name!r}" if op in ("equation", "forcible") else "the query"
-        return f"an integer overflows in {where}: compute in floats, or set jax_enable_x64"
-    if op in ("equation", "forcible"):
-        return f"the equation for {name!r} gave NaN or infinity"
-    if op == "noise":
-        return f"the noise {name!r} gave NaN: check its parameters"
-    return f"the query's {op} gave NaN or infinity"

@@ -1,78 +1,130 @@
-"""Maps standard normals to a unit in a stratum, and its weight.
+"""The GHK sampler: maps standard normals to units in a stratum, and their weights.
 
-Each normal gives its coordinate's quantile within what the conditions allow, as in Genz's method
-for Gaussian boxes. The weight is the product of the masses allowed, and its mean over standard
-normals is the stratum's probability. A proposal therefore works on the normals, and needs to know
-nothing of thin intervals, bounded noise or exact evidence.
+Each normal gives its coordinate's quantile within what the conditions allow, as in the method of
+Geweke, Hajivassiliou and Keane for Gaussian boxes. The weight is the product of the masses allowed,
+and its mean over standard normals is the stratum's probability. A proposal therefore works on the
+normals, and needs to know nothing of thin intervals, bounded noise or exact evidence.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from cfjax import _linalg
+from cfjax import _arrays, _compilation
+from cfjax._arrays import Array, xp
 from cfjax._recursion import Call, recurse
+from cfjax.inference.noise import dependence
 from cfjax.inference.noise.space import Space
-from cfjax.inference.statistics.outcome import Outcome, judge
-from cfjax.inference.truncation import pivots, strata, univariate
+from cfjax.inference.statistics.moments import Weighted
+from cfjax.inference.statistics.outcome import judge
+from cfjax.inference.truncation import pivots, univariate
 from cfjax.inference.truncation.strata import Step, Stratum
 from cfjax.inference.truncation.univariate import Function
 from cfjax.scm.program import Constants, Program
 from cfjax.scm.structure import Values
 
 
-class Draw(NamedTuple):
-    """A weighted unit."""
+class Draws(NamedTuple):
+    """Each array has a row for each unit."""
 
-    outcome: Outcome
-    hit: jax.Array
-    log_weight: jax.Array  # if it is a hit
-    violations: jax.Array  # how far each condition is from holding
-    error: jax.Array  # the relative error of the weight
-    doubt: jax.Array  # the share of the exact evidence's solutions that may have been missed
+    weighted: Weighted
+    violations: Array  # how far each condition is from holding
+    shared: Array  # whether another alternative of the event holds too
     noise: Values
 
 
-def draw(stratum: Stratum, key: jax.Array, normals: jax.Array, constants: Constants) -> Draw:
-    """The unit at `normals`. The key is for noise that has no coordinates."""
-    space, program = stratum.space, stratum.space.program
-    point = space.start(key, normals)
-    known: dict[int, jax.Array] = {}
-    log_weight = error = doubt = jnp.zeros(())
-    loose = program.find("==", "!=") if strata.exact_evidence(space) else []
-    solved = dict.fromkeys(
-        strata.continuous_equalities(space, loose, ("==", "!=")), jnp.array(False)
-    )
-    for place, step in enumerate(stratum.steps):
-        later = [c for s in stratum.steps[place:] for c in s.coordinates]
-        known = program.evaluate(space.noise(point), constants, settled(space, step, later), known)
-        truths, margins = conditions(space, step, point, known, constants)
-        laws, z = [space.marginal(c) for c in step.coordinates], normals[step.coordinates[0]]
-        if step.solves:
-            start = jnp.stack([space.get(point, c) for c in step.coordinates])
-            result = univariate.solve(laws, z, start, margins)  # type: ignore[arg-type]
-        else:
-            result = univariate.truncate(laws[0], z, truths, margins)
-        for coordinate, value in zip(step.coordinates, jnp.atleast_1d(result.value), strict=True):
-            point = space.put(point, coordinate, value)
-        if step.solves:
-            solved |= dict.fromkeys(step.conditions, jnp.asarray(result.solved))
-        log_weight += result.log_mass
-        error, doubt = error + result.error, jnp.maximum(doubt, result.doubt)
+class Unit(NamedTuple):
+    """A point of the noise's space, and how each step of a stratum came to it."""
 
-    outcome, values = judge(program, space.noise(point), constants, solved)
-    holds = [jnp.array([values[node] for node in term], bool).all() for term in stratum.terms]
-    hit = holds[stratum.terms.index(stratum.term)] & (log_weight > -jnp.inf)
-    # Strata that overlap share a unit equally.
-    log_weight += _log_share(stratum, point, constants) - jnp.log(jnp.maximum(sum(holds), 1))
-    violations = jnp.array([recurse(_violation(program, values, x)) for x in stratum.term], float)
-    doubt = jnp.maximum(doubt, not stratum.pivots.complete)
-    hit &= outcome.culprit < 0
+    point: Values
+    steps: list[univariate.Restricted]
+
+
+def draw(space: Space, stratum: Stratum, key: Array, normals: Array, constants: Constants) -> Draws:
+    """The units at `normals`. The key is for noise that has no coordinates."""
+    return weigh(space, stratum, constants, *_transport(space, stratum, key, normals, constants))
+
+
+def weigh(
+    space: Space, stratum: Stratum, constants: Constants, noise: Values, solved: dict, totals: Array
+) -> Draws:
+    """Runs the model on what `totals` gave, to decide the hits."""
+    program, count = space.program, totals.shape[1]
+    outcome, truths, margins = judge(program, count, noise, constants, solved)
+    log_weight, error, doubt = _arrays.fetch(totals)
+    holds = [
+        functools.reduce(xp.logical_and, (truths[x] for x in term), xp.ones(count, bool))
+        for term in stratum.terms
+    ]
+    hit = holds[stratum.terms.index(stratum.term)] & (log_weight > -np.inf) & (outcome.culprit < 0)
+    log_weight -= xp.log(xp.maximum(sum(holds), 1))  # strata that overlap share a unit equally
     # Truncation to what an overflow gave says nothing of what the unit should weigh.
-    log_weight = jnp.where(outcome.culprit >= len(program.nodes), 0, log_weight)
-    return Draw(outcome, hit, log_weight, violations, error, doubt, space.noise(point))
+    log_weight = xp.where(outcome.culprit >= len(program.nodes), 0, log_weight)
+    violations = [recurse(_violation(program, truths, margins, x)) for x in stratum.term]
+    weighted = Weighted(outcome, hit, log_weight, error, doubt)
+    return Draws(weighted, xp.reshape(xp.array(violations), (-1, count)).T, sum(holds) > 1, noise)
+
+
+@_compilation.jit
+def _transport(
+    space: Space, stratum: Stratum, key: Array, normals: Array, constants: Constants
+) -> tuple:
+    found = units(space, stratum, key, _arrays.barrier(normals), constants)
+    return totals(space, stratum, constants, found, len(normals))
+
+
+def totals(space: Space, stratum: Stratum, constants: Constants, found: Unit, count: int) -> tuple:
+    """The units' noise, the equalities that they solve, and their weights, errors and doubts."""
+
+    def summarise(unit: Unit) -> tuple[Values, dict[int, jax.Array], jax.Array]:
+        solved = dict.fromkeys(dependence.loose_equalities(space), jnp.array(False))
+        log_weight, error = _log_share(space, stratum, unit.point, constants), jnp.zeros(())
+        doubt = jnp.array(not stratum.pivots.complete, float)
+        for step, result in zip(stratum.steps, unit.steps, strict=True):
+            solved |= dict.fromkeys(
+                step.conditions if step.solves else (), jnp.asarray(result.solved)
+            )
+            log_weight, error = log_weight + result.log_mass, error + result.error
+            doubt = jnp.maximum(doubt, result.doubt)
+        return space.noise(unit.point), solved, jnp.array([log_weight, error, doubt])
+
+    return jax.vmap(summarise, out_axes=(0, 0, 1), axis_size=count)(found)
+
+
+def units(space: Space, stratum: Stratum, key: Array, normals: Array, constants: Constants) -> Unit:
+    """Takes a stratum's steps for each row of `normals`."""
+
+    def one(key: jax.Array | None, normals: jax.Array) -> Unit:
+        point, known, results = space.start(key, normals), dict[int, jax.Array](), []
+        for place, step in enumerate(stratum.steps):
+            later = [c for s in stratum.steps[place:] for c in s.coordinates]
+            wanted = settled(space, step, later)
+            known = space.program.evaluate(space.noise(point), constants, wanted, known)
+            truths, margins = conditions(space, step, point, known, constants)
+            laws, z = [space.marginal(c) for c in step.coordinates], normals[step.coordinates[0]]
+            if step.solves:
+                start = jnp.stack([space.get(point, c) for c in step.coordinates])
+                results.append(univariate.solve(laws, z, start, margins))  # type: ignore[arg-type]
+            else:
+                results.append(univariate.truncate(laws[0], z, truths, margins))
+            point = move(space, step, point, results[-1].value)
+        return Unit(point, results)
+
+    keys = jax.random.split(_arrays.jax_key(key), len(normals)) if space.opaque else None
+    return jax.vmap(one)(keys, normals)
+
+
+def move(space: Space, step: Step, point: Values, values: jax.Array) -> Values:
+    """The point with a step's coordinates at other values. One coordinate may be a scalar."""
+    for coordinate, value in zip(
+        step.coordinates, values if values.ndim else [values], strict=True
+    ):
+        point = space.put(point, coordinate, value)
+    return point
 
 
 def settled(space: Space, step: Step, pending: Iterable[int]) -> set[int]:
@@ -95,10 +147,7 @@ def conditions(
     others = [node for node in step.conditions if node not in bounds]
 
     def evaluate(u: jax.Array, wanted: list[int]) -> dict[int, jax.Array]:
-        moved = point
-        for coordinate, value in zip(step.coordinates, u if u.ndim else [u], strict=True):
-            moved = space.put(moved, coordinate, value)
-        return program.evaluate(space.noise(moved), constants, wanted, known)
+        return program.evaluate(space.noise(move(space, step, point, u)), constants, wanted, known)
 
     def margins(u: jax.Array) -> list[jax.Array]:
         wanted = others if step.solves else bounds
@@ -112,26 +161,20 @@ def conditions(
     return truths, margins
 
 
-def _log_share(stratum: Stratum, point: Values, constants: Constants) -> jax.Array:
+def _log_share(space: Space, stratum: Stratum, point: Values, constants: Constants) -> jax.Array:
     """Choices of pivots share a unit in proportion to their squared Jacobians."""
-    rows, choices, _ = stratum.pivots
-    if len(choices) == 1:
+    if len(choices := stratum.pivots.choices) == 1:
         return jnp.zeros(())
-    columns = sorted(set().union(*choices))
-    slopes = pivots.jacobian(stratum.space, point, constants, rows, columns)
-    blocks = (slopes[:, [columns.index(c) for c in choice]] for choice in choices)
-    sizes = [jnp.log(abs(x[0, 0])) if len(rows) == 1 else _linalg.slogdet(x)[1] for x in blocks]
-    return jax.nn.log_softmax(2 * jnp.fmax(jnp.stack(sizes), -1e4))[choices.index(stratum.choice)]
+    sizes = pivots.log_determinants(space, stratum.pivots, point, constants)
+    return jax.nn.log_softmax(2 * jnp.fmax(sizes, -1e4))[choices.index(stratum.choice)]
 
 
-def _violation(program: Program, values: dict[int, jax.Array], event: int) -> Call[jax.Array]:
+def _violation(program: Program, truths: dict, margins: dict, event: int) -> Call[Array]:
     op, args, _ = program.nodes[event]
     if op in ("&", "|"):
-        parts = []
+        parts = [xp.zeros(len(truths[event]))] * (not args)
         for arg in args:
-            parts.append((yield _violation(program, values, arg)))
-        return (jnp.sum if op == "&" else jnp.min)(jnp.array(parts, float))
-    distance = jnp.nan_to_num(abs(program.margin(values, event)), nan=jnp.inf)
-    return jnp.where(
-        values[event], 0, jnp.where(distance > 0, distance, 1 if op == "!=" else 1e-30)
-    )
+            parts.append((yield _violation(program, truths, margins, arg)))
+        return functools.reduce(xp.add if op == "&" else xp.minimum, parts)
+    distance = xp.where(xp.isnan(margins[event]), np.inf, abs(margins[event]))
+    return xp.where(truths[event], 0, xp.where(distance > 0, distance, 1 if op == "!=" else 1e-30))

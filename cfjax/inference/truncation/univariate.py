@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from cfjax import _linalg
-from cfjax.inference.jaxpr import intervals, inverses, overflow
+from cfjax.inference.jaxpr import intervals, inverses, overflow, trends
 from cfjax.inference.jaxpr.interpreter import Tape
 from cfjax.inference.jaxpr.intervals import Interval
 from cfjax.inference.noise import marginals, normal, tabulation
@@ -27,6 +27,7 @@ class Restricted(NamedTuple):
     solved: jax.Array | bool = False  # whether the equalities hold there
     error: jax.Array | float = 0.0  # the relative error of the mass
     doubt: jax.Array | float = 0.0  # the share of the solutions that may have been missed
+    piece: tuple[jax.Array, ...] = ()  # the ends of the interval that it was drawn from
 
 
 class Region(NamedTuple):
@@ -93,7 +94,12 @@ def truncate(marginal: Marginal, z: jax.Array, truths: Function, margins: Functi
         miss = _nearest_miss(marginal, margins)
     blur = abs(value) / length if found.searched else 0.0
     error = edge_error(marginal, value, found.searched, blur)
-    return Restricted(jnp.where(log_mass > -jnp.inf, value, miss), log_mass, error=error)
+    index = jnp.argmax((found.starts <= value) & (value <= found.ends))
+    value, piece = (
+        jnp.where(log_mass > -jnp.inf, value, miss),
+        (found.starts[index], found.ends[index]),
+    )
+    return Restricted(value, log_mass, error=error, piece=piece)
 
 
 def _nearest_miss(marginal: Continuous, margins: Function) -> jax.Array:
@@ -115,7 +121,7 @@ def solve(
 ) -> Restricted:
     """Finds coordinates at which as many margins are 0, weighed by density over the Jacobian."""
     tape = Tape(margins, start)
-    affine = single = all(tape.affine())
+    affine = single = all(trends.is_affine(tape))
     if len(laws) == 1 and (known := _known_root(tape, start, margins)) is not None:
         start, single = known, True
     elif len(laws) == 1 and not affine and intervals.is_tight(tape):

@@ -1,0 +1,1 @@
+"""Derivatives of an answer by parameters, thresholds and interventions: right, or refused."""
