@@ -1,7 +1,7 @@
 """Owns compiled code and plans, so that they are freed.
 
 `jax.jit` keeps every static argument, and the code compiled for it, as long as its function lives.
-Here, what is made for a model is kept by the models of that structure, and goes with them. The least recently
+Here, what is made for a structure is kept by its models, and goes with them. The least recently
 used goes too, since each program holds memory maps, of which Linux gives a process 65,530.
 """
 

@@ -45,6 +45,13 @@ def sharded() -> Iterator[None]:
 
     Results are those of one device, up to rounding. After `jax.distributed.initialize`, every
     process must make the same calls in the block, and each gets the whole result.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> coin = cfjax.SCM({"u": dist.Bernoulli(0.25)}, {"x": lambda u: u})
+        >>> with cfjax.sharded():
+        ...     cfjax.probability(jax.random.key(0), coin, cfjax.Var("x") == 1)
+        0.25 (exact)
     """
     with _using(_Team(jax.local_device_count(), jax.process_count())):
         divide(bool, range(jax.process_count()))  # if they cannot connect, fails before the work

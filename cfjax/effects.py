@@ -99,7 +99,28 @@ def _event(model: SCM, outcome: Outcome) -> Event:
 def ate(
     key: jax.Array, model: SCM, treatment: str, outcome: Outcome, **options: Unpack[_Options]
 ) -> Estimate:
-    """The average treatment effect, E[Y₁ − Y₀]."""
+    """The average treatment effect, E[Y₁ − Y₀].
+
+    Args:
+        key: The random key.
+        model: The model, which is taken as true.
+        treatment: The name of X.
+        outcome: Y, as a variable's name, a quantity or an event.
+        **options: `treated`, `control`, `given`, and those of `cfjax.probability`.
+
+    Returns:
+        The estimate.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> noise = {"u": dist.Bernoulli(0.5), "v": dist.Bernoulli(0.2)}
+        >>> model = cfjax.SCM(noise, {"x": lambda u: u, "y": lambda x, v: x | v})
+        >>> cfjax.effects.ate(jax.random.key(0), model, "x", "y")
+        0.8 (exact)
+
+    References:
+        Pearl, *Causality*, 2009, section 3.2.
+    """
     c = _Contrast(key, model, treatment, options)
     return c.ask(c.under(1, outcome) - c.under(0, outcome))
 
@@ -107,7 +128,28 @@ def ate(
 def ett(
     key: jax.Array, model: SCM, treatment: str, outcome: Outcome, **options: Unpack[_Options]
 ) -> Estimate:
-    """The effect of treatment on the treated, E[Y₁ − Y₀ | X = 1]."""
+    """The effect of treatment on the treated, E[Y₁ − Y₀ | X = 1].
+
+    Args:
+        key: The random key.
+        model: The model, which is taken as true.
+        treatment: The name of X.
+        outcome: Y, as a variable's name, a quantity or an event.
+        **options: `treated`, `control`, `given`, and those of `cfjax.probability`.
+
+    Returns:
+        The estimate.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> noise = {"u": dist.Bernoulli(0.5), "v": dist.Bernoulli(0.2)}
+        >>> model = cfjax.SCM(noise, {"x": lambda u: u, "y": lambda x, v: x | v})
+        >>> cfjax.effects.ett(jax.random.key(0), model, "x", "y")
+        0.8 (exact)
+
+    References:
+        Pearl, *Causality*, 2009, section 8.2.
+    """
     c = _Contrast(key, model, treatment, options)
     return c.ask(c.under(1, outcome) - c.under(0, outcome), c.was(1))
 
@@ -120,7 +162,30 @@ def nde(
     mediators: Mediators,
     **options: Unpack[_Options],
 ) -> Estimate:
-    """The natural direct effect, E[Y(1, M₀) − Y₀]."""
+    """The natural direct effect, E[Y(1, M₀) − Y₀].
+
+    Args:
+        key: The random key.
+        model: The model, which is taken as true.
+        treatment: The name of X.
+        outcome: Y, as a variable's name, a quantity or an event.
+        mediators: The name of M, or several names.
+        **options: `treated`, `control`, `given`, and those of `cfjax.probability`.
+
+    Returns:
+        The estimate.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> noise = {"u": dist.Bernoulli(0.5), "v": dist.Bernoulli(0.2)}
+        >>> links = {"x": lambda u: u, "m": lambda x, v: 2 * x + v, "y": lambda x, m: x + m}
+        >>> model = cfjax.SCM(noise, links)
+        >>> cfjax.effects.nde(jax.random.key(0), model, "x", "y", "m")
+        1 (exact)
+
+    References:
+        Pearl, *Direct and Indirect Effects*, 2001.
+    """
     c = _Contrast(key, model, treatment, options)
     return c.ask(c.under(1, outcome, mediators, source=0) - c.under(0, outcome))
 
@@ -133,7 +198,30 @@ def nie(
     mediators: Mediators,
     **options: Unpack[_Options],
 ) -> Estimate:
-    """The natural indirect effect, E[Y(0, M₁) − Y₀]."""
+    """The natural indirect effect, E[Y(0, M₁) − Y₀].
+
+    Args:
+        key: The random key.
+        model: The model, which is taken as true.
+        treatment: The name of X.
+        outcome: Y, as a variable's name, a quantity or an event.
+        mediators: The name of M, or several names.
+        **options: `treated`, `control`, `given`, and those of `cfjax.probability`.
+
+    Returns:
+        The estimate.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> noise = {"u": dist.Bernoulli(0.5), "v": dist.Bernoulli(0.2)}
+        >>> links = {"x": lambda u: u, "m": lambda x, v: 2 * x + v, "y": lambda x, m: x + m}
+        >>> model = cfjax.SCM(noise, links)
+        >>> cfjax.effects.nie(jax.random.key(0), model, "x", "y", "m")
+        2 (exact)
+
+    References:
+        Pearl, *Direct and Indirect Effects*, 2001.
+    """
     c = _Contrast(key, model, treatment, options)
     return c.ask(c.under(0, outcome, mediators, source=1) - c.under(0, outcome))
 
@@ -146,7 +234,30 @@ def ctf_de(
     mediators: Mediators,
     **options: Unpack[_Options],
 ) -> Estimate:
-    """The counterfactual direct effect on the treated, E[Y(1, M₀) − Y₀ | X = 1]."""
+    """The counterfactual direct effect on the treated, E[Y(1, M₀) − Y₀ | X = 1].
+
+    Args:
+        key: The random key.
+        model: The model, which is taken as true.
+        treatment: The name of X.
+        outcome: Y, as a variable's name, a quantity or an event.
+        mediators: The name of M, or several names.
+        **options: `treated`, `control`, `given`, and those of `cfjax.probability`.
+
+    Returns:
+        The estimate.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> noise = {"u": dist.Bernoulli(0.5), "v": dist.Bernoulli(0.2)}
+        >>> links = {"x": lambda u: u, "m": lambda x, v: 2 * x + v, "y": lambda x, m: x + m}
+        >>> model = cfjax.SCM(noise, links)
+        >>> cfjax.effects.ctf_de(jax.random.key(0), model, "x", "y", "m")
+        1 (exact)
+
+    References:
+        Zhang and Bareinboim, *Fairness in Decision-Making: The Causal Explanation Formula*, 2018.
+    """
     c = _Contrast(key, model, treatment, options)
     return c.ask(c.under(1, outcome, mediators, source=0) - c.under(0, outcome), c.was(1))
 
@@ -154,7 +265,28 @@ def ctf_de(
 def pn(
     key: jax.Array, model: SCM, treatment: str, outcome: Outcome, **options: Unpack[_Options]
 ) -> Estimate:
-    """The probability of necessity, P(Y₀ = 0 | X = 1, Y = 1)."""
+    """The probability of necessity, P(Y₀ = 0 | X = 1, Y = 1).
+
+    Args:
+        key: The random key.
+        model: The model, which is taken as true.
+        treatment: The name of X.
+        outcome: The event Y = 1, or the name of a variable that is 0 or 1.
+        **options: `treated`, `control`, `given`, and those of `cfjax.probability`.
+
+    Returns:
+        The estimate.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> noise = {"u": dist.Bernoulli(0.5), "v": dist.Bernoulli(0.2)}
+        >>> model = cfjax.SCM(noise, {"x": lambda u: u, "y": lambda x, v: x | v})
+        >>> cfjax.effects.pn(jax.random.key(0), model, "x", "y")
+        0.8 (exact)
+
+    References:
+        Tian and Pearl, *Probabilities of Causation: Bounds and Identification*, 2000.
+    """
     c, y = _Contrast(key, model, treatment, options), _event(model, outcome)
     return c.ask(~c.under(0, y), c.was(1) & y)
 
@@ -162,7 +294,28 @@ def pn(
 def ps(
     key: jax.Array, model: SCM, treatment: str, outcome: Outcome, **options: Unpack[_Options]
 ) -> Estimate:
-    """The probability of sufficiency, P(Y₁ = 1 | X = 0, Y = 0)."""
+    """The probability of sufficiency, P(Y₁ = 1 | X = 0, Y = 0).
+
+    Args:
+        key: The random key.
+        model: The model, which is taken as true.
+        treatment: The name of X.
+        outcome: The event Y = 1, or the name of a variable that is 0 or 1.
+        **options: `treated`, `control`, `given`, and those of `cfjax.probability`.
+
+    Returns:
+        The estimate.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> noise = {"u": dist.Bernoulli(0.5), "v": dist.Bernoulli(0.2)}
+        >>> model = cfjax.SCM(noise, {"x": lambda u: u, "y": lambda x, v: x | v})
+        >>> cfjax.effects.ps(jax.random.key(0), model, "x", "y")
+        1 (exact)
+
+    References:
+        Tian and Pearl, *Probabilities of Causation: Bounds and Identification*, 2000.
+    """
     c, y = _Contrast(key, model, treatment, options), _event(model, outcome)
     return c.ask(c.under(1, y), c.was(0) & ~y)
 
@@ -170,6 +323,27 @@ def ps(
 def pns(
     key: jax.Array, model: SCM, treatment: str, outcome: Outcome, **options: Unpack[_Options]
 ) -> Estimate:
-    """The probability of necessity and sufficiency, P(Y₁ = 1, Y₀ = 0)."""
+    """The probability of necessity and sufficiency, P(Y₁ = 1, Y₀ = 0).
+
+    Args:
+        key: The random key.
+        model: The model, which is taken as true.
+        treatment: The name of X.
+        outcome: The event Y = 1, or the name of a variable that is 0 or 1.
+        **options: `treated`, `control`, `given`, and those of `cfjax.probability`.
+
+    Returns:
+        The estimate.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> noise = {"u": dist.Bernoulli(0.5), "v": dist.Bernoulli(0.2)}
+        >>> model = cfjax.SCM(noise, {"x": lambda u: u, "y": lambda x, v: x | v})
+        >>> cfjax.effects.pns(jax.random.key(0), model, "x", "y")
+        0.8 (exact)
+
+    References:
+        Tian and Pearl, *Probabilities of Causation: Bounds and Identification*, 2000.
+    """
     c, y = _Contrast(key, model, treatment, options), _event(model, outcome)
     return c.ask(as_event(c.under(1, y)) & ~c.under(0, y))

@@ -15,7 +15,7 @@ import cfjax
 from experiments._common import flags, output, resources
 from experiments._common.flags import flag
 from experiments._common.job import start
-from experiments._studies import peers, scaling
+from experiments._studies import cold_start, peers, scaling
 
 # Each comparison's function, its arguments and the packages that it needs.
 _COMPARISONS: dict[str, tuple[Callable[..., peers.Rows], tuple, tuple[str, ...]]] = {
@@ -25,7 +25,7 @@ _COMPARISONS: dict[str, tuple[Callable[..., peers.Rows], tuple, tuple[str, ...]]
     "graph": (peers.graph, (), ("dowhy",)),
     "pcf_continuous": (peers.pcf, ("chain",), ()),
     "pcf_mixed": (peers.pcf, ("payroll",), ()),
-    "cold_start": (scaling.cold_start, (), ()),
+    "cold_start": (cold_start.first_answers, (), ()),
 }
 _SIZES: dict[str, tuple[int, ...]] = {
     "rows": (10**4, 10**5, 10**6),

@@ -129,7 +129,22 @@ BENCHMARKS = (*_EQUATIONS, *REGIONAL)
 
 @functools.cache
 def benchmark(name: str) -> SCM:
-    """The model of that name in `BENCHMARKS`."""
+    """One of the models on which Exogenous Matching was published.
+
+    Args:
+        name: One of `BENCHMARKS`.
+
+    Returns:
+        The model.
+
+    Examples:
+        >>> import cfjax
+        >>> cfjax.scm.benchmark("back_door")
+        SCM(z(u_z), x(z, u_x), y(z, x, u_y))
+
+    References:
+        Chen, Du and Tian, *Exogenous Matching*, 2024.
+    """
     check_choice("a benchmark model", name, BENCHMARKS)
     if name in _CONFOUNDED:
         return canonical_models.fairness_model(_CONFOUNDED[name])

@@ -26,6 +26,15 @@ class Box(NamedTuple):
         values: What each forced scalar is set to, with shape (worlds, scalars).
         low: Each scalar's least value, or −∞, with the same shape.
         high: Its greatest value, or ∞.
+
+    Examples:
+        In one world, with two variables: the second is at least 3 when the first is set to 1.
+
+        >>> import numpy as np
+        >>> from cfjax.scm import Box
+        >>> fields = [True, False], [1.0, 0.0], [-np.inf, 3.0], [np.inf, np.inf]
+        >>> Box(*(np.array([row]) for row in fields)).bounded.tolist()
+        [[False, True]]
     """
 
     forced: Array

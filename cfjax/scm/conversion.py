@@ -35,8 +35,23 @@ def from_numpyro(model: Callable[..., object], /, *args: object, **kwargs: objec
     sample site `x` is given a noise `u_x` by its family, as docs/numpyro.md lists. That is an
     assumption, and queries across worlds rest on it.
 
+    Args:
+        model: A numpyro model, with no observed site.
+        *args: Its arguments.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        The structural causal model.
+
     Raises:
         ValueError: For a site that has no such noise, or that is observed or weighted.
+
+    Examples:
+        >>> import numpyro, numpyro.distributions as dist, cfjax
+        >>> def model():
+        ...     numpyro.sample("y", dist.Normal(numpyro.sample("x", dist.Normal())))
+        >>> cfjax.from_numpyro(model).graph.edges
+        (('x', 'y'),)
     """
     if _internals.numpyro_handlers():
         raise ValueError(

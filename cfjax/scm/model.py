@@ -152,6 +152,12 @@ class SCM:
 
         Returns:
             An array for each variable, with a row for each unit. Levels are given by their codes.
+
+        Examples:
+            >>> import jax, cfjax
+            >>> model = cfjax.scm.benchmark("back_door")
+            >>> model.sample(jax.random.key(0), 5, do={"x": 1.0})["y"].shape
+            (5,)
         """
         check_key(key)
         check_count("num_samples", num_samples)

@@ -23,7 +23,13 @@ _FORMS |= {"negative": "(-{})", "~": "~{}"}
 
 
 class Quantity:
-    """A number or vector for each unit: a `Var`, or arithmetic on them within or across worlds."""
+    """A number or vector for each unit: a `Var`, or arithmetic on them within or across worlds.
+
+    Examples:
+        >>> from cfjax import Var
+        >>> abs(Var("y").do(x=1) - Var("y"))
+        abs((y.do(x=1) - y))
+    """
 
     __array_ufunc__ = None  # so that `array < y` comes here
     __iter__ = None
@@ -146,17 +152,31 @@ class Quantity:
 
 
 class Var(Quantity):
-    """A model's variable, in the factual world."""
+    """A model's variable, in the factual world.
+
+    Args:
+        name: Its name, which is checked when a query meets a model.
+
+    Examples:
+        >>> from cfjax import Var
+        >>> Var("y").do(x=1, m=Var("m").do(x=0))
+        y.do(x=1, m=m.do(x=0))
+    """
 
     def __init__(self, name: str) -> None:
-        """The name is checked when a query meets a model."""
         if not isinstance(name, str):
             raise TypeError(f"Var takes a variable's name; got {name!r}")
         super().__init__("var", detail=name)
 
 
 class Event(Quantity):
-    """A statement about a unit. Combine events with &, | and ~; in arithmetic they are 0 or 1."""
+    """A statement about a unit. Combine events with &, | and ~; in arithmetic they are 0 or 1.
+
+    Examples:
+        >>> from cfjax import Var
+        >>> (Var("y").do(x=1) > 3) & (Var("x") == 0)
+        ((y.do(x=1) > 3) & (x == 0))
+    """
 
     def do(self, /, **values: Operand) -> Event:
         return Event("do", self, *values.values(), detail=tuple(values))

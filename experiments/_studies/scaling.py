@@ -2,9 +2,7 @@
 
 import functools
 import operator
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +11,8 @@ import numpyro.distributions as dist
 import pandas as pd
 
 import cfjax
-from experiments._common.resources import timed
 
 Work = Callable[[], object]
-_FIRST_ANSWER = """
-import jax, cfjax
-model, x = cfjax.scm.benchmark("simpson_nlin"), cfjax.Var("x4")
-assert cfjax.probability(jax.random.key(0), model, x.do(x1=0.0) > {}).reliable
-"""
 
 
 def _table(rows: int, columns: int) -> Work:
@@ -83,11 +75,3 @@ def draws(count: int) -> Work:
     """A common event, by rejection sampling."""
     event = cfjax.Var("x4") > 2.2
     return _ask(cfjax.scm.benchmark("simpson_nlin"), event, num_samples=count, method="rejection")
-
-
-def cold_start() -> Iterator[dict[str, object]]:
-    """Times a new Python that imports cfjax and answers one query."""
-    for way, threshold in (("a common event", 2.0), ("a rare event", 4.0)):
-        command = [sys.executable, "-c", _FIRST_ANSWER.format(threshold)]
-        run = functools.partial(subprocess.run, command, check=True)
-        yield {"way": way, "seconds": timed(run)[1]["seconds"]}
