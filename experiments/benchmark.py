@@ -26,6 +26,7 @@ _COMPARISONS: dict[str, tuple[Callable[..., peers.Rows], tuple, tuple[str, ...]]
     "pcf_continuous": (peers.pcf, ("chain",), ()),
     "pcf_mixed": (peers.pcf, ("payroll",), ()),
     "cold_start": (cold_start.first_answers, (), ()),
+    "other_models": (cold_start.other_models, (), ()),
 }
 _SIZES: dict[str, tuple[int, ...]] = {
     "rows": (10**4, 10**5, 10**6),

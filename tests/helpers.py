@@ -1,23 +1,5 @@
-import contextlib
-
 import jax
 import numpy as np
-
-
-@contextlib.contextmanager
-def compilations():
-    """Lists the names of the programs that are compiled, or read from a cache, in the block."""
-    names = []
-
-    def listen(event, seconds, **details):
-        if event.endswith("backend_compile_duration"):
-            names.append(details["fun_name"])
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield names
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def perturb(params, scale=0.3):

@@ -283,10 +283,8 @@ def _answer(
             double = queries._replace(bound=[*map(precision.with_single_ties, rebind())])
             for rows, batch in double.by_program(in_doubt):
                 for needed, part in limit(rows, batch, engine.needs_double(batch)):
-                    answers, left[needed] = (
-                        _arrays.put(answers, needed, run(part, options.method)),
-                        False,
-                    )
+                    answers = _arrays.put(answers, needed, run(part, options.method))
+                    left[needed] = False
     elif in_doubt.any():
         caveats.append(_SINGLE_ONLY)
     for rows, batch in groups:

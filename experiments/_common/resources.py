@@ -1,12 +1,13 @@
 """Measures time and memory. Work in a process of its own starts cold, and has its own peak."""
 
+import contextlib
 import multiprocessing
 import os
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import TypeVar
 
@@ -29,6 +30,22 @@ def timed(work: Callable[[], Result], repeats: int = 1) -> tuple[Result, dict[st
         seconds.append(time.perf_counter() - start)
     warm = statistics.median(seconds[1:])
     return result, {"seconds": warm, "setup_seconds": max(seconds[0] - warm, 0)}
+
+
+@contextlib.contextmanager
+def compilations() -> Iterator[list[object]]:
+    """Lists the names of the programs that are compiled, or read from a cache, in the block."""
+    names: list[object] = []
+
+    def listen(event: str, duration_secs: float, **details: str | int) -> None:
+        if event.endswith("backend_compile_duration"):
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def apart(measure: Callable[..., Result], *arguments: object) -> Result:

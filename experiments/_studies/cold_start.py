@@ -1,10 +1,17 @@
-"""From a new Python to a first answer, beside a script that only simulates the same model."""
+"""What a first answer costs: in a new Python, and then for another model."""
 
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+
+import cfjax
+from experiments._common.resources import compilations
 
 _IMPORTS = "import jax, jax.numpy as jnp, numpyro.distributions as dist\n"
 _BASELINE = """
@@ -47,3 +54,20 @@ def _seconds(script: str) -> float:
     start = time.perf_counter()
     subprocess.run([sys.executable, "-c", script], check=True)
     return time.perf_counter() - start
+
+
+def other_models() -> Iterator[dict[str, object]]:
+    """Asks one rare query of a model, and then of others that differ in a coefficient."""
+    noise = {"ux": dist.Normal(), "uy": dist.Normal()}
+    equations: dict = {"x": lambda ux: ux, "y": lambda x, uy, slope: slope * jnp.tanh(x) + uy}
+    first = cfjax.SCM(noise, equations, params={"slope": 1.0})
+    models = {
+        "the first model": first,
+        "with_params": first.with_params(slope=2.0),
+        "built again": cfjax.SCM(noise, equations, params={"slope": 3.0}),
+    }
+    for way, model in models.items():
+        start = time.perf_counter()
+        with compilations() as compiled:
+            cfjax.probability(jax.random.key(0), model, cfjax.Var("y") > 8)
+        yield {"way": way, "seconds": time.perf_counter() - start, "compilations": len(compiled)}

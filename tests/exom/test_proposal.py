@@ -16,8 +16,9 @@ from cfjax.inference.statistics import reasons
 from cfjax.nn import Training
 from cfjax.scm import Box
 from experiments._baselines import reference
+from experiments._common.resources import compilations
 from experiments._studies import proposals
-from tests.helpers import assert_right, compilations
+from tests.helpers import assert_right
 
 a, x, y, s = map(Var, "axys")
 Φ = stats.norm.cdf

@@ -9,7 +9,8 @@ from scipy import stats
 from scipy.stats import norm
 
 from cfjax import SCM, Var, effects, expectation, probability
-from tests.helpers import assert_right, compilations
+from experiments._common.resources import compilations
+from tests.helpers import assert_right
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 x, y = Var("x"), Var("y")

@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 import pytest
 
 from cfjax import SCM, Var, _compilation, probability
-from tests.helpers import compilations
+from experiments._common.resources import compilations
 
 SCALE = {"now": 1.0}
 

@@ -54,10 +54,8 @@ class Template:
         forced = box.forced | ~boxes.relevant(model, box)
         for world in range(len(self.variables)):
             for index, name in enumerate(model.variables):
-                kind, (scalars,) = (
-                    model.structure.types[name],
-                    np.nonzero(boxes.owners(model) == index),
-                )
+                kind = model.structure.types[name]
+                (scalars,) = np.nonzero(boxes.owners(model) == index)
                 value = box.values[..., world, scalars].reshape(forced.shape[:-2] + kind.shape)
                 constants += [forced[..., world, index], value.astype(kind.dtype)]
                 constants += [x[..., world, i] for i in scalars for x in (box.low, box.high)]
@@ -102,10 +100,8 @@ def _build(model: SCM, worlds: int, smooth: np.ndarray) -> Template:
         }
         flags = iter(smooth)
         for name in model.variables:
-            kind, inputs = (
-                model.structure.types[name],
-                (nodes[x] for x in model.structure.equations[name].inputs),
-            )
+            kind = model.structure.types[name]
+            inputs = (nodes[x] for x in model.structure.equations[name].inputs)
             args = (constant(bool), constant(kind.dtype, kind.shape), *inputs)
             nodes[name] = binder.add(Node("forcible", args, name), kind.shape)
             variables.append(nodes[name])

@@ -87,10 +87,8 @@ def outcomes(space: Space, key: Array, constants: Constants, index: Array) -> Ou
 def answer(batch: Batch) -> Answers:
     """The model runs in JAX's precision. On the host, the masses are summed in float64."""
     count, size = chunks(batch.space)
-    masses, step = (
-        log_masses(batch.space, xp.arange(count * size)),
-        MOST_STATES // _count(batch.space),
-    )
+    masses = log_masses(batch.space, xp.arange(count * size))
+    step = MOST_STATES // _count(batch.space)
     batch = dataclasses.replace(batch, draws=0)  # so that a few queries wait for no compiler
     parts = np.split(np.arange(len(batch)), np.arange(step, len(batch), step))
     found = map(functools.partial(_answer, masses), map(batch.take, parts))

@@ -51,10 +51,8 @@ def answer(batch: Batch, trained: Trained | None = None) -> Answers:
 def _ratio(
     trained: Trained | None, event: int, batch: Batch, given: Summary, shares: Answers
 ) -> Answers:
-    joint, method = (
-        _run(batch.stream(1), event, trained),
-        "learned" if event in batch.boxes else "importance",
-    )
+    joint = _run(batch.stream(1), event, trained)
+    method = "learned" if event in batch.boxes else "importance"
     found = joint.flag(
         diagnostics.mass(method, batch.program, joint.summary, given, joint.plain_draws)
     )

@@ -23,11 +23,9 @@ _OWN_ELITE = 30  # the most draws of one component that are clipped
 _PATIENCE = 3  # rounds that a stage may wait for even weights
 # The draws' shares: the components as fitted, three times as wide and as wide as the noise; then
 # the noise itself at two widths. The last four bound the weights where the fit is too narrow.
-_TIERS, _PRIORS, _PRIOR_WIDTHS = (
-    np.array([0.72, 0.1, 0.1]),
-    np.array([0.04, 0.04]),
-    np.array([1, 3.0]),
-)
+_TIERS = np.array([0.72, 0.1, 0.1])
+_PRIORS = np.array([0.04, 0.04])
+_PRIOR_WIDTHS = np.array([1, 3.0])
 PRIOR_SHARE = float(_PRIORS[0])
 
 
@@ -226,10 +224,8 @@ def _fit(
     fitted, axes = xp.where(plain, next_width**2, fitted), axes.mT
     if size > _AXES:
         kept = xp.argsort(abs(xp.log(fitted / next_width**2)), axis=1)[:, -_AXES:]
-        fitted, axes = (
-            xp.take_along_axis(fitted, kept, 1),
-            xp.take_along_axis(axes, kept[..., None], 1),
-        )
+        fitted = xp.take_along_axis(fitted, kept, 1)
+        axes = xp.take_along_axis(axes, kept[..., None], 1)
     return (
         xp.where(used, centres, old.means),
         xp.where(used[..., None], axes, old.axes),

@@ -162,10 +162,8 @@ def _chunk(
     weights = jnp.nan_to_num(jnp.exp(log_weights - shift), posinf=0)
     # A miss has no weight, but its derivative could be NaN, so a hit takes its place.
     rows = jnp.where(hit, jnp.arange(len(hit)), hit.argmax())
-    units, (leaves, form) = (
-        jax.tree.map(lambda x: x[rows], units),
-        jax.tree.flatten((constants, space)),
-    )
+    units = jax.tree.map(lambda x: x[rows], units)
+    leaves, form = jax.tree.flatten((constants, space))
 
     def total(chosen: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
         own = dict(enumerate(leaves)) | dict(zip(by, chosen, strict=True))
@@ -195,10 +193,8 @@ def _states(
 ) -> tuple:
     size = exact.chunks(space)[1]
     states, outcome = index * size + jnp.arange(size), exact.outcomes(space, key, constants, index)
-    log_masses, is_joint = (
-        exact.log_masses(space, states),
-        stratum != strata.untruncated(space, space.program.given),
-    )
+    log_masses = exact.log_masses(space, states)
+    is_joint = stratum != strata.untruncated(space, space.program.given)
     hit = outcome.given & (log_masses > -jnp.inf) & ((outcome.value != 0) | (not is_joint))
     return ghk.Unit(exact.points(space, states), []), hit, log_masses, [False] * 4
 

@@ -93,10 +93,8 @@ def _truncated(
 
     (left, low_jumps), (right, high_jumps) = map(shift, drawn.piece, law.bounds())
     low, high = (stop_gradient(law).to_normal(end) for end in drawn.piece)
-    z, log_mass = (
-        jnp.clip(stop_gradient(law).to_normal(drawn.value), -1e4, 1e4),
-        normal.log_mass(low, high),
-    )
+    z = jnp.clip(stop_gradient(law).to_normal(drawn.value), -1e4, 1e4)
+    log_mass = normal.log_mass(low, high)
 
     def rate(end: jax.Array, log_share: jax.Array | float) -> jax.Array:
         return jnp.nan_to_num(jnp.exp(normal.log_density(end) - log_mass + log_share), posinf=0)

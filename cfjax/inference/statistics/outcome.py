@@ -62,10 +62,8 @@ def _judge(
     count: int, program: Program, noise: Values, constants: Constants, solved: Mapping[int, Array]
 ) -> tuple[Outcome, jax.Array, jax.Array]:
     def one(noise: Values, solved: Mapping[int, Array]) -> tuple[Outcome, jax.Array, jax.Array]:
-        (outcome, values), (parts, comparisons) = (
-            _unit(program, noise, constants, solved),
-            _parts(program),
-        )
+        outcome, values = _unit(program, noise, constants, solved)
+        parts, comparisons = _parts(program)
         margins = [program.margin(values, node) for node in comparisons]
         return outcome, jnp.array([values[node] for node in parts]), jnp.array(margins)
 

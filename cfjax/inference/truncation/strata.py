@@ -100,11 +100,9 @@ def _plan(
     space: Space, term: Term, pairs: tuple[tuple[int, int], ...]
 ) -> tuple[tuple[Step, ...], tuple[int, ...], tuple[int, ...]]:
     """The steps, and the adapted and inert coordinates. `pairs` are equalities and their pivots."""
-    program, uses, pivots = (
-        space.program,
-        {node: needs(space, [node]) for node in term},
-        dict(pairs),
-    )
+    program = space.program
+    uses = {node: needs(space, [node]) for node in term}
+    pivots = dict(pairs)
     # A pivot waits for all else that its equality depends on. Those that wait for each other are
     # solved together, as a group that is named by its last coordinate.
     chosen, leaders = list(pivots.values()), list(range(len(space.coordinates)))

@@ -77,10 +77,8 @@ def truncate(marginal: Marginal, z: jax.Array, truths: Function, margins: Functi
     """The prior's quantile Φ(z), among the values at which the conditions may hold."""
     if isinstance(marginal, Discrete):
         log_masses = levels(marginal, truths)
-        level, total = (
-            marginal.values[interval_union.choose(z, log_masses)[0]],
-            jax.nn.logsumexp(log_masses),
-        )
+        level = marginal.values[interval_union.choose(z, log_masses)[0]]
+        total = jax.nn.logsumexp(log_masses)
         return Restricted(jnp.where(total > -jnp.inf, level, marginal.from_normal(z)), total)
 
     found = region(marginal, truths, margins)
@@ -95,10 +93,8 @@ def truncate(marginal: Marginal, z: jax.Array, truths: Function, margins: Functi
     blur = abs(value) / length if found.searched else 0.0
     error = edge_error(marginal, value, found.searched, blur)
     index = jnp.argmax((found.starts <= value) & (value <= found.ends))
-    value, piece = (
-        jnp.where(log_mass > -jnp.inf, value, miss),
-        (found.starts[index], found.ends[index]),
-    )
+    value = jnp.where(log_mass > -jnp.inf, value, miss)
+    piece = (found.starts[index], found.ends[index])
     return Restricted(value, log_mass, error=error, piece=piece)
 
 
