@@ -196,7 +196,7 @@ def estimate_boxes(
         raise ValueError(f"the boxes' bounds must have shape {expected}; got {boxes.low.shape}")
     batch = form.batch(_arrays.seeds(key, count), jax.tree.map(np.asarray, boxes), int(num_samples))
     groups = limit(np.arange(count), batch, np.ones(count, bool))
-    answers = _learned(engine.answer, Trained(proposal, model), Answers.blank(count), list(groups))
+    answers = _learned(engine.answer, proposal, model, Answers.blank(count), list(groups))
     caveats = model._caveats([], answers.value) if isinstance(model, Fitted) else ()
     return _publish(model, answers, True, caveats)
 
@@ -264,7 +264,7 @@ def _answer(
             groups, obstacles = queries.by_box(template(model, proposal.worlds))
         if obstacles and options.method == "learned":
             raise ValueError(f"a proposal cannot answer a query with {next(iter(obstacles))}")
-        answers = _learned(run, Trained(proposal, model), answers, groups)
+        answers = _learned(run, proposal, model, answers, groups)
         for rows, _ in groups:
             retry = rebind and options.method == "auto"
             left[rows] = answers.reason[rows] == reasons.UNFAMILIAR if retry else False
@@ -294,9 +294,14 @@ def _answer(
 
 
 def _learned(
-    run: Callable[..., Answers], trained: Trained, answers: Answers, groups: list[Group]
+    run: Callable[..., Answers],
+    proposal: Proposal,
+    model: SCM,
+    answers: Answers,
+    groups: list[Group],
 ) -> Answers:
     for rows, batch in groups:
+        trained = Trained(proposal, template(model, proposal.worlds).program.model)
         coarse = precision.is_single() and precision.has_coarse_cells(batch.program)
         answers = _arrays.put(
             answers, rows, run(batch, "learned", trained).flag(coarse, reasons.UNFAMILIAR)

@@ -24,15 +24,15 @@ a, x, y, s = map(Var, "axys")
 Φ = stats.norm.cdf
 
 
-def make(slope=1.0, chance=0.3):
+def make(chance=0.3):
     noise = {"ua": dist.Bernoulli(chance), "ux": dist.Uniform(-1, 2), "uy": dist.Normal()}
     equations = {
         "a": lambda ua: ua,
         "x": lambda ux: ux**2,  # not monotone
-        "y": lambda a, x, ux, uy: slope * a + x + ux + uy,  # confounded with x
+        "y": lambda a, x, ux, uy, slope: slope * a + x + ux + uy,  # confounded with x
         "s": lambda x, y: jnp.stack([x + y, x - y]),  # with no noise of its own
     }
-    return SCM(noise, equations, {"a": ["no", "yes"]})
+    return SCM(noise, equations, {"a": ["no", "yes"]}, {"slope": 1.0})
 
 
 MODEL = make()
@@ -92,11 +92,23 @@ def test_intervals_cover_rejection_sampling_on_random_events(key, ask):
     assert stats.binomtest(int(sum(abs(scores) < 1.96)), len(scores), 0.95).pvalue > 0.01
 
 
-def test_new_shapes_compile_nothing(ask):
+def test_new_shapes_and_an_equal_model_compile_nothing(key, proposal, ask):
     ask([x > 1, y > 1])
     with compilations() as compiled:
         assert ask([(y.do(a=1) > [0, 1]) & (x < 1), s[0].do(x=2) < 0]).value.shape == (2, 2)
+        equal = MODEL.with_params(slope=1)
+        cfjax.probability(key, equal, [x > 1, y > 1], proposal=proposal, num_samples=1000)
     assert not compiled
+
+
+def test_traced_params_are_answered_without_it(key, proposal):
+    def ask(slope, **options):
+        model = MODEL.with_params(slope=slope)
+        return cfjax.probability(key, model, a == "yes", proposal=proposal, **options)
+
+    assert "a traced model" in jax.eval_shape(ask, 2.0).caveats[0]
+    with pytest.raises(ValueError, match="cannot answer a query with a traced model"):
+        jax.eval_shape(functools.partial(ask, method="learned"), 2.0)
 
 
 def test_evidence_is_drawn_from_the_proposal(key, proposal, ask):
@@ -145,7 +157,7 @@ def test_the_learned_method_refuses_what_is_no_box(ask, event, given, message):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (make(slope=1.1), "the equation for 'y' differs"),
+        (MODEL.with_params(slope=1.1), "the equation for 'y' differs"),
         (make(chance=0.31), "the law of 'ua' differs"),
         (SCM({"u": dist.Normal()}, {"x": lambda u: u}), r"This one is x\(u\)"),
     ],

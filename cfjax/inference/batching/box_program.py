@@ -77,7 +77,9 @@ def template(model: SCM, worlds: int) -> Template:
     def make() -> Template:
         return _build(model, worlds, np.array([bool(x) for x in scalar_dependence(model)[1]]))
 
-    return _compilation.cached(model, ("template", model, worlds), make)
+    leaves, form = jax.tree.flatten(model)  # equal models share one, and so share its code
+    numbers = tuple(np.asarray(x).tobytes() for x in leaves)
+    return _compilation.cached(model, ("template", form, numbers, worlds), make)
 
 
 def scalar_dependence(model: SCM) -> list[list[frozenset[int]]]:
