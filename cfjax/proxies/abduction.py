@@ -1,7 +1,4 @@
-"""What whole rows would have been, by a proxy's own inverses.
-
-The weights are arguments, so that refits share one compilation.
-"""
+"""What whole rows would have been, by a proxy's own inverses."""
 
 import functools
 
@@ -18,7 +15,7 @@ from cfjax.proxies import diagnostics
 from cfjax.proxies.design import Design
 from cfjax.proxies.mechanisms import Mechanisms
 from cfjax.proxies.model import Proxy
-from cfjax.scm.structure import Values
+from cfjax.scm.structure import Structure, Values
 
 
 class Inversion(Abduction):
@@ -42,15 +39,21 @@ class Inversion(Abduction):
         design, fitted = self.model._design, jax.device_put(self.model._mechanisms)
         states = [{n: design[n].standardise(x) for n, x in v.items()} for v in (rows, forced)]
         # Longer chunks are faster, but a hidden cause takes hundreds of points for each row.
-        run, size = functools.partial(_replay, design, fitted), 1024 if design.latents else 4096
+        size = 1024 if design.latents else 4096
+        run = functools.partial(_replay, design, self.model.structure, fitted)
         moved, stays, noise = in_chunks(run, *states, uniform, size=size)
         return {name: design[name].restore(x) for name, x in moved.items()}, stays, noise
 
 
 @functools.partial(_compilation.jit, static=1, options=_internals.SMALL_SUMS)
-@functools.partial(jax.vmap, in_axes=(None, None, 0, 0, 0))
+@functools.partial(jax.vmap, in_axes=(None, None, None, 0, 0, 0))
 def _replay(
-    design: Design, fitted: Mechanisms, states: Values, forced: Values, uniform: jax.Array
+    design: Design,
+    owner: Structure,
+    fitted: Mechanisms,
+    states: Values,
+    forced: Values,
+    uniform: jax.Array,
 ) -> tuple[Values, Values, jax.Array]:
     graph, cuts = design.graph, np.cumsum([v.column.size + 1 for v in design.variables])[:-1]
     own = dict(zip(graph.variables, jnp.split(uniform, cuts), strict=True))

@@ -11,6 +11,7 @@ import numpy as np
 
 from cfjax.proxies.variables import Variable
 from cfjax.scm import Graph
+from cfjax.scm.domains import Domain
 
 States = Mapping[str, jax.Array]
 
@@ -30,6 +31,11 @@ class Design:
     def latents(self) -> list[list[str]]:
         """The variables that each hidden cause acts on: a largest set, all confounded."""
         return sorted(map(sorted, nx.find_cliques(nx.Graph(list(self.graph.confounded)))))
+
+    @property
+    def domains(self) -> dict[str, Domain]:
+        """What the SCM is told of its variables' levels."""
+        return {v.name: v.domain for v in self.variables if v.domain}
 
     def hidden(self, names: Sequence[str]) -> np.ndarray:
         """The places of the hidden causes of some variables."""

@@ -1,16 +1,18 @@
 """Fitted mechanisms as structural equations over standard normal noise.
 
 Each mechanism is first put in the cheapest form that gives it, whose type decides its equation.
+The forms are the model's parameters, so the functions depend on the design alone.
 """
 
 import functools
+import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.typing import ArrayLike
 from scipy import special
 
 from cfjax import _compilation, _internals
@@ -21,11 +23,12 @@ from cfjax.proxies.mechanisms import Mechanism, Mechanisms
 from cfjax.proxies.variables import Variable
 from cfjax.scm.equations import Definition
 from cfjax.scm.invertible import rising
-from cfjax.scm.structure import as_leaf
 from cfjax.tables import Column
 
 _SLOPE = 2.54  # the square of the slope at 0 of the map from normal to logistic noise
 _KNOTS = np.linspace(-6, 6, 193)
+# Models share compiled code only if their functions are the same objects.
+_FUNCTIONS = weakref.WeakValueDictionary[tuple[str, str], Callable]()
 
 
 class Linear(NamedTuple):
@@ -41,14 +44,14 @@ class Linear(NamedTuple):
 class Shifted(NamedTuple):
     """A smooth coordinate that its causes only shift. A table is quick to compile."""
 
-    slopes: ArrayLike
-    table: ArrayLike  # the coordinate where the noise is at each of `_KNOTS`
+    slopes: np.ndarray
+    table: np.ndarray  # the coordinate where the noise is at each of `_KNOTS`
 
 
 class Cuts(NamedTuple):
     """A label with no causes. One noise is enough, and the estimators can enumerate its cells."""
 
-    edges: ArrayLike
+    edges: np.ndarray
 
 
 Form = Cuts | Shifted | Mechanism | tuple[Linear, ordered.Curves | None]
@@ -56,24 +59,27 @@ Form = Cuts | Shifted | Mechanism | tuple[Linear, ordered.Curves | None]
 
 def build(
     design: Design, fitted: Mechanisms
-) -> tuple[dict[str, dist.Distribution], dict[str, Definition]]:
-    """The noise and the equations. An equation takes its own noise last."""
-    noise, equations = dict[str, dist.Distribution](), dict[str, Definition]()
+) -> tuple[dict[str, dist.Distribution], dict[str, Definition], dict[str, Form]]:
+    """The noise, equations and parameters. An equation takes its form first, and its noise last."""
+    noise: dict[str, dist.Distribution] = {}
+    equations, params = dict[str, Definition](), dict[str, Form]()
+    spelling = repr(design)  # which tells the labels 0 and 1 from False and True
 
-    def add(name: str, size: int = 1) -> str:
-        while name in noise or name in design.graph.variables:
+    def add(home: dict, name: str, value: object) -> str:
+        while name in home or name in design.graph.variables:
             name += "_"
-        noise[name] = dist.Normal().expand([size]) if size > 1 else dist.Normal()
+        home[name] = value
         return name
 
-    shared = [add("_".join(["u", *names])) for names in design.latents]
+    shared = [add(noise, "_".join(["u", *names]), dist.Normal()) for names in design.latents]
     for name in design.graph.variables:
         causes = [*design.graph.parents(name), *(shared[i] for i in design.hidden([name]))]
-        own = add(f"u_{name}", design[name].column.size if causes else 1)
-        form = jax.tree.map(as_leaf, _simplest(design[name], fitted[name]))
-        function = functools.partial(_equation, design, name, form)
-        equations[name] = [*causes, own], jax.jit(function)  # so that it is traced once
-    return noise, equations
+        size = design[name].column.size if causes else 1
+        own = add(noise, f"u_{name}", dist.Normal().expand([size]) if size > 1 else dist.Normal())
+        form = add(params, f"weights_{name}", _simplest(design[name], fitted[name]))
+        function = jax.jit(functools.partial(_equation, design, name))  # so that it is traced once
+        equations[name] = [form, *causes, own], _FUNCTIONS.setdefault((spelling, name), function)
+    return noise, equations, params
 
 
 def _simplest(variable: Variable, mechanism: Mechanism) -> Form:
@@ -104,7 +110,6 @@ def _table(curves: ordered.Curves, heads: jax.Array) -> jax.Array:
 @full_precision()
 def _equation(design: Design, name: str, form: Form, *inputs: jax.Array) -> jax.Array:
     variable, parents, (*causes, u) = design[name], design.graph.parents(name), inputs
-    form = jax.tree.map(jnp.asarray, form)
     if isinstance(form, Cuts):
         return jnp.asarray(variable.values)[jnp.sum(u > form.edges)]
     states = {p: design[p].read(value) for p, value in zip(parents, causes, strict=False)}

@@ -1,7 +1,9 @@
 """An SCM that was fitted to data."""
 
+import functools
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -15,6 +17,9 @@ from cfjax.scm.binding import Bound
 
 class Proxy(SCM):
     """What `fit_scm` gives: an `SCM` that knows what it rests on.
+
+    Its weights are its `params`, so proxies with the same columns, scales, graph and kinds of
+    mechanism share their compiled code.
 
     Attributes:
         method: "flow", "ncm" or "adversarial".
@@ -30,10 +35,22 @@ class Proxy(SCM):
 
     def __init__(self, design: Design, mechanisms: Mechanisms, findings: Findings) -> None:
         """Proxies come from `fit_scm` and `load`, and are not built directly."""
-        self._design, self._mechanisms, self._findings = design, mechanisms, findings
+        noise, functions, params = equations.build(design, mechanisms)
+        super().__init__(noise, functions, design.domains, params)
+        self._design, self._findings, self._fit = design, findings, (mechanisms, self.params)
         self.method, self.doubts = design.method, findings.doubts
-        domains = {v.name: v.domain for v in design.variables if v.domain}
-        super().__init__(*equations.build(design, mechanisms), domains)
+
+    @property
+    def _mechanisms(self) -> Mechanisms:
+        """The networks, which have inverses and likelihoods. `params` were derived from them."""
+        mechanisms, params = self._fit
+        same = functools.partial(np.allclose, rtol=1e-6)  # a device rounds them to float32
+        if not jax.tree.all(jax.tree.map(same, params, self.params)):
+            raise ValueError(
+                "this proxy's params were changed after its fit, so it only takes queries and "
+                "`sample`. Use the proxy that fit_scm gave"
+            )
+        return mechanisms
 
     def _check(self) -> None:
         """These equations are right by construction, and slow to compile."""

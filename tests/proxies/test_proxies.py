@@ -1,5 +1,6 @@
 """Proxies against the models that made their data."""
 
+import copy
 import pickle
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from scipy import stats
 
 import cfjax
 from cfjax.nn import Training, monotone
-from cfjax.proxies import diagnostics, training, variables
-from tests.helpers import assert_mean
+from cfjax.proxies import Proxy, diagnostics, equations, training, variables
+from cfjax.proxies.mechanisms import Mechanism, Network
+from tests.helpers import assert_mean, compilations
 
 SAVED = Path(__file__).parents[1] / "saved" / "proxy_v1.safetensors"
 GRAPH = {"shop": ["price"], "visits": ["price"], "sales": ["visits", "shop"], "stock": ["sales"]}
@@ -98,11 +100,37 @@ def test_it_survives_saving_and_pickling(key, proxy, tmp_path):
     cfjax.save(proxy, tmp_path / "file")
     rows = table(50, seed=2)
     expected = cfjax.counterfactual(key, proxy, rows, {"sales": 8})
-    for copy in (cfjax.load(tmp_path / "file"), pickle.loads(pickle.dumps(proxy))):
-        assert copy.held_out.equals(proxy.held_out)
-        assert copy._design == proxy._design
-        jax.tree.map(np.testing.assert_array_equal, copy._mechanisms, proxy._mechanisms)
-        assert cfjax.counterfactual(key, copy, rows, {"sales": 8}).equals(expected)
+    for again in (cfjax.load(tmp_path / "file"), pickle.loads(pickle.dumps(proxy))):
+        assert again.held_out.equals(proxy.held_out)
+        assert again._design == proxy._design
+        jax.tree.map(np.testing.assert_array_equal, again._mechanisms, proxy._mechanisms)
+        assert cfjax.counterfactual(key, again, rows, {"sales": 8}).equals(expected)
+
+
+def test_other_weights_compile_nothing(key, proxy):
+    def answers(model):
+        mean = cfjax.expectation(key, model, stock.do(sales=8), num_samples=100).value
+        return mean, cfjax.counterfactual(key, model, table(50), {"sales": 8})["stock"].mean()
+
+    (weights, deep), curves = proxy._mechanisms["stock"]
+    network = Network(weights._replace(second=0.5 * weights.second), deep)
+    design, before = copy.deepcopy(proxy._design), answers(proxy)
+    other = Proxy(
+        design, proxy._mechanisms | {"stock": Mechanism(network, curves)}, proxy._findings
+    )
+    with compilations() as compiled:
+        assert np.all(abs(np.subtract(answers(other), before)) > 0.1)
+    assert not compiled
+
+
+def test_changed_params_never_meet_the_fitted_networks(key, proxy, tmp_path):
+    slopes, values = proxy.params["weights_price"]
+    changed = proxy.with_params(weights_price=equations.Shifted(slopes, values + 1))
+    with pytest.raises(ValueError, match="params were changed after its fit"):
+        cfjax.counterfactual(key, changed, table(50), {"sales": 8})
+    with pytest.raises(ValueError, match="params were changed after its fit"):
+        cfjax.save(changed, tmp_path / "file")
+    cfjax.save(jax.device_put(proxy), tmp_path / "file")
 
 
 def test_a_proxy_of_format_1_still_answers(key):

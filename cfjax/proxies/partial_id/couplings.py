@@ -7,19 +7,22 @@ A *twist* (t, f) flips it wherever ⌊f·(the parent's state − t)⌋ is odd.
 
 import functools
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from cfjax._compilation import planned
 from cfjax.inference import Estimate, expectation
 from cfjax.proxies import identification
 from cfjax.proxies.design import Design
+from cfjax.proxies.equations import Form
 from cfjax.proxies.model import Proxy
 from cfjax.scm import SCM, Event, Quantity
 from cfjax.scm.binding import Bound
+from cfjax.scm.equations import Definition
 
 _ONCE, _OFTEN = 1e-4, (1.0, 3.0, 101.0)  # frequencies
 _CUTS, _SWEEPS, _SEARCH_SAMPLES = 5, 2, 20_000
@@ -37,7 +40,7 @@ def extremes(
     """The least and the greatest value that a greedy search finds, estimated afresh."""
     design, (target, given) = proxy._design, query
     candidates = _candidates(design, bound, coupled)
-    model = _twisted(proxy.bare(), design, tuple(candidates))
+    model = _twisted(proxy.bare(), design, tuple(candidates)).with_params(**proxy.params)
     keys = (jax.random.fold_in(key, step) for step in itertools.count())
 
     def ask(twists: np.ndarray, draws: int) -> Estimate:
@@ -80,21 +83,19 @@ def _candidates(
 
 @planned
 def _twisted(proxy: SCM, design: Design, slots: tuple[tuple[str, str], ...]) -> SCM:
-    def twist(name: str, dial: jax.Array, *inputs: jax.Array) -> jax.Array:
+    """The model with a dial for each slot. Its parameters are left for the caller to set."""
+
+    def twist(name: str, dial: jax.Array, form: Form, *inputs: jax.Array) -> ArrayLike:
         equation, flips = proxy.structure.equations[name], jnp.zeros(())
         for slot, (child, parent) in enumerate(slots):
             if child == name:
                 state = design[parent].read(inputs[equation.inputs.index(parent)])
                 flips += jnp.floor(dial[slot, 1] * (state - dial[slot, 0]))
-        return equation(*inputs[:-1], inputs[-1] * (1 - 2 * (flips % 2)))
+        return equation.function(form, *inputs[:-1], inputs[-1] * (1 - 2 * (flips % 2)))
 
-    equations: dict[str, tuple[tuple[str, ...], Callable]] = {
-        name: (equation.inputs, equation) for name, equation in proxy.structure.equations.items()
-    }
+    equations: dict[str, Definition] = dict(proxy.structure.definitions)
     for name, _ in slots:
-        equations[name] = (
-            (_DIAL, *proxy.structure.equations[name].inputs),
-            functools.partial(twist, name),
-        )
+        names = (_DIAL, *proxy.structure.equations[name].names)
+        equations[name] = names, functools.partial(twist, name)
     equations[_DIAL] = (), lambda: jnp.zeros((len(slots), 2))
-    return SCM(proxy.noise, equations, {v.name: v.domain for v in design.variables if v.domain})
+    return SCM(proxy.noise, equations, design.domains, proxy.params)

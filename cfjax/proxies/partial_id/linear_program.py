@@ -25,6 +25,7 @@ from cfjax.proxies.mechanisms import Mechanisms
 from cfjax.proxies.model import Proxy
 from cfjax.proxies.variables import nearest
 from cfjax.scm.binding import Bound
+from cfjax.scm.structure import Structure
 
 _MOST_UNKNOWNS, _MOST_UNITS = 20_000, 1_000_000
 _SAMPLES, _ROUNDS, _STARTS = 100_000, 20, 4
@@ -191,10 +192,7 @@ def _constraints(proxy: Proxy, district: District, drawn: Mapping[str, jax.Array
     """The responses must give the proxy's law, wherever enough rows have the outside parents."""
     design, outside, (contexts, count) = district.design, district.outside, district.shape
     chances = _factor(proxy, district)
-    levels = {
-        name: abs(np.asarray(drawn[name], float)[:, None] - design[name].values).argmin(axis=1)
-        for name in outside
-    }
+    levels = {name: nearest(np.asarray(drawn[name]), design[name].values) for name in outside}  # type: ignore[arg-type]
     cases = np.broadcast_to(district.place(outside, levels), _SAMPLES)
     rows = np.bincount(cases, minlength=len(chances)) * proxy._findings.rows / _SAMPLES
     joint, blocks = np.arange(count), [sparse.kron(sparse.eye_array(contexts), np.ones((1, count)))]
@@ -217,8 +215,8 @@ def _factor(proxy: Proxy, district: District) -> np.ndarray:
         name: design[name].standardise(design[name].numbers[level])  # type: ignore[index]
         for name, level in zip(names, grid, strict=True)
     }
-    total = np.ones(())
-    for name, logs in _terms(design, tuple(district.members), proxy._mechanisms, states).items():
+    members, total = tuple(district.members), np.ones(())
+    for name, logs in _terms(design, members, proxy.structure, proxy._mechanisms, states).items():
         # Rounding must not break the constraints, so each conditional law is normalised again.
         chances = np.exp(np.asarray(logs, float)).reshape(*district.sizes(names), -1)
         total = total * chances / chances.sum(axis=names.index(name), keepdims=True)
@@ -226,8 +224,10 @@ def _factor(proxy: Proxy, district: District) -> np.ndarray:
 
 
 @functools.partial(_compilation.jit, static=2)
-@functools.partial(jax.vmap, in_axes=(None, None, None, 0))
-def _terms(design: Design, members: tuple[str, ...], fitted: Mechanisms, states: States) -> States:
+@functools.partial(jax.vmap, in_axes=(None, None, None, None, 0))
+def _terms(
+    design: Design, members: tuple[str, ...], owner: Structure, fitted: Mechanisms, states: States
+) -> States:
     """Each member's log-likelihood, at each point of the hidden causes."""
     x = {name: design[name].encode(states[name], jnp.array(0.5)) for name in members}
     _, found = diagnostics.posterior(design, fitted, list(members), states, x)
