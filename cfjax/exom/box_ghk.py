@@ -147,10 +147,8 @@ def scan(
         The positions, the last state, and for each run the records of its coordinates.
     """
     size, model = len(form.space.coordinates), form.program.model
-    kinds = zip(
-        form.variables.flat,
-        itertools.cycle(map(model.structure.types.__getitem__, model.variables)),
-    )
+    types = [model.structure.types[name] for name in model.variables]
+    kinds = zip(form.variables.flat, itertools.cycle(types))
     known = {int(node): jnp.zeros((len(keys), *x.shape), x.dtype) for node, x in kinds}
     positions, records = jnp.zeros((size, len(keys))), dict[tuple[int, ...], Any]()
     steps = [jax.jit(jax.vmap(x, (0, 0, 1), (0, -1))) for x in _steps(form, box, enforcers)]

@@ -55,6 +55,18 @@ class Bernoulli:
 
     Each world leaves at least one variable free, and observes at least one. A forced variable takes
     its value from a fresh unit, and counts as observed.
+
+    Attributes:
+        worlds: The number of worlds in each event.
+        force, observe: The chances for each variable. The defaults are the paper's.
+
+    Examples:
+        >>> from cfjax import exom
+        >>> exom.Bernoulli(worlds=3)
+        Bernoulli(worlds=3, force=0.2, observe=0.75)
+
+    References:
+        Chen, Du and Tian, *Exogenous Matching*, 2024.
     """
 
     worlds: int
@@ -77,7 +89,20 @@ class Bernoulli:
 
 @dataclasses.dataclass(frozen=True)
 class Effect:
-    """Picks one of the probabilities that an effect of a binary treatment is made of."""
+    """Picks one of the probabilities that an effect of a binary treatment is made of.
+
+    Attributes:
+        name: "ate", "ett", "nde" or "ctf_de".
+        treatment, mediator, outcome: The variables' names. Only a direct effect has a mediator.
+
+    Examples:
+        >>> from cfjax import exom
+        >>> exom.Effect("nde", treatment="drug", mediator="pressure", outcome="stroke").worlds
+        2
+
+    References:
+        Chen, Du and Tian, *Exogenous Matching*, 2024.
+    """
 
     name: EffectName
     treatment: str = "x"
@@ -113,9 +138,8 @@ class Effect:
                     observed[place], forced[place] = True, name in values
                     fixed[place] = values.get(name)
         picks, owners = jax.random.randint(key, (count,), 0, shape[0]), boxes.owners(model)
-        chosen = Pattern(
-            *(jnp.asarray(x)[picks] for x in (forced, fixed[..., owners], observed[..., owners]))
-        )
+        terms = forced, fixed[..., owners], observed[..., owners]
+        chosen = Pattern(*(jnp.asarray(x)[picks] for x in terms))
         fresh = observational(jax.random.fold_in(key, 1), model, count, self.worlds)
         return chosen._replace(values=jnp.where(jnp.isnan(chosen.values), fresh, chosen.values))
 
@@ -143,7 +167,28 @@ def outcome_boxes(model: SCM, noise: Values, pattern: Pattern) -> Box:
 
 @full_precision()
 def sample_boxes(key: jax.Array, model: SCM, process: Process, count: int, tolerance: float) -> Box:
-    """The paper's events: a random unit's outcomes, each to within `tolerance`."""
+    """The paper's events: a random unit's outcomes, each to within `tolerance`.
+
+    Args:
+        key: The random key.
+        model: The model.
+        process: What to force and to observe, such as `Bernoulli` or `Effect`.
+        count: The number of events.
+        tolerance: The half-width of each observed variable's interval.
+
+    Returns:
+        A `Box` whose arrays have a row for each event, as `estimate_boxes` takes.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> key, model = jax.random.key(0), cfjax.SCM({"u": dist.Normal()}, {"y": lambda u: u})
+        >>> boxes = cfjax.exom.sample_boxes(key, model, cfjax.exom.Bernoulli(2), 8, tolerance=0.1)
+        >>> boxes.low.shape  # events, worlds and scalars
+        (8, 2, 1)
+
+    References:
+        Chen, Du and Tian, *Exogenous Matching*, 2024.
+    """
     check_key(key)
     check_process(process)
     check_count("count", count)

@@ -224,7 +224,7 @@ def _evidence(
         if exact or _is_discrete(model, name):
             events.append(variable == cell)
         else:
-            events.append(variable.near(cell, _CELL * (abs(cell) + _spread(model)[name])))
+            events.append(variable.near(cell, _CELL * (abs(cell) + _spread(model, name))))
     bound = bind(
         model, Var(part[0]).do(**{part[0]: rows[part[0]]}), functools.reduce(Event.__and__, events)
     )
@@ -233,11 +233,10 @@ def _evidence(
     return space, strata.split(space, bound.program.given, [x[:8] for x in constants]), constants
 
 
-def _spread(model: SCM) -> dict[str, float]:
-    """A scale for each variable that depends on no table, and that a heavy tail cannot inflate."""
-    drawn = model.sample(jax.random.key(0), 1000)
-    distinct = {name: np.unique(np.asarray(x, float)) for name, x in drawn.items()}
-    return {n: float(np.ptp(np.quantile(x, [0.25, 0.75])) or 1e-30) for n, x in distinct.items()}
+def _spread(model: SCM, name: str) -> float:
+    """A variable's scale, which depends on no table, and which a heavy tail cannot inflate."""
+    drawn = np.asarray(model.sample(jax.random.key(0), 1000)[name], float)
+    return float(stats.iqr(np.unique(drawn)) or 1e-30)
 
 
 def _direct(

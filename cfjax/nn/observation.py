@@ -17,8 +17,6 @@ from cfjax.tables import Layout
 
 CategoryLoss = Literal["cross_entropy", "per_level", "gumbel_softmax"]
 
-_TEMPERATURE = 1.0
-
 
 def _by_kind(
     layout: Layout,
@@ -91,7 +89,7 @@ def reconstruction_loss(
     """The negative log-likelihood of each coordinate of `x`, up to a constant."""
     if category_loss == "gumbel_softmax":
         noise = jax.random.uniform(key, x.shape, minval=1e-6)
-        relaxed = (outputs + prior_residual(layout, noise, 0.0)) / _TEMPERATURE
+        relaxed = outputs + prior_residual(layout, noise, 0.0)  # at a temperature of 1
         outputs = jnp.where(layout.mask("continuous"), outputs, relaxed)
     gaussian = 0.5 * ((x - outputs) / scale) ** 2 + jnp.log(scale)
     bernoulli = optax.sigmoid_binary_cross_entropy(outputs, x)

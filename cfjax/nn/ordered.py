@@ -138,11 +138,8 @@ def noise(
         curves.heights.reshape(-1, groups * points), jnp.expand_dims(a, -1) * points + index
     )
     shape = jnp.einsum("...g,cgs->s...c", jax.nn.one_hot(a, groups), curves.shapes)
-    share, low, high = (
-        (x - left) / (right - left),
-        (low - location) / scale,
-        (high - location) / scale,
-    )
+    share = (x - left) / (right - left)
+    low, high = (low - location) / scale, (high - location) / scale
     if stepped:
         low, high = _interval(low, high, shape, slopes, index, curves.last)
         z = monotone.within(low, high, jnp.clip(share, _INSIDE, 1 - _INSIDE))

@@ -77,15 +77,8 @@ class Training:
     seconds: float | None = None
 
     def __post_init__(self) -> None:
-        for name in (
-            "epochs",
-            "steps_per_epoch",
-            "batch_size",
-            "learning_rate",
-            "plateau",
-            "clip",
-            "seconds",
-        ):
+        counts = "epochs", "steps_per_epoch", "batch_size", "plateau"
+        for name in (*counts, "learning_rate", "clip", "seconds"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name} must be positive; got {value}")
 
@@ -213,13 +206,12 @@ def _steps_per_epoch(training: Training, num_rows: int) -> int:
 def _adam(
     training: Training, num_rows: int, epochs: jax.Array
 ) -> optax.GradientTransformationExtraArgs:
-    steps, rate = epochs * _steps_per_epoch(training, num_rows), training.learning_rate
+    each, rate = _steps_per_epoch(training, num_rows), training.learning_rate
     cosine = optax.cosine_decay_schedule(rate, 1)
-    schedule = (lambda step: cosine(step / steps)) if training.decay else rate
+    schedule = (lambda step: cosine(step / (epochs * each))) if training.decay else rate
     parts = [optax.clip_by_global_norm(training.clip)] if training.clip else []
     parts.append(optax.adamw(schedule, b1=training.momentum, weight_decay=training.weight_decay))
     if training.plateau:
-        each = _steps_per_epoch(training, num_rows)
         parts.append(
             optax.contrib.reduce_on_plateau(0.5, training.plateau + 1, accumulation_size=each)
         )
@@ -252,14 +244,10 @@ def _advance(
     until: int,
 ) -> _State:
     """Trains each seed until it stops or reaches the epoch `until`."""
-    epoch = functools.partial(_epoch, model, training)
 
     def advance(key: jax.Array, data: Data, validation: Data, state: _State) -> _State:
-        return jax.lax.while_loop(
-            lambda state: (state.epoch < until) & ~state.stopped,
-            functools.partial(epoch, key, data, validation),
-            state,
-        )
+        epoch = functools.partial(_epoch, model, training, key, data, validation)
+        return jax.lax.while_loop(lambda x: (x.epoch < until) & ~x.stopped, epoch, state)
 
     return jax.vmap(advance)(keys, data, validation, state)
 

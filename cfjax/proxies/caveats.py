@@ -53,12 +53,8 @@ def common(design: Design, findings: Findings, queries: Sequence[Bound]) -> tupl
 
 def forced(design: Design, query: Bound) -> set[str]:
     """The variables that some equation sees at values which it did not take by itself."""
-    found = set()
-    for name, source in _inputs(design, query.program):
-        op, _, detail = query.program.nodes[source]
-        if op != "equation" or detail != name:
-            found.add(name)
-    return found
+    sources = ((name, query.program.nodes[node]) for name, node in _inputs(design, query.program))
+    return {name for name, (op, _, detail) in sources if op != "equation" or detail != name}
 
 
 def _inputs(design: Design, program: Program) -> Iterator[tuple[str, int]]:

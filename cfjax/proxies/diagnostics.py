@@ -6,18 +6,18 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from cfjax import _compilation
 from cfjax._chunks import in_chunks
 from cfjax.nn import causal, observation
 from cfjax.proxies.design import Design, States
-from cfjax.proxies.flow import normal_points
+from cfjax.proxies.flow import spread_out
 from cfjax.proxies.mechanisms import Mechanisms
 from cfjax.proxies.variables import POWER, Variable
 from cfjax.tables.scales import Grid
 
-POINTS = 256  # that stand for a district's hidden causes
+_POINTS = 256  # that stand for a district's hidden causes
 _LEVEL = 1e-3  # the chance of any false alarm
 _MISSED, _MISFIT = 0.002, 0.02  # the least dependence, in nats, that is worth a warning
 
@@ -34,7 +34,7 @@ def posterior(
 ) -> tuple[np.ndarray, dict[str, tuple[jax.Array, jax.Array]]]:
     """For one row, points of the hidden causes, and at each a variable's likelihood and noise."""
     hidden, found = design.hidden(district), {}
-    points = normal_points(POINTS, len(hidden))
+    points = special.ndtri(spread_out(_POINTS, len(hidden)))
     for name in district:
 
         def at(latents: jax.Array, name: str = name) -> tuple[jax.Array, jax.Array]:
@@ -78,9 +78,8 @@ def summarise(variable: Variable, numbers: np.ndarray, held_out: Score) -> tuple
         bounds, place = np.array(scale.bounds), scale.nearest(numbers)
         terms = terms + np.log(np.diff(bounds)[place])
         if scale.edges:
-            terms -= np.log(
-                np.diff(scale.edges)[np.searchsorted(scale.edges, bounds[place + 1]) - 1]
-            )
+            step = np.searchsorted(scale.edges, bounds[place + 1]) - 1
+            terms -= np.log(np.diff(scale.edges)[step])
     elif scale is not None:
         terms = terms - np.log(variable.spread)
     if scale is None:

@@ -12,7 +12,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special, stats
+from scipy import stats
 
 from cfjax.nn import causal, ordered
 from cfjax.nn.masked import MaskedNetworks, Weights, lasso
@@ -115,9 +115,7 @@ class Flow(nn.Module):
         _, terms = causal.invert(layout, curves, jnp.concatenate([heads, bends], axis=-1), x)
         if count:
             names = np.array(wiring.targets)[wiring.owners[: layout.size]]
-            member = np.array(
-                [np.isin(names, district) for district in wiring.design.graph.districts]
-            )
+            member = np.array([np.isin(names, x) for x in wiring.design.graph.districts])
             terms = jax.nn.logsumexp(terms @ member[member.any(axis=1)].T, axis=0)
         return self._penalty() - terms.sum(axis=-1).mean()
 
@@ -187,16 +185,9 @@ class Flow(nn.Module):
 
 def spread_out(count: int, size: int) -> np.ndarray:
     """So many points, spread evenly over the unit cube of `size` dimensions."""
-    return (
-        (stats.qmc.Sobol(size, scramble=False).random(count) + 0.5 / count)
-        if size
-        else np.empty((1, 0))
-    )
-
-
-def normal_points(count: int, size: int) -> np.ndarray:
-    """Points that stand for `size` standard normals."""
-    return special.ndtri(spread_out(count, size))
+    if not size:
+        return np.empty((1, 0))
+    return stats.qmc.Sobol(size, scramble=False).random(count) + 0.5 / count
 
 
 def _draws(key: jax.Array, rows: int, size: int) -> jax.Array:

@@ -42,7 +42,7 @@ def fit_proposal(
 
     Args:
         key: The random key.
-        model: The model. The proposal refuses any other.
+        model: The model. The proposal refuses any other, and this one with other `params`.
         worlds: The most worlds in a query. The factual world counts, where a query uses it.
         tolerance: The half-width of the thinnest boxes to expect, as in `y.near(v, tolerance)`.
         training: How the network is trained. By default, for 2,000 steps.
@@ -51,6 +51,18 @@ def fit_proposal(
 
     Returns:
         What `probability` and `expectation` take as `proposal=`, and `save` can write.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> key, brief = jax.random.key(0), cfjax.nn.Training(epochs=1, steps_per_epoch=2)
+        >>> model = cfjax.SCM({"u": dist.Normal()}, {"y": lambda u: u})
+        >>> proposal = cfjax.fit_proposal(key, model, worlds=1, training=brief)
+        >>> proposal.worlds
+        1
+
+    References:
+        Chen, Du and Tian, *Exogenous Matching: Learning Good Proposals for Tractable
+        Counterfactual Estimation*, 2024. That trains on exact outcomes, and this on whole events.
     """
     training = TRAINING if training is None else training
     trained.check_arguments(key, model, tolerance, training)

@@ -14,6 +14,7 @@ import numpy as np
 
 from cfjax.exom.amortized import heads
 from cfjax.inference.noise import normal
+from cfjax.inference.statistics import moments
 
 _EACH = 48  # for each coordinate but the last, which seldom looks ahead
 _RANGE = 6.5  # in standard deviations
@@ -72,6 +73,6 @@ def missed(
         kinds: The number of coordinates that were pushed. A piece may show along one alone.
     """
     log_mass = jax.nn.logsumexp(drawn) - np.log(len(drawn))
-    ceiling = jax.nn.logsumexp(2 * drawn) / 2  # no draw weighed more
-    share = jnp.where(proposed > ceiling, jnp.exp(scouted - log_mass), 0).mean() * kinds
+    log_ceiling = jax.nn.logsumexp(2 * drawn) / 2
+    share = moments.unseen(proposed, log_ceiling, scouted - log_mass).mean() * kinds
     return jnp.where(log_mass > -jnp.inf, share, 0)

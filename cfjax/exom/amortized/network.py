@@ -19,6 +19,7 @@ from cfjax.inference.estimators.learned import Draws
 from cfjax.inference.noise.marginals import REACH, Normal
 from cfjax.nn import dense
 from cfjax.scm import SCM, Box
+from cfjax.scm.structure import Structure
 
 _UNUSUAL = 1e-6  # training has met no unit that is further out than all but this share
 
@@ -86,6 +87,11 @@ class Network(nn.Module):
     design: Truncated
     form: Template
 
+    @property
+    def structure(self) -> Structure:
+        """The owner of the compiled training loop, which is freed with its models."""
+        return self.form.structure
+
     def setup(self) -> None:
         space, width, units = self.form.space, self.design.width, self.design.head_width
         size = len(space.coordinates)
@@ -137,10 +143,10 @@ class Network(nn.Module):
             step = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), step)
             earlier = jnp.where(np.arange(positions.shape[1]) < index, positions, 0)
             outputs = self._head(index, context, jnp.vstack([step.description, earlier.T]))
-            law = heads.law(
-                step.allowed, heads.read(step.allowed, outputs, step.guides), step.ahead
+            reading = heads.read(step.allowed, outputs, step.guides)
+            return (
+                heads.law(step.allowed, reading, step.ahead).log_ratio(positions[:, index]).mean()
             )
-            return law.log_ratio(positions[:, index]).mean()
 
         for run, steps in runs.items():
             part = context[run[0] : run[-1] + 1]
@@ -156,10 +162,8 @@ class Network(nn.Module):
         scouts = missed_modes.Scouts.send(keys[0], ahead, num_samples)
         count, own, rest = len(scouts.places), np.s_[:num_samples], np.s_[num_samples:]
         normals = jax.random.normal(keys[1], (size, count))
-        choosers, keys = (
-            jax.random.uniform(keys[2], (size, count)),
-            jax.random.split(keys[3], count),
-        )
+        choosers = jax.random.uniform(keys[2], (size, count))
+        keys = jax.random.split(keys[3], count)
 
         def choose(state: tuple, index: jax.Array, positions: jax.Array, allowed: Allowed) -> tuple:
             (distances, log_ratios, scouted), laws = state, guides.conditionals(index, positions)

@@ -61,10 +61,8 @@ class MaskedMLP(nn.Module):
             for matrix in later:
                 blocks = matrix[..., :-1].reshape(-1, groups, units).swapaxes(0, 1)
                 parts = (blocks @ nn.relu(x)).reshape(groups, groups, -1, x.shape[-1])
-                x = (
-                    sum(y * contains[:, i, None] for i, y in enumerate(jnp.unstack(parts)))
-                    + matrix[..., -1:]
-                )
+                given = (y * contains[:, i, None] for i, y in enumerate(jnp.unstack(parts)))
+                x = sum(given) + matrix[..., -1:]
             return x
 
         def abreast(function: Callable, *arrays: jax.Array) -> jax.Array:
@@ -103,9 +101,8 @@ class Conditioner(nn.Module):
         (worlds, _, events), rows = entries.shape, x.shape[-1]
         inputs = jnp.hstack([jnp.stack([x] * worlds), jnp.tile(entries, rows // events)])
         if visible is not None:
-            allowed = jnp.concatenate(
-                [np.tile(visible[..., None], (worlds, 1, 1, events)), allowed], 2
-            )
+            coordinates = np.tile(visible[..., None], (worlds, 1, 1, events))
+            allowed = jnp.concatenate([coordinates, allowed], 2)
         each = MaskedMLP(self.width, self.outputs)(inputs, None if visible is None else allowed)
         present, size = present[:, None, None], each[0, ..., 0].size
         # Python's sum, since XLA reduces a short axis several times slower on a CPU.

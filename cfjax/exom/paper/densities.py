@@ -52,10 +52,8 @@ class GMM(nn.Module):
 
     def sample(self, key: jax.Array, context: Context, count: int) -> tuple[jax.Array, jax.Array]:
         """Draws, and their log densities."""
-        (log_shares, means, roots), (first, second) = (
-            self._components(context),
-            jax.random.split(key),
-        )
+        log_shares, means, roots = self._components(context)
+        first, second = jax.random.split(key)
         chosen = jax.random.choice(first, self.components, (count,), p=jnp.exp(log_shares[:, 0]))
         z = jax.random.normal(second, (self.size, count))
         moves = [sum(x[chosen, 0] * z[j] for j, x in enumerate(row)) for row in roots]

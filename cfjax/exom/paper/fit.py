@@ -23,7 +23,7 @@ from cfjax.inference.batching.box_program import template
 from cfjax.inference.estimators.learned import Draws
 from cfjax.nn import Training
 from cfjax.scm import SCM, Box, boxes
-from cfjax.scm.structure import Values
+from cfjax.scm.structure import Structure, Values
 
 Objective = Literal["matching", "ceis", "nis"]
 
@@ -74,6 +74,11 @@ class Network(nn.Module):
     tolerance: float = 0.01
 
     @property
+    def structure(self) -> Structure:
+        """The owner of the compiled training loop, which is freed with its models."""
+        return self.model.structure
+
+    @property
     def _sizes(self) -> dict[str, int]:
         return {name: math.prod(law.shape()) for name, law in sorted(self.model.noise.items())}
 
@@ -104,9 +109,8 @@ class Network(nn.Module):
         values = (jnp.where(jnp.isfinite(centres), centres, nearest) - mean) / scale
         find = functools.partial(masks.boundary, model, self.design.mask)
         rows = [list(model.noise).index(x) for x, size in self._sizes.items() for _ in range(size)]
-        inside = jax.vmap(find)(box.forced, boxes.per_variable(model, observed))[:, rows][
-            ..., owners
-        ]
+        inside = jax.vmap(find)(box.forced, boxes.per_variable(model, observed))
+        inside = inside[:, rows][..., owners]
         blocks = jnp.broadcast_arrays(inside, inside, forced[:, None])
         entries = jnp.hstack([values, observed, forced])
         return Context(entries, jnp.concatenate(blocks, axis=-1), observed.any(axis=1))
@@ -182,6 +186,21 @@ def fit_published(
         training: By default, the paper's for that objective.
         progress: The label of a progress bar.
         callback: Called from time to time with the steps and the proposal so far.
+
+    Returns:
+        A proposal, which is used and saved as that of `fit_proposal` is.
+
+    Examples:
+        >>> import jax, numpyro.distributions as dist, cfjax
+        >>> key, brief = jax.random.key(0), cfjax.nn.Training(epochs=1, steps_per_epoch=2)
+        >>> model = cfjax.SCM({"u": dist.Normal()}, {"y": lambda u: u})
+        >>> options = {"density": "gmm", "reduction": "sum", "training": brief}
+        >>> cfjax.exom.fit_published(key, model, cfjax.exom.Bernoulli(1), **options).worlds
+        1
+
+    References:
+        Chen, Du and Tian, *Exogenous Matching: Learning Good Proposals for Tractable
+        Counterfactual Estimation*, 2024.
     """
     check_choice("objective", objective, TRAINING)
     training = TRAINING[objective] if training is None else training

@@ -32,9 +32,8 @@ def boundary(model: SCM, mask: Mask, forced: jax.Array, observed: jax.Array) -> 
     # Lauritzen's criterion: among the observed variables' ancestors, join each family, and look
     # for a path through nodes that are not observed.
     ancestral = observed @ boxes.closure(parents)
-    families = (
-        jnp.hstack([sources, parents | jnp.eye(len(forced), dtype=bool)]) & ancestral[:, None]
-    )
+    selves = jnp.eye(len(forced), dtype=bool)
+    families = jnp.hstack([sources, parents | selves]) & ancestral[:, None]
     joined = families.T @ families
     hidden = jnp.concatenate([jnp.ones(noises, bool), ~observed])
     return boxes.closure(joined & hidden[:, None])[:noises, noises:] & observed
