@@ -16,7 +16,8 @@ import cfjax
 from cfjax.nn import Training, monotone
 from cfjax.proxies import Proxy, diagnostics, equations, training, variables
 from cfjax.proxies.mechanisms import Mechanism, Network
-from tests.helpers import assert_mean, compilations
+from experiments._common.resources import compilations
+from tests.helpers import assert_mean
 
 SAVED = Path(__file__).parents[1] / "saved" / "proxy_v1.safetensors"
 GRAPH = {"shop": ["price"], "visits": ["price"], "sales": ["visits", "shop"], "stock": ["sales"]}
