@@ -1,12 +1,14 @@
 """A table's rows in their other groups, in batches that a model can be called on."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from cfjax.generators.tabular.fitted import Fitted, hashes
+from cfjax.generators.tabular.fitted import Fitted
+from cfjax.generators.tabular.rows import runs
 from cfjax.tables.schema import Rows
 
 _BATCH_CELLS = 2_000_000
@@ -41,26 +43,13 @@ def average(
     fitted: Fitted, table: Table, function: Callable[[Table], np.ndarray], weights: np.ndarray
 ) -> np.ndarray:
     """Σₐ weights[a]·E function(the row in group a), over the generator's fixed draws."""
-    draws, others, parts = fitted.draws, fitted.num_groups - 1, []
-    for batch in table.batches(draws * others):
-        own = table.take(batch)
-        row, step, draw = np.indices((len(batch), others, draws)).reshape(3, -1)
-        to = (own.rows.a[row] + 1 + step) % fitted.num_groups
-        moved = fitted.move(own.rows.take(row), to, draw)
-        first, which = _distinct(moved, draws)
-        values = function(own.take(row[first]).become(fitted, moved.take(first)))[which]
-        values = values.T * weights[batch[row], to] / draws
-        total = values.reshape(*values.shape[:-1], len(batch), -1).sum(axis=-1)
-        parts.append((total + function(own).T * weights[batch, own.rows.a]).T)
+    parts = []
+    for batch in table.batches(math.ceil(fitted.draws / 4)):  # most draws repeat another
+        own, chances = table.take(batch), weights[batch]
+        total = function(own).T * chances[np.arange(len(batch)), own.rows.a]
+        for step in range(1, fitted.num_groups):
+            row, moved, shares = fitted.outcomes(own.rows, (own.rows.a + step) % fitted.num_groups)
+            values = function(own.take(row).become(fitted, moved)).T
+            total += np.add.reduceat(values * shares * chances[row, moved.a], runs(row)[0], axis=-1)
+        parts.append(total.T)
     return np.concatenate(parts)
-
-
-def _distinct(rows: Rows, draws: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that repeat no earlier one in their run of draws, and each row's place in those."""
-    if draws == 1:
-        return (every := np.arange(len(rows.a))), every
-    keys = hashes(rows).reshape(-1, draws)
-    twin = (keys[..., None] == keys[:, None]).argmax(axis=-1)
-    is_first = twin == np.arange(draws)
-    places = is_first.cumsum().reshape(twin.shape) - 1
-    return np.flatnonzero(is_first), np.take_along_axis(places, twin, axis=1).ravel()

@@ -198,7 +198,7 @@ def time_cells(
 def splice(column: pd.Series, cells: pd.Series, positions: np.ndarray) -> pd.Series:
     """Takes `positions` from the column followed by the new cells, where −1 is a missing cell."""
     both = pd.concat([dense(column).astype(cells.dtype), cells], ignore_index=True)
-    spliced = both.reindex(positions).reset_index(drop=True)
+    spliced = (both.reindex if positions.min() < 0 else both.take)(positions).reset_index(drop=True)
     if isinstance(column.dtype, pd.SparseDtype):
         return spliced.astype(pd.SparseDtype(spliced.dtype, column.dtype.fill_value))
     return spliced

@@ -70,14 +70,14 @@ class Encoding:
         """Makes the levels of `encode` one-hot, which gives rows in the `layout`."""
         sizes = [part.column.size for part in self.parts]
         blocks = (
-            v[:, None] == np.arange(n) if n > 1 else v for v, n in zip(x.T, sizes, strict=True)
+            v == np.arange(n)[:, None] if n > 1 else v for v, n in zip(x.T, sizes, strict=True)
         )
-        return np.column_stack([x[:, :0], *blocks])
+        return np.vstack([x.T[:0], *blocks]).T
 
     def decode(self, x: np.ndarray, before: np.ndarray) -> np.ndarray:
         """The parts' numbers for rows in the `layout`, which came from the numbers `before`."""
         spans = zip(self.parts, self.layout.slices, before.T, strict=True)
-        return np.column_stack([part.decode(x[:, span], old) for part, span, old in spans])
+        return np.array([part.decode(x[:, span], old) for part, span, old in spans]).T
 
     def join(
         self,

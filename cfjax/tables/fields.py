@@ -105,10 +105,8 @@ class Field:
             numbers = x.argmax(axis=1) if x.shape[1] > 1 else x[:, 0]
         else:
             numbers = self.scale.decode(x[:, 0])
-            stays = np.zeros(len(numbers), bool)
-            if isinstance(self.scale, scales.Grid):
-                stays = self.scale.nearest(numbers) == self.scale.nearest(before)
             excess = before - before.clip(self.scale.low, self.scale.high)
+            stays = isinstance(self.scale, scales.Grid) and numbers == self.snap(before)
             numbers = np.where(stays, before, numbers + excess)
         return np.where(before < 0, before, numbers) if self.labels else numbers
 

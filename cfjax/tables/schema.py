@@ -20,14 +20,17 @@ _MOST_SEARCHED = 100_000  # rows, for rules
 
 
 class Rows(NamedTuple):
-    """Rows of a table as numbers, one for each field or part, and the index of each one's group."""
+    """Rows of a table as numbers, one for each field or part, and the index of each one's group.
+
+    The work on them goes by column, so `numbers` is best kept in Fortran order.
+    """
 
     numbers: np.ndarray
     a: np.ndarray
 
-    def take(self, positions: np.ndarray | slice) -> "Rows":
-        """Some of the rows."""
-        return Rows(self.numbers[positions], self.a[positions])
+    def take(self, positions: np.ndarray) -> "Rows":
+        """The rows at these positions, which are no mask."""
+        return Rows(self.numbers.T.take(positions, axis=1).T, self.a[positions])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,7 +132,7 @@ class Schema:
     def read(self, frame: pd.DataFrame) -> Rows:
         """Finds the columns by name, and checks their cells."""
         columns = by_name(frame, fit=[*self.groups.names, *(field.name for field in self.fields)])
-        numbers = np.empty((len(frame), len(self.fields)))
+        numbers = np.empty((len(frame), len(self.fields)), order="F")
         for place, field in enumerate(self.fields):
             numbers[:, place] = field.read(columns[field.name])
         return Rows(numbers, self.groups.read([columns[name] for name in self.groups.names]))
@@ -162,17 +165,17 @@ class Schema:
 
 def stack(columns: Columns, fields: Sequence[Field], count: int) -> np.ndarray:
     """The numbers of some fields, of shape (rows, fields)."""
-    return np.column_stack([np.empty((count, 0)), *(columns[field.name] for field in fields)])
+    return np.array([columns[field.name] for field in fields], float).reshape(len(fields), count).T
 
 
-def _distinct(frame: pd.DataFrame) -> np.ndarray | slice:
+def _distinct(frame: pd.DataFrame) -> np.ndarray:
     """The rows that are no copy of another. Where rows could be equal by chance, all of them."""
     plain = [cells.dense(column) for _, column in frame.items() if cells.form_of(column)]
     if len(plain) < 3:
-        return np.s_[:]
+        return np.arange(len(frame))
     first = ~pd.concat(plain, axis=1, ignore_index=True).duplicated().to_numpy()
     copies = not first.all() and any(c.nunique() > 0.9 * first.sum() for c in plain)
-    return np.flatnonzero(first) if copies else np.s_[:]
+    return np.flatnonzero(first) if copies else np.arange(len(frame))
 
 
 def by_name(frame: pd.DataFrame, **needed: Collection[str]) -> dict[str, pd.Series]:

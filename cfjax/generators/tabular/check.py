@@ -48,8 +48,8 @@ def trial(fit: Callable[[Rows, int], Fitted], rows: Rows, seed: int) -> tuple[Fi
     test = held_out(rng, rows.a, min(len(rows.a) // 5, _MOST_ROWS))
     if test.sum() < _FEWEST_ROWS:
         return fit(rows, seed), None
-    fitted = fit(rows.take(~test), seed)
-    return fitted, _check(rng, fitted, rows.take(test))
+    fitted = fit(rows.take(np.flatnonzero(~test)), seed)
+    return fitted, _check(rng, fitted, rows.take(np.flatnonzero(test)))
 
 
 def recheck(fitted: Fitted, rows: Rows, seed: int) -> Check | None:
@@ -57,8 +57,8 @@ def recheck(fitted: Fitted, rows: Rows, seed: int) -> Check | None:
     if not fitted.moves or (fitted.causal and not fitted.causal.is_comparable):
         return None
     rng = np.random.default_rng(seed)
-    test = held_out(rng, rows.a, min(len(rows.a), _MOST_ROWS))
-    return _check(rng, fitted, rows.take(test)) if test.sum() >= _FEWEST_ROWS else None
+    test = np.flatnonzero(held_out(rng, rows.a, min(len(rows.a), _MOST_ROWS)))
+    return _check(rng, fitted, rows.take(test)) if len(test) >= _FEWEST_ROWS else None
 
 
 def choose_groups(rng: np.random.Generator, weights: np.ndarray) -> np.ndarray:

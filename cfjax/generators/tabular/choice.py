@@ -155,7 +155,8 @@ class Planner:
         """The smooth columns in the groups `to`, and at the barycentre."""
         generator = self._staged("transport", "").generators[0]
         stage = stages.fit(self.seed, generator, self.layout, self.x, self.a)
-        moved, codes = stages.move([stage], self.layout, self.x, self.a, to, self.x[:, :0])
+        rows, noise = ([stage], self.layout, self.x, self.a), self.x[:, :0]
+        moved, codes = stages.move(*rows, to, noise), stages.codes(*rows, noise)
         own, affected = stages.coordinates(self.layout, generator.layout), generator.layout.affected
         return moved[:, own][:, affected], codes[:, affected]
 

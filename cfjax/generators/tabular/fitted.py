@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from cfjax.generators.base import Generator
 from cfjax.generators.operations import MARGIN
 from cfjax.generators.tabular import stages
 from cfjax.generators.tabular.causal import Causal
+from cfjax.generators.tabular.rows import runs
 from cfjax.generators.transport import context
 from cfjax.tables.imputation import Imputer
 from cfjax.tables.rules import Columns
@@ -22,7 +23,18 @@ from cfjax.tables.schema import Rows, Schema, stack
 Draw = np.ndarray | np.random.Generator
 
 _DRAWS, _ROUNDING_DRAWS = 32, 8
-_BATCH_CELLS = 2_000_000
+_BATCH_CELLS = 2**20
+
+
+class _Encoded(NamedTuple):
+    """One draw of some rows, as a generator is about to see them."""
+
+    seen: Columns  # every column that the encoding knows
+    numbers: np.ndarray  # the parts
+    unknown: np.ndarray  # a mask of the missing cells and the unseen levels
+    x: np.ndarray  # the parts' coordinates, with stand-ins for those
+    inner: np.ndarray  # the generator's noise
+    outer: np.ndarray  # the encoding's noise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +77,7 @@ class Fitted:
     def training_rows(self, rows: Rows, seed: int) -> np.ndarray:
         """Rows in the schema's layout, with ties spread and gaps filled at random."""
         rng, encoding = np.random.default_rng(seed), self.schema.encoding
-        numbers = _split(self.schema, rows, rng)[1]
+        numbers = self.parts(rows, rng)
         x = encoding.encode(numbers, rng.random(numbers.shape), fitting=True)
         return encoding.expand(self.imputer.borrow(rng, x, rows.a))
 
@@ -143,55 +155,82 @@ class Fitted:
                 all rows, so a mean over them changes smoothly with the row. Unsigned ones are
                 `hashes`, and a random generator gives independent draws.
         """
-        numbers, leaving = rows.numbers.copy(), np.flatnonzero(to != rows.a)
+        numbers, leaving = rows.numbers.copy(order="F"), np.flatnonzero(to != rows.a)
         for batch in self._batches(leaving) if self.moves else ():
             own = draw[batch] if isinstance(draw, np.ndarray) else draw
-            numbers[batch] = self._run(rows.take(batch), to[batch], own)[0]
+            numbers[batch] = self._move(rows.take(batch), to[batch], own)
         return Rows(numbers, to)
+
+    def outcomes(self, rows: Rows, to: np.ndarray) -> tuple[np.ndarray, Rows, np.ndarray]:
+        """What the rows would have been in the other groups `to`, over all the fixed `draws`.
+
+        Returns:
+            For each distinct outcome: the position of its row, the outcome, and its probability.
+        """
+        if not self.moves:
+            return np.arange(len(to)), Rows(rows.numbers, to), np.ones(len(to))
+        draws, found = self.draws, []
+        for batch in self._batches(np.arange(len(to)), draws):
+            row = batch.repeat(draws)
+            numbers = self._move(rows.take(row), to[row], np.tile(np.arange(draws), len(batch)))
+            keys = row.astype(np.uint64)
+            for column in numbers.T:
+                keys = pd.util.hash_array(keys) ^ column.view(np.uint64)
+            which = pd.factorize(keys, size_hint=len(keys) // 4)[0]  # in the order of appearance
+            first = runs(np.maximum.accumulate(which))[0]
+            found.append((row[first], numbers.T.take(first, axis=1), np.bincount(which) / draws))
+        row, columns, chances = map(np.hstack, zip(*found, strict=True))
+        return row, Rows(columns.T, to[row]), chances
 
     def codes(self, rows: Rows, draw: np.ndarray) -> np.ndarray:
         """What the generator infers of each individual, with `draw` as in `move`."""
         if not self.moves:
             return self.coordinates(rows)
         batches = self._batches(np.arange(len(rows.a)))
-        return np.vstack([self._run(rows.take(b), rows.a[b], draw[b])[1] for b in batches])
+        return np.vstack([self._codes(rows.take(batch), draw[batch]) for batch in batches])
 
-    def _batches(self, positions: np.ndarray) -> list[np.ndarray]:
-        size = max(1024, _BATCH_CELLS // self.schema.layout.size)
+    def _batches(self, positions: np.ndarray, copies: int = 1) -> list[np.ndarray]:
+        size = max(4096, _BATCH_CELLS // self.schema.layout.size) // copies
         return [positions[start : start + size] for start in range(0, len(positions), size)]
 
-    def _run(self, rows: Rows, to: np.ndarray, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
-        """The moved rows' numbers, and their codes."""
+    def _encode(self, rows: Rows, draw: Draw) -> _Encoded:
         encoding, count = self.schema.encoding, len(self.schema.parts)
         if self.causal:
             sizes = [count * bool(encoding.missing), self.causal.replay.noise_size]
         else:
             sizes = [count, sum(generator.noise_size for generator in self.generators)]
-        noise = self._noise(draw, len(to), sum(sizes) + encoding.noise_size)
+        noise = self._noise(draw, len(rows.a), sum(sizes) + encoding.noise_size)
         cells, inner, outer = np.hsplit(noise, np.cumsum(sizes))
-        cells = cells if sizes[0] else np.full((len(to), count), 0.5)
-
+        cells = cells if sizes[0] else np.full((len(rows.a), count), 0.5)
         seen, numbers = _split(self.schema, rows, outer)
         x = encoding.encode(numbers, cells)
-        unknown, x = np.isnan(x), self.imputer.fill(x, rows.a, cells)
+        filled = self.imputer.fill(x, rows.a, cells)
+        return _Encoded(seen, numbers, np.isnan(x), filled, inner, outer)
+
+    def _move(self, rows: Rows, to: np.ndarray, draw: Draw) -> np.ndarray:
+        encoding = self.schema.encoding
+        seen, numbers, unknown, x, inner, outer = self._encode(rows, draw)
         before = self._stand_ins(numbers, np.isnan(numbers), x)
         if self.causal:
             whole = Rows(self._stand_ins(numbers, unknown, x), rows.a)
-            after, codes = self.causal.run(whole, to, inner)
+            after = self.causal.run(whole, to, inner)[0]
             after = np.where(unknown & ~np.isnan(numbers), numbers, after)
-            codes = np.hstack([encoding.expand(x)[:, ~encoding.layout.affected], codes])
         else:
-            x, codes = stages.move(
-                self.stages, encoding.layout, encoding.expand(x), rows.a, to, inner
-            )
+            x = stages.move(self.stages, encoding.layout, encoding.expand(x), rows.a, to, inner)
             after = encoding.decode(x, before)
-        return stack(
-            encoding.join(seen, before, after, to, outer), self.schema.fields, len(to)
-        ), codes
+        return stack(encoding.join(seen, before, after, to, outer), self.schema.fields, len(to))
+
+    def _codes(self, rows: Rows, draw: np.ndarray) -> np.ndarray:
+        _, numbers, unknown, x, inner, _ = self._encode(rows, draw)
+        layout, expanded = self.schema.layout, self.schema.encoding.expand(x)
+        if not self.causal:
+            return stages.codes(self.stages, layout, expanded, rows.a, inner)
+        whole = Rows(self._stand_ins(numbers, unknown, x), rows.a)
+        return np.hstack([expanded[:, ~layout.affected], self.causal.run(whole, rows.a, inner)[1]])
 
     def _stand_ins(self, numbers: np.ndarray, gaps: np.ndarray, x: np.ndarray) -> np.ndarray:
         """The parts' numbers, with those at the coordinates `x` in the `gaps`."""
-        numbers = numbers.copy()
+        numbers = numbers.copy(order="F") if gaps.any() else numbers
         for place in np.flatnonzero(gaps.any(axis=0)):
             part, own = self.schema.parts[place], x[gaps[:, place], place]
             own = part.scale.decode(own) if part.scale else own
@@ -206,7 +245,8 @@ class Fitted:
             bits = pd.util.hash_array((draw[:, None] ^ salts).ravel()).reshape(count, size)
             return MARGIN + (1 - 2 * MARGIN) * (bits / 2.0**64)
         middles = np.tile((np.arange(self.draws)[:, None] + 0.5) / self.draws, size)
-        return np.random.default_rng(self.seed).permuted(middles, axis=0)[draw]  # a Latin hypercube
+        hypercube = np.random.default_rng(self.seed).permuted(middles, axis=0)  # a Latin one
+        return hypercube.T.take(draw, axis=1).T
 
     def _context(self, rows: Rows) -> np.ndarray:
         columns = [field.column for field in self.schema.parts]

@@ -1,4 +1,4 @@
-"""Random choices of rows that keep every group."""
+"""Choices of rows: random ones that keep every group, and those that repeat no other."""
 
 import numpy as np
 
@@ -27,3 +27,9 @@ def resample(rng: np.random.Generator, a: np.ndarray) -> np.ndarray:
     """The positions of a bootstrap sample, drawn within each group."""
     counts = np.bincount(a)
     return np.argsort(a, kind="stable")[(np.cumsum(counts) - counts)[a] + rng.integers(counts[a])]
+
+
+def runs(*columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run of equal rows starts, and the run that each row is in."""
+    starts = np.r_[True, np.any([x[1:] != x[:-1] for x in columns], axis=0)]
+    return np.flatnonzero(starts), starts.cumsum() - 1

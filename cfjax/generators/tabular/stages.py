@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax import _compilation
 from cfjax._chunks import in_chunks
 from cfjax._devices import full_precision
 from cfjax.generators import registry
 from cfjax.generators.base import Generator
 from cfjax.generators.ild_flow import ILDFlow
-from cfjax.generators.tabular import linear_ild
+from cfjax.generators.tabular import branching, linear_ild
+from cfjax.generators.tabular.rows import runs
 from cfjax.generators.transport import Transport
 from cfjax.generators.triangular import TRAINING, TriangularFlow
 from cfjax.nn.training import Params, train
@@ -87,6 +89,7 @@ def fit(
     return Stage(generator, jax.tree.map(np.asarray, params))
 
 
+@full_precision()
 def move(
     stages: Sequence[Stage],
     layout: Layout,
@@ -94,36 +97,57 @@ def move(
     a: np.ndarray,
     to: np.ndarray,
     noise: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows in the groups `to`, and their codes. `noise` holds that of each stage in turn."""
-    moved, codes, used = x.copy(), [], 0
-    for place, (generator, params) in enumerate(stages):
-        own, affected = coordinates(layout, generator.layout), generator.layout.affected
-        context = moved[:, own] if place else None
-        arrays = x[:, own], a, to, noise[:, used : used + generator.noise_size], context
-        run = functools.partial(_move, generator, jax.device_put(params))
-        # A narrow table needs longer chunks to keep several cores busy.
-        rows, code = in_chunks(run, *arrays, size=4096 if layout.size <= 32 else 1024)
-        moved[:, np.flatnonzero(own)[affected]] = rows[:, affected]
-        codes.append(code[:, affected] if place else code)
-        used += generator.noise_size
+) -> np.ndarray:
+    """The rows in the groups `to`. `noise` holds that of each stage in turn."""
+    moved = x.copy(order="F")
+    for (generator, params), own, drawn in _shares(stages, layout, noise):
+        discrete = any(column.discrete and column.affected for column in generator.layout.columns)
+        if type(generator) is TriangularFlow and discrete and own.all():
+            branching.move(generator, params, x, a, moved, to, drawn)
+        else:
+            first, run = runs(a, to, *x.T[own], *drawn.T)
+            rows = _run(generator, params, x[first][:, own], a[first], to[first], drawn[first])[0]
+            affected = generator.layout.affected
+            moved.T[np.flatnonzero(own)[affected]] = rows.T[affected].take(run, axis=1)
     if not np.isfinite(moved).all():
         raise FloatingPointError("the generator gave values that are not finite")
-    return moved, np.column_stack(codes).astype(float)
+    return moved
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@full_precision()
+def codes(
+    stages: Sequence[Stage], layout: Layout, x: np.ndarray, a: np.ndarray, noise: np.ndarray
+) -> np.ndarray:
+    """The rows' codes: all of the first stage's, and the noise of what a later one moves."""
+    found: list[np.ndarray] = []
+    for (generator, params), own, drawn in _shares(stages, layout, noise):
+        code = _run(generator, params, x[:, own], a, a, drawn)[1]
+        found.append(code[:, generator.layout.affected] if found else code)
+    if not np.isfinite(joined := np.hstack(found, dtype=float)).all():
+        raise FloatingPointError("the generator gave codes that are not finite")
+    return joined
+
+
+def _shares(
+    stages: Sequence[Stage], layout: Layout, noise: np.ndarray
+) -> Iterator[tuple[Stage, np.ndarray, np.ndarray]]:
+    """Each stage, a mask of its coordinates, and its noise."""
+    for stage in stages:
+        drawn, noise = np.hsplit(noise, [stage.generator.noise_size])
+        yield stage, coordinates(layout, stage.generator.layout), drawn
+
+
+def _run(generator: Generator, params: Params, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+    # A narrow table needs longer chunks to keep several cores busy.
+    run = functools.partial(_move, generator, jax.device_put(params))
+    return in_chunks(run, *arrays, size=4096 if generator.layout.size <= 32 else 1024)
+
+
+@functools.partial(_compilation.jit, static=1)
 def _move(generator: Generator, params: Params, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-    def move_row(
-        x: jax.Array, a: jax.Array, to: jax.Array, noise: jax.Array, context: jax.Array | None
-    ) -> tuple[jax.Array, ...]:
+    def move_row(x: jax.Array, a: jax.Array, to: jax.Array, noise: jax.Array) -> tuple:
         call = functools.partial(generator.apply, params)
-        code = jnp.asarray(call(x, a, noise, method="abduct"))
-        if context is not None:  # a triangular flow's code holds its unaffected columns in place
-            code = jnp.where(generator.layout.affected, code, context)
-        return jnp.asarray(call(code, to, method="generate")), jnp.asarray(
-            call(code, method="features")
-        )
+        code = call(x, a, noise, method="abduct")
+        return call(code, to, method="generate"), call(code, method="features")
 
-    with full_precision():
-        return jax.vmap(move_row)(*arrays)
+    return jax.vmap(move_row)(*arrays)
