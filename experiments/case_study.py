@@ -14,7 +14,7 @@ from sklearn.linear_model import LinearRegression
 from sklearn.model_selection import train_test_split
 
 import cfjax
-from cfjax.generators.tabular.check import choose_groups
+from cfjax.tables.rules import draw
 from experiments._baselines import kusner
 from experiments._common import flags, output
 from experiments._common.flags import flag
@@ -93,7 +93,7 @@ def _moved(
     others = np.array(
         [(world[grader.sensitive] != rows[grader.sensitive]).any(axis=1) for world in worlds]
     )
-    chosen = choose_groups(rng, others.T * np.sum(~others, axis=1))
+    chosen = draw(others.T * np.sum(~others, axis=1), rng.random(len(rows)))
     return pd.concat(world[chosen == g] for g, world in enumerate(worlds)).loc[rows.index]
 
 

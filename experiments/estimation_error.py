@@ -16,10 +16,10 @@ from matplotlib.axes import Axes
 
 from cfjax.datasets.published import Dataset
 from cfjax.datasets.semisynthetic import Truth, make_truth
-from cfjax.fairness.estimation_error import PANELS, estimation_error
 from experiments._common import flags, output, plots
 from experiments._common.flags import flag
 from experiments._common.job import start
+from experiments._studies.estimation_error import PANELS, estimation_error
 
 _TITLES = {
     "a": "(a) Estimating the latent",

@@ -14,7 +14,8 @@ import pandas as pd
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook
 
-from cfjax.cli.options import Options, fold
+from cfjax.cli.options import Options
+from cfjax.tables.cells import fold
 from cfjax.tables.schema import check_size
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")

@@ -12,8 +12,8 @@ from sklearn.pipeline import Pipeline
 
 from cfjax.cli import grids
 from cfjax.cli.files import Source
-from cfjax.cli.options import fold
 from cfjax.fairness.models import UserModel
+from cfjax.tables.cells import fold
 
 # What `pd.read_csv` takes for a missing cell, even among text.
 _PANDAS_GAPS = (
@@ -163,4 +163,4 @@ def _categorical(seen: pd.Series, categories: list) -> Step:
 
 
 def _key(label: object) -> str:
-    return re.sub(r"^0+(?=\d)|\.0$", "", fold(label))
+    return re.sub(r"^0+(?=\d)|\.0$", "", fold(str(label)))

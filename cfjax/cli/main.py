@@ -15,9 +15,9 @@ import cfjax
 from cfjax._checks import check_share
 from cfjax._files import replacing
 from cfjax.cli import arguments, files, inputs, models, runtime
-from cfjax.cli.options import Options, fold, resolve
-from cfjax.fairness.auditing import page
+from cfjax.cli.options import Options, resolve
 from cfjax.fairness.models import UserModel
+from cfjax.tables.cells import fold
 from cfjax.tables.groups import Groups
 from cfjax.tables.schema import by_name
 
@@ -138,7 +138,7 @@ class _Job:
             or f"gradient-boosted trees trained on it to predict {self.flags.target}"
         )
         report = dataclasses.replace(report, notes=(f"{source}.", *report.notes))
-        file.write(page.render(report).encode(errors="replace"))
+        file.write(report._page().encode(errors="replace"))
         return str(report)
 
     def counterfactual(self, file: BinaryIO) -> str:
@@ -169,7 +169,7 @@ class _Job:
         known = dict(zip(map(",".join, spelt.to_numpy()), members, strict=True))
         wanted = [fold(part) for part in self.flags.to.split(",")]
         for text, member in known.items():
-            if wanted in (list(map(fold, text.split(","))), list(map(fold, member))):
+            if wanted in (list(map(fold, text.split(","))), [fold(str(x)) for x in member]):
                 return member
         raise ValueError(f"--to must be one of {', '.join(sorted(known))}; got {self.flags.to!r}")
 

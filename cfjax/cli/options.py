@@ -2,10 +2,11 @@
 
 import codecs
 import dataclasses
-import unicodedata
 from collections.abc import Sequence
 
 import pandas as pd
+
+from cfjax.tables.cells import fold
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,14 +36,9 @@ class Options:
         codecs.lookup(self.encoding)
 
 
-def fold(name: object) -> str:
-    """A name or a label without its case and its spacing."""
-    return " ".join(unicodedata.normalize("NFC", str(name)).casefold().split())
-
-
 def resolve(name: str, known: Sequence[str]) -> str:
     """The one known name that this is, but for case and spacing; or else the name as it is."""
-    found = [other for other in known if fold(other) == fold(name)]
+    found = [other for other in known if fold(str(other)) == fold(name)]
     return found[0] if len(found) == 1 else name
 
 

@@ -1,6 +1,5 @@
 """What PCF, CDA, CFE and CFR share as scikit-learn estimators."""
 
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -13,14 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 from cfjax.fairness import examples, models
 from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.models import Outputs
-from cfjax.fairness.worlds import Table
+from cfjax.fairness.worlds import Read, Table
 from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState
 from cfjax.scm import SCM
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
 from cfjax.tables.schema import names_of
-
-Read = Callable[[pd.DataFrame], np.ndarray]
 
 
 def fitted_generator(

@@ -93,6 +93,21 @@ def benchmark(
     Returns:
         A row for each `generator`, `method`, `share`, `strength` and `seed`, with `error`, `te`,
         and `te0`, `te1` and so on by group. `dummy` and `erm` have the generator "none".
+
+    Examples:
+        >>> import jax
+        >>> from cfjax import datasets, fairness
+        >>> toy = datasets.toy(key := jax.random.key(0), rows=200)
+        >>> scores = fairness.benchmark(key, toy, {"true": "oracle"}, methods=["pcf"], seeds=1)
+        >>> scores["te"].round(3).tolist()
+        [0.0]
+
+    References:
+        Zhou, Bai and Inouye, *Improving Practical Counterfactual Fairness with Limited Causal
+        Knowledge*, 2024.
+
+        Zhou, Liu, Bai, Gao, Kocaoglu and Inouye, *Counterfactual Fairness by Combining Factual
+        and Counterfactual Predictions*, 2024.
     """
     predictor = predictor or default_predictor(simulation.task)
     if getattr(predictor, "task", simulation.task) != simulation.task:

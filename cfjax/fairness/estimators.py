@@ -8,11 +8,11 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.utils.metaestimators import available_if
 
 from cfjax._checks import check_share
-from cfjax.fairness import examples, models, worlds
-from cfjax.fairness.base import Method, Read
+from cfjax.fairness import examples, methods, models, worlds
+from cfjax.fairness.base import Method
 from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.models import Outputs
-from cfjax.fairness.worlds import Table
+from cfjax.fairness.worlds import Read, Table
 from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState
 from cfjax.scm import SCM
 from cfjax.tables import frames
@@ -29,8 +29,8 @@ def _may_give_probabilities(self: "PCF") -> bool:
 class PCF(Method):
     """Makes a trained model fair by averaging it over each row's counterfactuals.
 
-    The prediction is Σₐ P(a | unaffected columns)·E φ(x̂ₐ, a) (Zhou, Bai and Inouye, 2024). It is as
-    fair as the generator is right.
+    The prediction is Σₐ P(a | unaffected columns)·E φ(x̂ₐ, a). It is as fair as the generator is
+    right.
 
     Args:
         model: A trained estimator, or a function from a table to predictions. It is never
@@ -45,6 +45,21 @@ class PCF(Method):
         generator_: The fitted generator.
         classes_: A classifier's own labels.
         feature_names_in_: The columns seen in `fit`, if their names are text.
+
+    Examples:
+        >>> import cfjax, numpy as np, pandas as pd
+        >>> X = pd.DataFrame({"group": ["a", "b"] * 50, "score": np.sin(range(100)) + [0, 2] * 50})
+        >>> generator = cfjax.CounterfactualGenerator("group", method="shift")
+        >>> fair = cfjax.PCF(lambda rows: rows["score"], generator=generator).fit(X)
+        >>> pd.Series(fair.predict(X)).groupby(X["group"]).mean().round().tolist()
+        [1.0, 1.0]
+
+    References:
+        Zhou, Bai and Inouye, *Improving Practical Counterfactual Fairness with Limited Causal
+        Knowledge*, 2024.
+
+        Zhou, Liu, Bai, Gao, Kocaoglu and Inouye, *Counterfactual Fairness by Combining Factual
+        and Counterfactual Predictions*, 2024.
     """
 
     def __init__(
@@ -86,9 +101,9 @@ class PCF(Method):
         if self.strength == 0:
             return read(table.frame)
         fitted = self.generator_._fitted
-        weights = self.strength * fitted.weights(table.rows)
-        weights[np.arange(len(weights)), table.rows.a] += 1 - self.strength
-        return worlds.average(fitted, table, lambda part: read(part.frame), weights)
+        own = np.eye(fitted.num_groups)[table.rows.a]
+        weights = methods.blend(fitted.weights(table.rows), own, self.strength)
+        return worlds.average(fitted, table, read, weights)
 
 
 class _Retrained(Method):
@@ -147,16 +162,39 @@ class CDA(_Retrained):
     """Counterfactual data augmentation: trains on each row in every group, with the same label.
 
     It assumes that the label should not depend on the group, and guarantees nothing. The estimator
-    sees X's own columns. The arguments are as for `PCF`, with `estimator` not yet trained.
+    sees X's own columns.
+
+    Args:
+        estimator: A scikit-learn estimator. A clone of it is trained.
+        sensitive: The sensitive column's name, or several. A `generator` brings its own.
+        generator: Used as it is if fitted, and otherwise cloned and fitted. An SCM will also serve.
+        random_state: For the default generator.
+
+    Attributes:
+        estimator_: The trained clone.
+        generator_: The fitted generator.
+
+    Examples:
+        >>> import cfjax, numpy as np, pandas as pd
+        >>> from sklearn.linear_model import Ridge
+        >>> X = pd.DataFrame({"group": [0, 1] * 50, "score": np.sin(range(100)) + [0, 2] * 50})
+        >>> generator = cfjax.CounterfactualGenerator("group", method="shift")
+        >>> fair = cfjax.CDA(Ridge(), generator=generator).fit(X, y=X["score"])
+        >>> pd.Series(fair.predict(X)).groupby(X["group"]).mean().round().tolist()
+        [1.0, 1.0]
+
+    References:
+        Zhou, Bai and Inouye, *Improving Practical Counterfactual Fairness with Limited Causal
+        Knowledge*, 2024.
     """
 
     def _examples(
         self, rng: np.random.Generator, table: Table, X: TableLike
     ) -> tuple[TableLike, np.ndarray]:
         fitted = self.generator_._fitted
-        step, row = np.indices((fitted.num_groups, len(table.frame))).reshape(2, -1)
+        row, to = methods.augment(table.rows.a, np.arange(len(table.frame)), fitted.num_groups)
         copies = table.take(row)
-        moved = fitted.move(copies.rows, (copies.rows.a + step) % fitted.num_groups, rng)
+        moved = fitted.move(copies.rows, to, rng)
         return frames.like(copies.become(fitted, moved).frame.reset_index(drop=True), X), row
 
     def _average(self, table: Table, read: Read) -> np.ndarray:
@@ -164,12 +202,33 @@ class CDA(_Retrained):
 
 
 class CFE(_Retrained):
-    """Trains on each individual's noise, and the unaffected columns (Kusner et al., 2017).
+    """Trains on each individual's noise, and the unaffected columns.
 
     Fair if the generator infers the same noise in every group. Where cells are discrete, it trains
     on one draw of the noise and averages its predictions over many, because the noise's own mean
-    would reveal the group. The estimator sees numbers with no gaps, and not X's columns. The
-    arguments are as for `PCF`, with `estimator` not yet trained.
+    would reveal the group. The estimator sees numbers with no gaps, and not X's columns.
+
+    Args:
+        estimator: A scikit-learn estimator. A clone of it is trained.
+        sensitive: The sensitive column's name, or several. A `generator` brings its own.
+        generator: Used as it is if fitted, and otherwise cloned and fitted. An SCM will also serve.
+        random_state: For the default generator.
+
+    Attributes:
+        estimator_: The trained clone.
+        generator_: The fitted generator.
+
+    Examples:
+        >>> import cfjax, numpy as np, pandas as pd
+        >>> from sklearn.linear_model import Ridge
+        >>> X = pd.DataFrame({"group": ["a", "b"] * 50, "score": np.sin(range(100)) + [0, 2] * 50})
+        >>> generator = cfjax.CounterfactualGenerator("group", method="shift")
+        >>> fair = cfjax.CFE(Ridge(), generator=generator).fit(X, y=X["score"])
+        >>> pd.Series(fair.predict(X)).groupby(X["group"]).mean().round().tolist()
+        [1.0, 1.0]
+
+    References:
+        Kusner, Loftus, Russell and Silva, *Counterfactual Fairness*, 2017.
     """
 
     def _examples(
@@ -196,15 +255,38 @@ class CFE(_Retrained):
 
 
 class CFR(CFE):
-    """Trains on CFE's inputs and the row's mean over the groups (Zuo et al., 2023).
+    """Trains on CFE's inputs, and the row's mean over the groups.
 
     Fair if the generator gives the same noise and the same rows in every group. The estimator sees
-    numbers with no gaps. The arguments are as for `PCF`, with `estimator` not yet trained.
+    numbers with no gaps, and not X's columns.
+
+    Args:
+        estimator: A scikit-learn estimator. A clone of it is trained.
+        sensitive: The sensitive column's name, or several. A `generator` brings its own.
+        generator: Used as it is if fitted, and otherwise cloned and fitted. An SCM will also serve.
+        random_state: For the default generator.
+
+    Attributes:
+        estimator_: The trained clone.
+        generator_: The fitted generator.
+
+    Examples:
+        >>> import cfjax, numpy as np, pandas as pd
+        >>> from sklearn.linear_model import Ridge
+        >>> X = pd.DataFrame({"group": ["a", "b"] * 50, "score": np.sin(range(100)) + [0, 2] * 50})
+        >>> generator = cfjax.CounterfactualGenerator("group", method="shift")
+        >>> fair = cfjax.CFR(Ridge(), generator=generator).fit(X, y=X["score"])
+        >>> pd.Series(fair.predict(X)).groupby(X["group"]).mean().round().tolist()
+        [1.0, 1.0]
+
+    References:
+        Zuo, Khalili and Zhang, *Counterfactually Fair Representation*, 2023.
     """
 
     def _inputs(self, rows: Rows, draw: np.ndarray) -> pd.DataFrame:
         fitted = self.generator_._fitted
         targets = (np.full_like(rows.a, group) for group in range(fitted.num_groups))
-        total = sum(fitted.coordinates(fitted.move(rows, to, draw)) for to in targets)
-        means = pd.DataFrame(total / fitted.num_groups).add_prefix("mean_")
-        return super()._inputs(rows, draw).join(means)
+        moved = (fitted.coordinates(fitted.move(rows, to, draw)) for to in targets)
+        inputs = methods.representation(codes := fitted.codes(rows, draw), moved, fitted.num_groups)
+        sizes = {"code": codes.shape[1], "mean": inputs.shape[1] - codes.shape[1]}
+        return pd.DataFrame(inputs, columns=[f"{k}_{i}" for k in sizes for i in range(sizes[k])])

@@ -40,9 +40,8 @@ def weights_of(table: TableLike, sample_weight: object) -> np.ndarray | None:
     """Each row's weight, if there are any."""
     if sample_weight is None:
         return None
-    weights = align(table, sample_weight, "sample_weight").astype(float)
-    frames.repeats(weights, len(weights))  # refuses what cannot be weights
-    return weights
+    weights = align(table, sample_weight, "sample_weight")
+    return frames.check_weights(weights, len(weights))
 
 
 def copies(weights: np.ndarray, estimator: BaseEstimator) -> tuple[np.ndarray, np.ndarray | None]:
@@ -51,7 +50,7 @@ def copies(weights: np.ndarray, estimator: BaseEstimator) -> tuple[np.ndarray, n
     Whole weights repeat their rows, since each copy of a row draws its own counterfactual. Other
     weights go to the estimator if it takes them, and only heavy rows are copied.
     """
-    repeated = frames.repeats(weights, len(weights))
+    repeated = frames.repeats(weights)
     exact = np.array_equal(np.bincount(repeated, minlength=len(weights)), weights)
     if exact or not weight_arguments(estimator):
         return repeated, None

@@ -22,7 +22,18 @@ _NEWTON_STEPS = 25
 
 
 class Predictor(Protocol):
-    """A learner. It must be hashable, as a frozen dataclass is, to go through `benchmark`."""
+    """A learner. It must be hashable, as a frozen dataclass is, to go through `benchmark`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from cfjax import fairness
+        >>> class Median:
+        ...     def fit(self, key, inputs, y):
+        ...         return lambda new: jnp.full(len(new), jnp.median(y))
+        >>> x, a, y = jnp.zeros((3, 1)), jnp.array([0, 1, 1]), jnp.array([1.0, 2, 9])
+        >>> fairness.erm(jax.random.key(0), Median(), x, a, y)(x, a).tolist()
+        [2.0, 2.0, 2.0]
+    """
 
     def fit(self, key: jax.Array, inputs: jax.Array, y: jax.Array) -> Predict:
         """Returns a function from inputs to expected labels: probabilities, for a classifier."""
@@ -31,7 +42,15 @@ class Predictor(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Linear:
-    """Least squares. Inputs may be collinear, as one-hot columns are."""
+    """Least squares. Inputs may be collinear, as one-hot columns are.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from cfjax import fairness
+        >>> x = jnp.array([[-2.0], [-1], [1], [2]])
+        >>> fairness.Linear().fit(jax.random.key(0), x, 2 * x[:, 0])(x).round().tolist()
+        [-4.0, -2.0, 2.0, 4.0]
+    """
 
     task: ClassVar[Task] = "regression"
 
@@ -46,7 +65,18 @@ class Linear:
 
 @dataclasses.dataclass(frozen=True)
 class Ridge:
-    """Ridge regression, with the penalty that has the lowest leave-one-out error."""
+    """Ridge regression, with the penalty that has the lowest leave-one-out error.
+
+    Attributes:
+        penalties: Those to choose among.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from cfjax import fairness
+        >>> x = jnp.array([[-2.0], [-1], [1], [2]])
+        >>> fairness.Ridge().fit(jax.random.key(0), x, 2 * x[:, 0])(x).round().tolist()
+        [-4.0, -2.0, 2.0, 4.0]
+    """
 
     task: ClassVar[Task] = "regression"
     penalties: tuple[float, ...] = (0.1, 1.0, 10.0, 100.0, 1000.0, 10000.0)
@@ -69,7 +99,19 @@ class Ridge:
 
 @dataclasses.dataclass(frozen=True)
 class Logistic:
-    """Logistic regression by Newton's method. `penalty` is scikit-learn's 1 / C."""
+    """Logistic regression by Newton's method.
+
+    Attributes:
+        penalty: On the squared slopes. It is scikit-learn's 1 / C.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from cfjax import fairness
+        >>> x = jnp.array([[-2.0], [-1], [1], [2]])
+        >>> predict = fairness.Logistic().fit(jax.random.key(0), x, x[:, 0] > 0)
+        >>> (predict(x) > 0.5).tolist()
+        [False, False, True, True]
+    """
 
     task: ClassVar[Task] = "classification"
     penalty: float = 1.0
@@ -102,9 +144,24 @@ class Logistic:
 
 @dataclasses.dataclass(frozen=True)
 class MLP:
-    """The later paper's networks: 20 × 2 with tanh to regress, and 100 with ReLU to classify.
+    """A multilayer perceptron, for inputs of about unit scale.
 
-    Inputs should be of about unit scale.
+    Attributes:
+        task: "regression", with tanh units, or "classification", with ReLUs.
+        hidden: The layers' widths. By default the paper's: (20, 20) to regress, (100,) to classify.
+        training: How it is trained.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from cfjax import fairness
+        >>> from cfjax.nn import Training
+        >>> x, mlp = jnp.linspace(-1, 1, 20)[:, None], fairness.MLP(training=Training(epochs=1))
+        >>> mlp.fit(jax.random.key(0), x, x[:, 0] ** 2)(x).shape
+        (20,)
+
+    References:
+        Zhou, Liu, Bai, Gao, Kocaoglu and Inouye, *Counterfactual Fairness by Combining Factual
+        and Counterfactual Predictions*, 2024.
     """
 
     task: Task = "regression"

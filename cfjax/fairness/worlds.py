@@ -7,9 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from cfjax.fairness import methods
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.rows import runs
 from cfjax.tables.schema import Rows
+
+Read = Callable[[pd.DataFrame], np.ndarray]
 
 _BATCH_CELLS = 2_000_000
 
@@ -39,17 +42,17 @@ class Table(NamedTuple):
         return np.split(np.arange(len(self.frame)), range(size, len(self.frame), size))
 
 
-def average(
-    fitted: Fitted, table: Table, function: Callable[[Table], np.ndarray], weights: np.ndarray
-) -> np.ndarray:
-    """Σₐ weights[a]·E function(the row in group a), over the generator's fixed draws."""
-    parts = []
+def average(fitted: Fitted, table: Table, read: Read, weights: np.ndarray) -> np.ndarray:
+    """PCF's mean of `read` over each row's groups, and over the generator's fixed draws."""
+
+    def expected(part: Table, to: np.ndarray) -> np.ndarray:
+        row, moved, chances = fitted.outcomes(part.rows, to)
+        values = read(part.take(row).become(fitted, moved).frame)
+        return np.add.reduceat(values * chances[:, None], runs(row)[0])
+
+    found, steps = [], np.arange(fitted.num_groups)
     for batch in table.batches(math.ceil(fitted.draws / 4)):  # most draws repeat another
-        own, chances = table.take(batch), weights[batch]
-        total = function(own).T * chances[np.arange(len(batch)), own.rows.a]
-        for step in range(1, fitted.num_groups):
-            row, moved, shares = fitted.outcomes(own.rows, (own.rows.a + step) % fitted.num_groups)
-            values = function(own.take(row).become(fitted, moved)).T
-            total += np.add.reduceat(values * shares * chances[row, moved.a], runs(row)[0], axis=-1)
-        parts.append(total.T)
-    return np.concatenate(parts)
+        part, groups = table.take(batch), (table.rows.a[batch, None] + steps) % len(steps)
+        values = np.stack([read(part.frame), *(expected(part, to) for to in groups.T[1:])], axis=1)
+        found.append(methods.average(values, weights[batch[:, None], groups]))
+    return np.concatenate(found)

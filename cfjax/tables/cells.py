@@ -3,9 +3,10 @@
 import datetime
 import decimal
 import re
+import unicodedata
 import zoneinfo
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ import pyarrow as pa
 from pandas.api import types
 
 Label = str | int | float | bool
+Spelt = TypeVar("Spelt", str, Label)
 Form = Literal["number", "date", "duration", "label"]
 
 _FORMS: dict[str, Form] = {
@@ -56,9 +58,11 @@ def plain(label: object) -> Label:
     return label if isinstance(label, Label) else str(label)
 
 
-def fold(label: Label) -> Label:
-    """What the spellings of a label share: they differ in case, and in spaces at the ends."""
-    return label.strip().casefold() if isinstance(label, str) else label
+def fold(label: Spelt) -> Spelt:
+    """What the spellings of a label or a name share: they differ in case and in spacing."""
+    if not isinstance(label, str):
+        return label
+    return " ".join(unicodedata.normalize("NFC", label).casefold().split())
 
 
 def spellings(labels: Sequence[Label], counts: np.ndarray) -> list[list[int]]:

@@ -51,10 +51,6 @@ class Code(Derivation):
     def inputs(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.class_name, self.stratum_name)))
 
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return (self.name,)
-
     @functools.cached_property
     def _tables(self) -> tuple[np.ndarray, ...]:
         counts, prior, mixes = (np.array(v) for v in (self.counts, self.prior, self.mixes))

@@ -8,7 +8,7 @@ import numpy as np
 
 from cfjax.tables.fields import Field
 from cfjax.tables.layout import Layout
-from cfjax.tables.rules import Columns, Constraint, Derivation, Support
+from cfjax.tables.rules import Columns, Constraint, Derivation, Support, ancestors
 
 # How much of its change a part keeps, at each try to meet a constraint that its row breaks.
 _RETREATS = (0.8, 0.7, 0.6, 0.5, 0, 0, 0, 0, 0, 0)
@@ -44,11 +44,8 @@ class Encoding:
 
     def roots(self, names: Iterable[str]) -> set[str]:
         """The columns that these follow from, and that follow from none."""
-        found = set(names)
-        for rule in reversed(self.derivations):
-            if found.intersection(rule.outputs):
-                found = found.difference(rule.outputs).union(rule.inputs)
-        return found
+        derived = {name: rule for rule in self.derivations for name in rule.outputs}
+        return ancestors(derived, names) - derived.keys()
 
     def split(self, columns: Columns, noise: np.ndarray) -> Columns:
         """A table's columns, with every part that is not one of them."""
@@ -58,10 +55,10 @@ class Encoding:
         return columns
 
     def encode(
-        self, numbers: np.ndarray, noise: np.ndarray, *, fitting: bool = False
+        self, numbers: np.ndarray, noise: np.ndarray | float = 0.5, *, fitting: bool = False
     ) -> np.ndarray:
         """A coordinate or a level for each part's numbers, with NaN where they are not known."""
-        x = np.empty_like(numbers)
+        x, noise = np.empty_like(numbers), np.broadcast_to(noise, numbers.shape)
         for place, part in enumerate(self.parts):
             x[:, place] = part.encode(numbers[:, place], noise[:, place], fitting=fitting)
         return x

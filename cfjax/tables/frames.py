@@ -55,16 +55,22 @@ def like(frame: pd.DataFrame, table: TableLike) -> TableLike:
     return frame.to_numpy(dtype if dtype.kind in "fO" else None)
 
 
-def repeats(sample_weight: object, count: int) -> np.ndarray:
-    """The positions of rows, each as often as its weight says.
-
-    Weights that are fractions, or that sum to very many rows, are met by systematic resampling.
-    """
+def check_weights(sample_weight: object, count: int) -> np.ndarray:
+    """The weights of so many rows, as floats."""
     weights = np.asarray(sample_weight, float)
     if weights.shape != (count,):
         raise ValueError(f"X has {count} rows, but sample_weight has shape {weights.shape}")
     if not (np.isfinite(weights).all() and np.all(weights >= 0) and weights.any()):
         raise ValueError("sample_weight must be finite, not negative, and not all zero")
+    return weights
+
+
+def repeats(weights: np.ndarray) -> np.ndarray:
+    """The positions of rows, each as often as its weight says.
+
+    Weights that are fractions, or that sum to very many rows, are met by systematic resampling.
+    """
+    count = len(weights)
     total = weights.sum() if np.all(weights % 1 == 0) else max(weights.sum(), count)
     ends = np.cumsum(weights) * (min(total, max(count, _MOST_REPEATED)) / weights.sum())
     return np.repeat(np.arange(count), np.diff(np.floor(ends + 0.5), prepend=0).astype(int))

@@ -48,11 +48,11 @@ class Imputer(NamedTuple):
         """Every cell's prediction from the rest of its row."""
         return self.centres[a] + np.nan_to_num(x - self.centres[a]) @ self.slopes
 
-    def fill(self, x: np.ndarray, a: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def fill(self, x: np.ndarray, a: np.ndarray, noise: np.ndarray | float = 0.5) -> np.ndarray:
         """Puts in each gap its prediction, and the residual that a uniform number picks."""
         if not (gaps := np.isnan(x)).any():
             return x
-        places = (noise * self.residuals.shape[1]).astype(int)
+        places = np.asarray(noise * self.residuals.shape[1]).astype(int)
         residuals = self.residuals[a[:, None], places, np.arange(x.shape[1])]
         return np.where(gaps, self.predict(x, a) + residuals, x)
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from cfjax.tables import association, cells, names, scales
 from cfjax.tables.fields import Field
+from cfjax.tables.names import says
 
 EMPTY, CONSTANT = "it is empty", "it is constant"
 IDENTIFIER, FREE_TEXT = "it looks like an identifier", "it looks like free text"
@@ -98,11 +99,11 @@ def _why_carried(
     sizes = table.sum(axis=1)
     if len(values) < _MANY:
         return None
-    if names.is_personal(name) and is_label:
+    if says(names.PERSONAL, name) and is_label:
         return IDENTIFIER
     if association.is_nested(table):
         personal = pd.Series(values[:1000]).astype(str).str.fullmatch(_PERSONAL_TEXT).mean() > 0.5
-        if names.may_be_owned(name) or (is_label and personal):
+        if says(names.OWNED, name) or (is_label and personal):
             return IDENTIFIER
     if np.sum(sizes == 1) <= sizes.sum() / 2:
         return None
@@ -110,10 +111,10 @@ def _why_carried(
         words = np.mean([len(str(value).split()) for value in values[:1000]])
         return FREE_TEXT if words > 4 else IDENTIFIER
     numbers = np.asarray(values, float)
-    if names.is_key(name) or names.is_code(name) or abs(numbers).max() > 2**53:
+    if says(names.KEY, name) or says(names.CODE, name) or abs(numbers).max() > 2**53:
         return IDENTIFIER
     # By chance, so many whole numbers in this range would repeat.
-    if sizes.max() > 1 or np.ptp(numbers) >= len(numbers) ** 2 / 20 or names.is_rank(name):
+    if sizes.max() > 1 or np.ptp(numbers) >= len(numbers) ** 2 / 20 or says(names.RANK, name):
         return None
     # A rank goes with the group. So does a row's number, if the table is sorted by group.
     fifths = np.add.reduceat(table, np.arange(5) * len(table) // 5)
@@ -123,14 +124,15 @@ def _why_carried(
 
 def _is_code(name: str, values: np.ndarray, table: np.ndarray) -> bool:
     """Whether rising whole numbers are labels, whose order means nothing."""
-    if names.is_code(name) or names.is_key(name) or abs(values).max() > 2**53:
+    if says(names.CODE, name) or says(names.KEY, name) or abs(values).max() > 2**53:
         return True
     sizes, steps = table.sum(axis=1), np.diff(values).astype(np.int64)
     repeated = np.sum(sizes == 1) < 0.1 * sizes.sum()
     if len(values) <= 8 or not repeated or values[0] < -1 or np.gcd.reduce(steps) > 1:
         return False
     is_scale = np.median(steps) > 1 and np.median(abs(np.diff(np.log(steps)))) < 0.2
-    if names.is_quantity(name) or is_scale or np.mean(values % 5 == 0) > 0.5 or _has_shape(sizes):
+    is_round = np.mean(values % 5 == 0) > 0.5
+    if says(names.QUANTITY, name) or is_scale or is_round or _has_shape(sizes):
         return False
     as_long = values[0] >= 100 and len(str(int(values[0]))) + 1 >= len(str(int(values[-1])))
     if as_long and np.median(steps) >= 20:

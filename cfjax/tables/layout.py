@@ -24,6 +24,12 @@ class Column:
         affected: False asserts that the sensitive attribute is no cause of this column.
         edges: Cuts a continuous column into steps, such as counts or grades. Only the step is
             observed, and a row lies at a uniform random place within it.
+
+    Examples:
+        >>> from cfjax.tables import Column
+        >>> job = Column("job", "categorical", levels=["clerk", "sales", "engineer"])
+        >>> job.size, job.discrete
+        (3, True)
     """
 
     name: str
@@ -58,7 +64,18 @@ class Column:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The columns of a row, in order. The sensitive attribute is not among them."""
+    """The columns of a row, in order. The sensitive attribute is not among them.
+
+    Attributes:
+        columns: At least one must be affected.
+
+    Examples:
+        >>> from cfjax.tables import Column, Layout
+        >>> job = Column("job", "categorical", levels=["clerk", "sales", "engineer"])
+        >>> layout = Layout([Column("age", affected=False), job])
+        >>> layout.size, layout.affected.tolist()
+        (4, [False, True, True, True])
+    """
 
     columns: Sequence[Column]
 

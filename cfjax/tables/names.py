@@ -6,18 +6,18 @@ _PERSON = (
     "applicant|borrower|candidate|client|customer|defendant|employee|member|patient|person"
     "|respondent|student|subject|user"
 )
-_PERSONAL = (
+PERSONAL = (  # a person's name, or a way to reach them
     rf"((first|last|middle|given|family|full|sur|fore|user|{_PERSON}) ?)?name|first|last"
     r"|(.* )?(e ?mail|phone|telephone|ssn|passport|iban)( address| number| no)?"
 )
-_KEY = rf"(.* )?(id|uid|uuid|guid|key)|id .*|index|unnamed \d+|({_PERSON})( number| no| nr| num)?"
-_CODE = r"((?!(of|at|in|per|by) )\w+ )*(zip|zipcode|postcode|postal|plz|fips|naics|icd|code)( \d+)?"
-_OWNED = rf"(.* )?({_PERSON}|holder|owner|account|card|name|number|no|nr|num)"
-_QUANTITY = (
+KEY = rf"(.* )?(id|uid|uuid|guid|key)|id .*|index|unnamed \d+|({_PERSON})( number| no| nr| num)?"
+CODE = r"((?!(of|at|in|per|by) )\w+ )*(zip|zipcode|postcode|postal|plz|fips|naics|icd|code)( \d+)?"
+OWNED = rf"{KEY}|(.* )?({_PERSON}|holder|owner|account|card|name|number|no|nr|num)"  # by a person
+QUANTITY = (
     r"(.* )?(age|salary|pay|wages?|income|price|cost|amount|balance|score|count|total|hours|days"
     r"|weeks|months|years?)"
 )
-_RANK = r"(.* )?(rank|ranking|position|place|standing|percentile)( .*)?"
+RANK = r"(.* )?(rank|ranking|position|place|standing|percentile)( .*)?"
 
 # `account_age` and `age_at_first_arrest` are not set at birth, so only these words may be added.
 _QUALIFIER = (
@@ -56,38 +56,9 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
 
 
-def _says(pattern: str, name: str) -> bool:
+def says(pattern: str, name: str) -> bool:
+    """Whether a name's words fit one of the patterns above."""
     return bool(re.fullmatch(pattern, " ".join(_words(name))))
-
-
-def is_personal(name: str) -> bool:
-    """Whether it is a person's name, or a way to reach them."""
-    return _says(_PERSONAL, name)
-
-
-def is_key(name: str) -> bool:
-    """Whether it is an ID, of a person or of anything else."""
-    return _says(_KEY, name)
-
-
-def may_be_owned(name: str) -> bool:
-    """Whether it could name a person, or something that belongs to one."""
-    return is_key(name) or _says(_OWNED, name)
-
-
-def is_quantity(name: str) -> bool:
-    """Whether its numbers measure something."""
-    return _says(_QUANTITY, name)
-
-
-def is_code(name: str) -> bool:
-    """Whether its numbers stand for places or kinds."""
-    return _says(_CODE, name)
-
-
-def is_rank(name: str) -> bool:
-    """Whether its numbers are places in an order."""
-    return _says(_RANK, name)
 
 
 def birth_trait(name: str, *, flag: bool = False) -> str | None:

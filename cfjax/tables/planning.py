@@ -1,13 +1,14 @@
 """Decides which columns a generator moves, and which follow from those by the table's own rules."""
 
 import dataclasses
+import functools
 import graphlib
 from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 
-from cfjax.tables import association, codes, relations, scales
+from cfjax.tables import association, codes, relations, rules, scales
 from cfjax.tables.encoding import Encoding
 from cfjax.tables.fields import Field
 from cfjax.tables.rules import Columns, Constraint, Derivation, Lookup, OneHot, Range, Sum, Support
@@ -72,6 +73,7 @@ class _Planner:
             if field.has_many_levels or len(field.labels) > max(_FEW_LEVELS, len(a) / _AMPLE_ROWS)
         }
         self.known: dict[str, list[Lookup]] = {}  # what each code determines
+        self._ancestors = functools.partial(rules.ancestors, self.derived)
         # These stay as they are unless they are derived, and a generator does not see them.
         self.idle = {field.name for field in fields if len(field.labels) == 1}
 
@@ -287,13 +289,6 @@ class _Planner:
             return False
         covered = ~np.isnan(sum(self.columns[other] for other in inputs))
         return bool(covered[~np.isnan(self.columns[name])].mean() >= share)
-
-    def _ancestors(self, names: Iterable[str]) -> set[str]:
-        found, fresh = set(), set(names)
-        while fresh:
-            found |= fresh
-            fresh = {x for n in fresh if n in self.derived for x in self.derived[n].inputs} - found
-        return found
 
     def _derive(self, rule: Derivation) -> None:
         self.derived |= dict.fromkeys(rule.outputs, rule)

@@ -7,6 +7,7 @@ row together. A *constraint* only says whether it `holds`.
 
 import dataclasses
 import functools
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,7 @@ Columns = dict[str, np.ndarray]
 class Derivation:
     """Gives the columns `outputs` from the columns `inputs`."""
 
+    name: str
     noise_size = 0
 
     @property
@@ -28,7 +30,7 @@ class Derivation:
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        raise NotImplementedError
+        return (self.name,)
 
     def split(self, columns: Columns, noise: np.ndarray) -> Columns:
         """The inputs that the table lacks. `noise` has `noise_size` uniform numbers a row."""
@@ -59,10 +61,6 @@ class Sum(Derivation):
     @property
     def inputs(self) -> tuple[str, ...]:
         return (*self.terms, *(flag for _, flag in self.blanks))
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return (self.name,)
 
     def split(self, columns: Columns, noise: np.ndarray) -> Columns:
         if not self.is_split:
@@ -116,13 +114,7 @@ class Lookup(Derivation):
     def inputs(self) -> tuple[str, ...]:
         return (self.source,)
 
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return (self.name,)
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return (self.source,)
+    names = inputs  # as a constraint
 
     def join(self, old: Columns, new: Columns, to: np.ndarray, noise: np.ndarray) -> Columns:
         after = self(new[self.source])
@@ -248,6 +240,15 @@ class Exclusion:
 
 
 Constraint = Order | Range | Exclusion | Lookup | OneHot
+
+
+def ancestors(derived: Mapping[str, Derivation], names: Iterable[str]) -> set[str]:
+    """These columns, and all that they follow from. `derived` has each derived column's rule."""
+    found, fresh = set(), set(names)
+    while fresh:
+        found |= fresh
+        fresh = {x for name in fresh & derived.keys() for x in derived[name].inputs} - found
+    return found
 
 
 def calendar_part(seconds: np.ndarray, part: str) -> np.ndarray:

@@ -56,6 +56,7 @@ class Schema:
         sensitive: Sequence[str],
         unaffected: Collection[str] | None,
         quantities: Collection[str] = (),
+        distinct: np.ndarray | None = None,
     ) -> "Schema":
         """Learns a table's columns, but not yet its rules.
 
@@ -64,6 +65,7 @@ class Schema:
             sensitive: The attribute's columns.
             unaffected: The columns that it cannot change. None means those set at birth.
             quantities: Columns whose numbers are known to be no codes.
+            distinct: The table's `distinct_rows`, if they are at hand.
         """
         columns = by_name(frame, sensitive=sensitive, unaffected=unaffected or ())
         check_size(*frame.shape)
@@ -72,7 +74,8 @@ class Schema:
         if both := set(sensitive) & set(unaffected or ()):
             raise ValueError(f"{both.pop()!r} cannot be both sensitive and unaffected")
         groups = Groups.infer([columns[name] for name in sensitive])
-        a, distinct = groups.read([columns[name] for name in sensitive]), _distinct(frame)
+        a = groups.read([columns[name] for name in sensitive])
+        distinct = distinct_rows(frame) if distinct is None else distinct
 
         def infer(name: str) -> Field | str:
             kind = functools.partial(
@@ -93,10 +96,10 @@ class Schema:
         return cls(groups, fields, carried, Encoding(fields))
 
     def with_rules(
-        self, frame: pd.DataFrame, order: Sequence[str] = (), nodes: Collection[str] = ()
+        self, table: pd.DataFrame | Rows, order: Sequence[str] = (), nodes: Collection[str] = ()
     ) -> "Schema":
-        """The same, with the rules that the table keeps. See `planning.plan` for the arguments."""
-        rows = self.read(frame).take(_distinct(frame))
+        """The same, with the rules of a frame or its distinct rows. See `planning.plan`."""
+        rows = table if isinstance(table, Rows) else self.read(table).take(distinct_rows(table))
         if len(rows.a) > _MOST_SEARCHED:  # a sample, with every level of every column
             labelled = [x for x, f in zip(rows.numbers.T, self.fields, strict=True) if f.labels]
             firsts = [np.flatnonzero(~pd.Series(x).duplicated()) for x in (rows.a, *labelled)]
@@ -152,6 +155,12 @@ class Schema:
         """The fields' numbers by name."""
         return dict(zip((field.name for field in self.fields), rows.numbers.T, strict=True))
 
+    def parts_of(self, rows: Rows, rng: np.random.Generator | None = None) -> np.ndarray:
+        """The numbers of the rows' parts, in a random draw or else in the median one."""
+        shape = len(rows.a), self.encoding.noise_size
+        noise = np.full(shape, 0.5) if rng is None else rng.random(shape)
+        return stack(self.encoding.split(self.columns(rows), noise), self.parts, len(rows.a))
+
     def far(self, rows: Rows) -> list[str]:
         """The columns in which over 1% of the cells lie well beyond the range seen in fit."""
         found = []
@@ -168,7 +177,7 @@ def stack(columns: Columns, fields: Sequence[Field], count: int) -> np.ndarray:
     return np.array([columns[field.name] for field in fields], float).reshape(len(fields), count).T
 
 
-def _distinct(frame: pd.DataFrame) -> np.ndarray:
+def distinct_rows(frame: pd.DataFrame) -> np.ndarray:
     """The rows that are no copy of another. Where rows could be equal by chance, all of them."""
     plain = [cells.dense(column) for _, column in frame.items() if cells.form_of(column)]
     if len(plain) < 3:

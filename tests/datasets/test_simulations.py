@@ -8,9 +8,9 @@ import pandas as pd
 import pytest
 
 from cfjax.datasets import published, real, semisynthetic
-from cfjax.fairness.estimation_error import ORACLE, PANELS
 from cfjax.nn import Training
 from experiments import estimation_error
+from experiments._studies.estimation_error import ORACLE, PANELS
 from tests.helpers import assert_mean
 
 pytestmark = pytest.mark.usefixtures("unoptimised")

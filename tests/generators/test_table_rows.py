@@ -173,7 +173,7 @@ def test_weights_are_the_same_as_repeated_rows():
             for table, w in ((rows, weights), (rows.iloc[np.repeat(range(1500), weights)], None))
         )
     assert weighted.counterfactual(rows, "M").equals(repeated.counterfactual(rows, "M"))
-    assert np.bincount(frames.repeats([0.1] * 50 + [0.3] * 50, 100) // 50).tolist() == [25, 75]
+    assert np.bincount(frames.repeats(np.repeat([0.1, 0.3], 50)) // 50).tolist() == [25, 75]
 
 
 def test_a_pickled_estimator_predicts_the_same_in_a_new_process(tmp_path):

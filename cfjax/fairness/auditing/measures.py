@@ -4,17 +4,17 @@ Every figure has a last axis with one entry for each of the model's outputs.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from cfjax.fairness import worlds
+from cfjax.fairness import methods, metrics, worlds
 from cfjax.fairness.models import Outputs
-from cfjax.fairness.worlds import Table
+from cfjax.fairness.worlds import Read, Table
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.rows import stratified
+from cfjax.tables import rules
 from cfjax.tables.schema import Rows
 
 STRENGTHS = np.linspace(0, 1, 6)
@@ -28,23 +28,13 @@ def group_weights(a: np.ndarray) -> np.ndarray:
     return others / others.sum(axis=1, keepdims=True)
 
 
-def _draw_groups(
-    rng: np.random.Generator, weights: np.ndarray, a: np.ndarray, rounds: int
-) -> np.ndarray:
-    """For each round, another group for each row, by systematic sampling."""
-    places = (rng.random(len(a)) + np.arange(rounds)[:, None]) / rounds
-    ends = np.cumsum(weights, axis=1)
-    ends = ends / ends[:, -1:] + np.arange(len(weights))[:, None]
-    return np.searchsorted(ends.ravel(), a + places, side="right") - a * len(weights)
-
-
 def _visits(
     rng: np.random.Generator, weights: np.ndarray, a: np.ndarray
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Another group for each row, and its weight, in each round. All are visited, if few."""
+    """Another group for each row, and its weight, in each round. Many are sampled evenly."""
     if len(weights) - 1 > _MOST_ROUNDS:
-        share = np.full(len(a), 1 / _MOST_ROUNDS)
-        return [(to, share) for to in _draw_groups(rng, weights, a, _MOST_ROUNDS)]
+        places = (rng.random(len(a)) + np.arange(_MOST_ROUNDS)[:, None]) / _MOST_ROUNDS
+        return [(rules.draw(weights[a], x), np.full(len(a), 1 / _MOST_ROUNDS)) for x in places]
     targets = ((a + step) % len(weights) for step in range(1, len(weights)))
     return [(to, weights[a, to]) for to in targets]
 
@@ -109,13 +99,12 @@ class Sample(NamedTuple):
         positions = stratified(rng, table.rows.a, size)
         a = table.rows.a[positions]
         weights = (np.bincount(table.rows.a) / np.bincount(a))[a] / len(table.frame)
-        to = _draw_groups(rng, group_weights(table.rows.a), a, 1)[0]
+        to = rules.draw(group_weights(table.rows.a)[a], rng.random(len(a)))
         return cls(table.take(positions), positions, weights, to, seed)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """The table's mean of some values, and its standard error, stacked."""
-        mean = np.tensordot(self.weights, values, 1)
-        return np.array([mean, np.tensordot(self.weights**2, (values - mean) ** 2, 1) ** 0.5])
+        return np.array(metrics.mean(values, self.weights))
 
     def moved(self, fitted: Fitted) -> Table:
         """The rows in their other groups."""
@@ -155,11 +144,10 @@ class Sample(NamedTuple):
     ) -> list[pd.DataFrame]:
         """The error and the effect of PCF by `repair` at each strength, as each grader sees it."""
 
-        def mixtures(frame: pd.DataFrame, read: Callable[[pd.DataFrame], np.ndarray]) -> np.ndarray:
-            table, strengths = Table.read(repair, frame), STRENGTHS[:, None, None]
-            weights = repair.weights(table.rows)
-            fair = worlds.average(repair, table, lambda part: read(part.frame), weights)
-            return strengths * fair + (1 - strengths) * read(frame)
+        def mixtures(frame: pd.DataFrame, read: Read) -> np.ndarray:
+            table = Table.read(repair, frame)
+            fair = worlds.average(repair, table, read, repair.weights(table.rows))
+            return methods.blend(fair, read(frame), STRENGTHS[:, None, None])
 
         def with_merits(frame: pd.DataFrame) -> np.ndarray:
             return np.hstack([values := model(frame), model.merits(frame, values)])
@@ -184,5 +172,4 @@ class Sample(NamedTuple):
         if truth.dtype != float:
             decisions = predictions.argmax(axis=1) if predictions.ndim == 2 else predictions
             return self.mean(1.0 * (decisions.astype(object) != truth))
-        squared, stderr = self.mean((predictions - truth) ** 2)
-        return np.array([squared**0.5, stderr / (2 * squared**0.5 or 1)])
+        return np.array(metrics.rmse(predictions, truth, self.weights))

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from cfjax.fairness.auditing.measures import Sample
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.fitted import Fitted
+from cfjax.tables import association
 from cfjax.tables.schema import by_name
 
 _FEWEST_ROWS, _MOST_ROWS = 1000, 50_000
@@ -60,11 +60,10 @@ def _suspects(model: Outputs, fitted: Fitted, table: Table, sample: Sample) -> I
             words = f"levels of {name!r} that were not seen in fit, in {unseen.sum():,} rows"
             yield _Suspect(words, places[name], unseen)
         modelled = moves or (name in schema.encoding.missing and not given)
-        if field.affected and not modelled and 0 < gaps.mean() < 1:
-            counts = stats.contingency.crosstab(table.rows.a, gaps).count
-            if stats.chi2_contingency(counts).pvalue < 1e-3:
-                words = f"whether {name!r} is missing, which differs between the groups"
-                yield _Suspect(words, places[name], gaps)
+        differs = association.differs(association.counts(1 * gaps, table.rows.a), 1e-3)
+        if field.affected and not modelled and differs:
+            words = f"whether {name!r} is missing, which differs between the groups"
+            yield _Suspect(words, places[name], gaps)
 
 
 def _matters(

@@ -1,10 +1,8 @@
 """A report as one HTML page. No text of the user's reaches a plot, and the template escapes it."""
 
-from __future__ import annotations
-
 import base64
 import io
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jinja2
 import matplotlib as mpl
@@ -14,22 +12,20 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-if TYPE_CHECKING:
-    from cfjax.fairness.auditing.report import Report
-
 _COLOURS, _MARKERS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7"), "osD^"
 _MOST_COLUMNS = 15
 
 
-def render(report: Report, *, show_index: bool = False) -> str:
-    """The page, with a part for each of the model's outputs."""
+def render(audit: dict[str, Any], parts: list[dict[str, Any]], *, show_index: bool) -> str:
+    """The page, from the figures and the words of an audit, and of each of the model's outputs."""
     loader = jinja2.PackageLoader(__package__, ".")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["cell"] = _cell
     return environment.get_template("page.html").render(
-        audit=report,
+        audit=audit,
+        parts=parts,
         show_index=show_index,
         most_columns=_MOST_COLUMNS,
         histogram=_histogram,

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from cfjax.fairness import examples
 from cfjax.fairness.auditing import omissions, sensitivity, uncertainty
 from cfjax.fairness.auditing.effect import Effect
-from cfjax.fairness.auditing.report import Report
+from cfjax.fairness.auditing.report import REFUTATION, Report
 from cfjax.fairness.auditing.sensitivity import Candidate
 from cfjax.fairness.base import fitted_generator
 from cfjax.fairness.decisions import UserModel, places
@@ -54,6 +54,24 @@ def audit(
             order, a graph, or unaffected or allowed columns. An SCM will also serve.
         random_state: Fixes every random choice.
         progress: Shows a progress bar.
+
+    Returns:
+        A `Report`, which prints as text and saves as a page.
+
+    Examples:
+        Age is set at birth, so it is held fixed, and only the model's own use of the group counts.
+
+        >>> import cfjax, numpy as np, pandas as pd
+        >>> X = pd.DataFrame({"group": [0, 1] * 50, "age": np.repeat(np.arange(20, 70), 2)})
+        >>> report = cfjax.audit(lambda rows: 2 * rows["group"] + rows["age"], X, sensitive="group")
+        >>> report.total_effect, report.direct_effect
+        (2.0, 2.0)
+
+    References:
+        Kusner, Loftus, Russell and Silva, *Counterfactual Fairness*, 2017.
+
+        Zhou, Bai and Inouye, *Improving Practical Counterfactual Fairness with Limited Causal
+        Knowledge*, 2024.
     """
     outputs, frame = Outputs.of(model, X), frames.as_pandas(X)
     truth = None if y is None else _truths(outputs, examples.align(X, y))
@@ -150,7 +168,7 @@ def audit(
     reports = [report_on(k, part) for k, part in enumerate(outputs.parts)]
     for report in reports:
         if report.refuted:
-            warnings.warn(f"{report._headline}. {report._refutation}", stacklevel=2)
+            warnings.warn(f"{report._words['headline']}. {REFUTATION}", stacklevel=2)
     if len(reports) == 1:
         return reports[0]
     largest = max(reports, key=lambda report: report.total_effect)

@@ -1,14 +1,22 @@
 """What an audit found."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Hashable
+from typing import Any
 
 import pandas as pd
 
 from cfjax._files import replacing
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.tables.schema import names_of
+
+REFUTATION = (
+    "The generator's figure is wrong: the groups' predictions lie further apart than it allows. "
+    "Either the model does not respond to the moved cells, as when it returns recorded scores, or "
+    "the generator misses a way in which the groups differ."
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -47,6 +55,14 @@ class Report:
         outputs: Then a report for each, by its name or place. Otherwise it is empty.
         generator: The fitted generator, which `PCF` can reuse.
         notes: What was chosen, and anything that weakens the figures.
+
+    Examples:
+        >>> import cfjax, numpy as np, pandas as pd
+        >>> X = pd.DataFrame({"group": [0, 1] * 50, "age": np.repeat(np.arange(20, 70), 2)})
+        >>> report = cfjax.audit(lambda rows: 2 * rows["group"] + rows["age"], X, sensitive="group")
+        >>> report.by_group["mean_change"].tolist()
+        [2.0, -2.0]
+        >>> report.to_html("audit.html")
     """
 
     total_effect: float
@@ -79,82 +95,70 @@ class Report:
             path: Where to write it.
             show_index: Names the `top_rows` by their index labels, which may identify people.
         """
-        from cfjax.fairness.auditing import page  # matplotlib is slow to import
-
-        text = page.render(self, show_index=show_index)
+        text = self._page(show_index=show_index)
         with replacing(path) as file:
             file.write(text.encode())
+
+    def _page(self, *, show_index: bool = False) -> str:
+        from cfjax.fairness.auditing import page  # matplotlib is slow to import
+
+        nested = "outputs", "generator", "_words"
+        audit, *parts = (
+            {k.lstrip("_"): x for k, x in vars(one).items() if k not in nested} | one._words
+            for one in (self, *self._each)
+        )
+        return page.render(audit, parts, show_index=show_index)
 
     @property
     def _each(self) -> list["Report"]:
         return [*self.outputs.values()] or [self]
 
-    @property
-    def _attribute(self) -> str:
-        return self.generator._fitted.schema.groups.title
-
-    @property
-    def _unaffected(self) -> list[str]:
-        return self.generator.unaffected_
-
-    @property
-    def _allowed(self) -> list[str]:
-        return names_of(self.generator.allowed)
-
-    @property
-    def _title(self) -> str:
-        return "Path-specific effect" if self._allowed else "Total effect"
-
-    @property
-    def _subject(self) -> str:
+    @functools.cached_property
+    def _words(self) -> dict[str, Any]:
+        """What the text and the page both say. A `figure` gives the total effect three digits."""
+        size = max(self.total_effect, self._spread / 100)
+        decimals = max(0, 2 - int(f"{size:e}".split("e")[1])) if size else 3
+        figure, allowed = f"{{:z,.{decimals}f}}", names_of(self.generator.allowed)
+        attribute = self.generator._fitted.schema.groups.title
+        title = "Path-specific effect" if allowed else "Total effect"
         subject = "the predicted class probabilities" if self._classes else "the prediction"
         if len(self._classes) == 2:
             subject = f"the predicted probability of {self._classes[1]!r}"
-        return subject if self.output is None else f"{subject} for output {self.output!r}"
-
-    @property
-    def _headline(self) -> str:
-        figure = "at least " * self.refuted + self._figure(self.total_effect)
-        line = f"{self._title} of {self._attribute} on {self._subject}: {figure}"
+        subject += f" for output {self.output!r}" * (self.output is not None)
+        headline = f"{title} of {attribute} on {subject}: "
+        headline += "at least " * self.refuted + figure.format(self.total_effect)
         if self.left_out:
-            line += f" (incomplete: the model depends on {'; and on '.join(self.left_out)})"
-        return line
-
-    @property
-    def _refutation(self) -> str:
-        return (
-            "The generator's figure is wrong: the groups' predictions lie further apart than it "
-            "allows. Either the model does not respond to the moved cells, as when it returns "
-            "recorded scores, or the generator misses a way in which the groups differ."
-        )
-
-    @property
-    def _range_title(self) -> str:
-        if self.by_generator["auc"].isna().all():
-            return "Over generators (unchecked)"
+            headline += f" (incomplete: the model depends on {'; and on '.join(self.left_out)})"
         fit = self.by_generator["fits"].any()
-        return "Over the generators that fit" if fit else "Over generators (none fits)"
-
-    def _figure(self, value: float) -> str:
-        """A number with enough decimals to give the total effect three figures."""
-        size = max(self.total_effect, self._spread / 100)
-        decimals = max(0, 2 - int(f"{size:e}".split("e")[1])) if size else 3
-        return f"{round(value, decimals) + 0.0:,.{decimals}f}"
+        among = "the generators that fit" if fit else "generators (none fits)"
+        among = "generators (unchecked)" if self.by_generator["auc"].isna().all() else among
+        return {
+            "figure": figure,
+            "attribute": attribute,
+            "unaffected": self.generator.unaffected_,
+            "allowed": allowed,
+            "title": title,
+            "subject": subject,
+            "headline": headline,
+            "range_title": f"Over {among}",
+            "refutation": REFUTATION,
+        }
 
     def __repr__(self) -> str:
-        given = ", except through the columns held fixed" if self._unaffected else ""
+        words = self._words
+        given = ", except through the columns held fixed" if words["unaffected"] else ""
         lines = [
             *(line for report in self._each for line in report._figures()),
-            f"Assumes that every association with {self._attribute} is its effect{given}.",
-            f"Held fixed: {', '.join(self._unaffected) or 'no column'}.",
-            *(f"Leaves out the allowed effect through {name}." for name in self._allowed),
+            f"Assumes that every association with {words['attribute']} is its effect{given}.",
+            f"Held fixed: {', '.join(words['unaffected']) or 'no column'}.",
+            *(f"Leaves out the allowed effect through {name}." for name in words["allowed"]),
         ]
         for report in self._each:
             lines += [] if report.refuted else report._tables()
         return "\n".join([*lines, "", *self.notes])
 
     def _figures(self) -> list[str]:
-        show, figures = self._figure, {}
+        show, figures = self._words["figure"].format, {}
         if not self.refuted:
             figures["95% interval"] = " to ".join(map(show, self.total_effect_interval))
             if self._has_bound:
@@ -162,11 +166,11 @@ class Report:
             figures["with the attribute permuted"] = (
                 f"{show(self.permuted_effect)} ± {show(self.permuted_spread)}"
             )
-            figures[self._range_title.lower()] = " to ".join(map(show, self.effect_range))
+            figures[self._words["range_title"].lower()] = " to ".join(map(show, self.effect_range))
         figures["direct effect (attribute only)"] = show(self.direct_effect)
         return [
-            self._headline,
-            *[f"  {self._refutation}"] * self.refuted,
+            self._words["headline"],
+            *[f"  {REFUTATION}"] * self.refuted,
             *(f"  {name + ':':33}{figure}" for name, figure in figures.items()),
         ]
 
@@ -187,7 +191,7 @@ class Report:
         exact, lines = dict.fromkeys(("auc", "error"), "{:.4g}".format), []
         for title, table in tables.items():
             text = table.rename_axis(index=[None] * table.index.nlevels).to_string(
-                float_format=self._figure, formatters=exact
+                float_format=self._words["figure"].format, formatters=exact
             )
             lines += ["", title + f" (output {self.output!r})" * (self.output is not None), text]
         return lines

@@ -9,9 +9,9 @@ from scipy import stats
 
 from cfjax.fairness.auditing.measures import Sample
 from cfjax.fairness.models import Outputs
-from cfjax.generators.tabular import check
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.rows import resample
+from cfjax.tables.rules import draw
 from cfjax.tables.schema import Rows
 
 _REFITS, _PERMUTATIONS = (30, 5), (10, 3)  # for a fit in closed form, and for a trained one
@@ -87,7 +87,7 @@ def _deal(
     """The effect by the same fit to groups dealt at random. The model still sees the real ones."""
     # A graph's mechanisms do not adjust for all the columns that stay, so its deal ignores them.
     weights = fitted.weights(rows)
-    dealt = check.choose_groups(rng, rng.permutation(weights) if fitted.causal else weights)
+    dealt = draw(rng.permutation(weights) if fitted.causal else weights, rng.random(len(weights)))
     dealt[rng.permutation(len(dealt))[: 2 * fitted.num_groups]] = (
         np.arange(2 * fitted.num_groups) // 2
     )

@@ -156,8 +156,11 @@ def _cuts(curve: Curves, heads: jax.Array, a: jax.Array) -> jax.Array:
 
 @_compilation.jit
 def _smooth(curve: Curves, *rows: jax.Array) -> jax.Array:
+    """The new value of a smooth column."""
+    curves = jax.tree.map(lambda leaf: leaf[None], curve)
+
     def one(x: jax.Array, a: jax.Array, old: jax.Array, to: jax.Array, new: jax.Array) -> jax.Array:
-        z = ordered.noise(curve.take(np.newaxis), False, x[None], a, old[:1], old[1:2])[0]
+        z = ordered.noise(curves, False, x[None], a, old[:1], old[1:2])[0]
         return ordered.value(curve, False, z[0], to, new[0], new[1])
 
     return jax.vmap(one)(*rows)

@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from cfjax.generators.tabular.fitted import Fitted, hashes
 from cfjax.generators.tabular.rows import held_out
+from cfjax.tables.rules import draw
 from cfjax.tables.scales import Smooth
 from cfjax.tables.schema import Rows
 
@@ -48,7 +49,8 @@ def trial(fit: Callable[[Rows, int], Fitted], rows: Rows, seed: int) -> tuple[Fi
     test = held_out(rng, rows.a, min(len(rows.a) // 5, _MOST_ROWS))
     if test.sum() < _FEWEST_ROWS:
         return fit(rows, seed), None
-    fitted = fit(rows.take(np.flatnonzero(~test)), seed)
+    # Some rows come twice, so that a fit to all of them can use the same compiled code.
+    fitted = fit(rows.take(np.resize(rng.permutation(np.flatnonzero(~test)), len(test))), seed)
     return fitted, _check(rng, fitted, rows.take(np.flatnonzero(test)))
 
 
@@ -61,18 +63,13 @@ def recheck(fitted: Fitted, rows: Rows, seed: int) -> Check | None:
     return _check(rng, fitted, rows.take(test)) if len(test) >= _FEWEST_ROWS else None
 
 
-def choose_groups(rng: np.random.Generator, weights: np.ndarray) -> np.ndarray:
-    """One group for each row, in proportion to its weights."""
-    return np.argmax(np.log(weights + 1e-300) + rng.gumbel(size=weights.shape), axis=1)
-
-
 def _check(rng: np.random.Generator, fitted: Fitted, real: Rows) -> Check:
     # With p = P(group | unaffected), moving a row to another group drawn by p, and weighting both
     # copies by 1 − p(own group), gives real and moved rows the same groups and unaffected columns.
     count, chances = len(real.a), fitted.weights(real)
     chances[np.arange(count), real.a] = 0
-    moved = fitted.move(real, choose_groups(rng, chances), rng)
-    inputs = np.vstack([np.c_[fitted.parts(rows, rng), rows.a] for rows in (real, moved)])
+    moved = fitted.move(real, draw(chances, rng.random(count)), rng)
+    inputs = np.vstack([np.c_[fitted.schema.parts_of(rows, rng), rows.a] for rows in (real, moved)])
     known = ~np.isnan(inputs).all(axis=0)
     is_moved, weights = np.repeat([False, True], count), np.tile(chances.sum(axis=1) + 1e-9, 2)
     labelled = np.array([*(field.scale is None for field in fitted.schema.parts), True])

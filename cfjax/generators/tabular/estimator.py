@@ -23,7 +23,7 @@ from cfjax.proxies.graphs import GraphLike, Pairs
 from cfjax.scm import SCM, Graph
 from cfjax.tables import Layout, frames
 from cfjax.tables.frames import TableLike
-from cfjax.tables.schema import Rows, Schema, by_name, names_of
+from cfjax.tables.schema import Rows, Schema, by_name, check_size, distinct_rows, names_of
 
 Names = Hashable | Sequence[Hashable]
 RandomState = int | np.random.RandomState | None
@@ -62,6 +62,21 @@ class CounterfactualGenerator(BaseEstimator):
         groups_: The groups' labels.
         unaffected_: The columns that are held fixed.
         carried_: For each column that is passed through unchanged, why it is not modelled.
+
+    Examples:
+        >>> import cfjax, numpy as np, pandas as pd
+        >>> X = pd.DataFrame({"group": ["a", "b"] * 50, "score": np.sin(range(100)) + [0, 2] * 50})
+        >>> generator = cfjax.CounterfactualGenerator("group", method="shift")
+        >>> moved = generator.fit(X).counterfactual(X, to="b")
+        >>> (moved["score"] - X["score"]).round().head(2).tolist()
+        [2.0, 0.0]
+
+    References:
+        Zhou, Bai and Inouye, *Improving Practical Counterfactual Fairness with Limited Causal
+        Knowledge*, 2024.
+
+        Zhou, Bai, Kocaoglu and Inouye, *Towards Characterizing Domain Counterfactuals for
+        Invertible Latent Causal Models*, 2024.
     """
 
     def __init__(
@@ -101,7 +116,7 @@ class CounterfactualGenerator(BaseEstimator):
                 "position"
             )
         if sample_weight is not None:
-            X = X.iloc[frames.repeats(sample_weight, len(X))]
+            X = X.iloc[frames.repeats(frames.check_weights(sample_weight, len(X)))]
         if not callable(self.method):
             check_choice("method", self.method, ["auto", *stages.METHODS])
         if self.order is not None and self.method not in ("auto", "triangular"):
@@ -116,10 +131,13 @@ class CounterfactualGenerator(BaseEstimator):
             graph = causal.graph_of(self.scm, self.graph, self.confounded, schema, columns)
             stays = causal.unaffected_by(graph, schema, unaffected or (), names_of(self.allowed))
             schema, graph = causal.schema_for(X, sensitive, stays, graph, self.scm is not None)
+            rows = schema.read(X)
         else:
-            schema, graph = Schema.infer(X, sensitive, unaffected), None
-            schema = schema.with_rules(X, names_of(self.order))
-        seed, rows = seed_of(self.random_state), schema.read(X)
+            check_size(*X.shape)
+            schema = Schema.infer(X, sensitive, unaffected, distinct=(distinct := distinct_rows(X)))
+            graph, rows = None, schema.read(X)
+            schema = schema.with_rules(rows.take(distinct), names_of(self.order))
+        seed = seed_of(self.random_state)
         sample = sample_to_fit(seed, schema, rows)
         fitted = Fitted.start(seed, schema, sample, np.bincount(rows.a))
         plan, result = Plan("none", (), "no other column can be affected"), None

@@ -60,8 +60,7 @@ class Fitted:
     @classmethod
     def start(cls, seed: int, schema: Schema, rows: Rows, counts: np.ndarray) -> Self:
         """All but the stages. `counts` are the groups' sizes in the table that `rows` came from."""
-        numbers = _split(schema, rows, np.random.default_rng(seed))[1]
-        x = schema.encoding.encode(numbers, np.full_like(numbers, 0.5), fitting=True)
+        x = schema.encoding.encode(schema.parts_of(rows, np.random.default_rng(seed)), fitting=True)
         ordered = np.array([part.scale is not None for part in schema.parts], bool)
         affected = np.array([part.affected for part in schema.parts], bool)
         imputer = Imputer.fit(x, rows.a, ordered, affected)
@@ -77,7 +76,7 @@ class Fitted:
     def training_rows(self, rows: Rows, seed: int) -> np.ndarray:
         """Rows in the schema's layout, with ties spread and gaps filled at random."""
         rng, encoding = np.random.default_rng(seed), self.schema.encoding
-        numbers = self.parts(rows, rng)
+        numbers = self.schema.parts_of(rows, rng)
         x = encoding.encode(numbers, rng.random(numbers.shape), fitting=True)
         return encoding.expand(self.imputer.borrow(rng, x, rows.a))
 
@@ -95,18 +94,12 @@ class Fitted:
             return self.fit(self.generators, rows, seed)
         return dataclasses.replace(self, causal=self.causal.refit(seed, self.complete(rows, seed)))
 
-    def parts(self, rows: Rows, rng: np.random.Generator) -> np.ndarray:
-        """The numbers of the rows' parts."""
-        return _split(self.schema, rows, rng)[1]
-
     def complete(self, rows: Rows, seed: int) -> Rows:
         """The rows' parts, with random stand-ins for what is not known."""
         rng = np.random.default_rng(seed)
-        numbers = self.parts(rows, rng)
-        x = self.schema.encoding.encode(numbers, np.full_like(numbers, 0.5))
-        return Rows(
-            self._stand_ins(numbers, np.isnan(x), self.imputer.borrow(rng, x, rows.a)), rows.a
-        )
+        x = self.schema.encoding.encode(numbers := self.schema.parts_of(rows, rng))
+        filled = self.imputer.borrow(rng, x, rows.a)
+        return Rows(self._stand_ins(numbers, np.isnan(x), filled), rows.a)
 
     @property
     def moves(self) -> bool:
@@ -139,11 +132,8 @@ class Fitted:
 
     def coordinates(self, rows: Rows) -> np.ndarray:
         """Rows in the schema's layout."""
-        encoding, numbers = self.schema.encoding, _split(self.schema, rows)[1]
-        middles = np.full_like(numbers, 0.5)
-        return encoding.expand(
-            self.imputer.fill(encoding.encode(numbers, middles), rows.a, middles)
-        )
+        x = self.schema.encoding.encode(self.schema.parts_of(rows))
+        return self.schema.encoding.expand(self.imputer.fill(x, rows.a))
 
     def move(self, rows: Rows, to: np.ndarray, draw: Draw) -> Rows:
         """What the rows would have been in the groups `to`.
@@ -201,10 +191,10 @@ class Fitted:
             sizes = [count, sum(generator.noise_size for generator in self.generators)]
         noise = self._noise(draw, len(rows.a), sum(sizes) + encoding.noise_size)
         cells, inner, outer = np.hsplit(noise, np.cumsum(sizes))
-        cells = cells if sizes[0] else np.full((len(rows.a), count), 0.5)
-        seen, numbers = _split(self.schema, rows, outer)
-        x = encoding.encode(numbers, cells)
-        filled = self.imputer.fill(x, rows.a, cells)
+        seen = encoding.split(self.schema.columns(rows), outer)
+        numbers, places = stack(seen, encoding.parts, len(rows.a)), cells if sizes[0] else 0.5
+        x = encoding.encode(numbers, places)
+        filled = self.imputer.fill(x, rows.a, places)
         return _Encoded(seen, numbers, np.isnan(x), filled, inner, outer)
 
     def _move(self, rows: Rows, to: np.ndarray, draw: Draw) -> np.ndarray:
@@ -256,17 +246,6 @@ class Fitted:
             return np.ones((len(rows.a), 1))
         numeric = np.repeat([column.kind == "continuous" for column in columns], sizes)
         return context(self.coordinates(rows)[:, given], numeric[given])
-
-
-def _split(
-    schema: Schema, rows: Rows, noise: np.ndarray | np.random.Generator | None = None
-) -> tuple[Columns, np.ndarray]:
-    """Every column that the encoding knows, and the parts' numbers. By default, the median draw."""
-    shape = len(rows.a), schema.encoding.noise_size
-    if not isinstance(noise, np.ndarray):
-        noise = np.full(shape, 0.5) if noise is None else noise.random(shape)
-    columns = schema.encoding.split(schema.columns(rows), noise)
-    return columns, stack(columns, schema.parts, len(rows.a))
 
 
 def hashes(rows: Rows, index: pd.Index | None = None) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Where estimated counterfactuals go wrong: the study behind the workshop paper's Figure 3.
+"""Where estimated counterfactuals go wrong: the study behind `experiments.estimation_error`.
 
 The true latent u* and the true decoder D* are each replaced in turn by those of a CVAE of the same
 design. This is the one place where anything but the oracle is shown the truth.
