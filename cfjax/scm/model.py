@@ -21,7 +21,7 @@ from cfjax.scm.domains import Domain
 from cfjax.scm.equations import Definition, Params
 from cfjax.scm.graph import Graph
 from cfjax.scm.sites import unwrap
-from cfjax.scm.structure import Laws, Structure, Values, as_leaf
+from cfjax.scm.structure import Laws, Structure, Values, as_leaf, unstack
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -187,7 +187,7 @@ class SCM:
         self, key: jax.Array, shape: tuple[int, ...] = (), names: Collection[str] | None = None
     ) -> Values:
         """Draws of each noise, or of those in `names`, with that leading shape."""
-        return self.structure.sample_noise(self._laws, key, shape, names)
+        return unstack(self.structure.sample_noise(self._laws, key, shape, names))
 
     def solve(
         self, noise: Values, forced: Values | None = None, where: Values | None = None

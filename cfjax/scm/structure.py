@@ -23,6 +23,7 @@ from cfjax.scm.equations import Definition, Params, read
 from cfjax.scm.graph import Graph, topological_order
 
 Values = dict[str, jax.Array]
+Stacks = dict[tuple[str, ...], jax.Array]  # an array with a row for each of some noises
 Laws = Mapping[str, Distribution]
 _KNOWN = weakref.WeakValueDictionary[Hashable, "Structure"]()
 
@@ -109,7 +110,7 @@ class Structure:
 
     def _trace(self) -> tuple[core.ClosedJaxpr, dict[str, jax.ShapeDtypeStruct]]:
         def run(laws: Laws, params: Params) -> Values:
-            noise = self.sample_noise(laws, jax.random.key(0))
+            noise = unstack(self.sample_noise(laws, jax.random.key(0)))
             return noise | self.solve(params, noise)
 
         if (double := jax.enable_x64.value) not in self._traces:
@@ -128,20 +129,21 @@ class Structure:
         key: jax.Array,
         shape: tuple[int, ...] = (),
         names: Collection[str] | None = None,
-    ) -> Values:
+    ) -> Stacks:
         """Draws the noises `names`. Laws of one family draw together, so that they compile once."""
-        families, found = defaultdict(list), {}
+        families, found = defaultdict(list), Stacks()
         for index, name in enumerate(self.noises):
             if name in self.fixed_laws and (names is None or name in names):
-                found[name] = self.fixed_laws[name].sample(jax.random.fold_in(key, index), shape)
+                own = jax.random.fold_in(key, index)
+                found[name,] = self.fixed_laws[name].sample(own, shape)[None]
             elif names is None or name in names:
                 leaves, form = jax.tree.flatten(laws[name])
                 families[form, *map(_type, leaves)].append(index)
         for indices in families.values():
-            members = [self.noises[index] for index in indices]
+            members = tuple(self.noises[index] for index in indices)
             family = jax.tree.map(lambda *x: jnp.stack(x), *(laws[name] for name in members))
             draw = jax.vmap(lambda law, i: law.sample(jax.random.fold_in(key, i), shape))
-            found.update(zip(members, draw(family, np.array(indices)), strict=True))
+            found[members] = draw(family, np.array(indices))
         return found
 
     def solve(
@@ -185,6 +187,11 @@ class Structure:
         users = ([name for name in order if noise in inputs[name]] for noise in self.noises)
         pairs = (pair for names in users for pair in itertools.combinations(names, 2))
         return Graph(order, edges, tuple(dict.fromkeys(pairs)))
+
+
+def unstack(stacks: Stacks) -> Values:
+    """Each noise by its name."""
+    return {name: x for names in stacks for name, x in zip(names, stacks[names], strict=True)}
 
 
 def as_leaf(value: Any, real: bool = False) -> np.ndarray | jax.Array:  # noqa: ANN401

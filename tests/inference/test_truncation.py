@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from scipy import stats
 
-from cfjax.inference.jaxpr import intervals, inverses
+from cfjax.inference.jaxpr import intervals, inverses, trends
 from cfjax.inference.jaxpr.interpreter import Tape
 from cfjax.inference.noise import normal, space
 
@@ -92,7 +92,7 @@ def test_a_mixture_is_tabulated_only_if_no_component_is_lost():
 
 def test_only_what_is_affine_is_called_so():
     tape = Tape(lambda u: [3 * (u - 1) / 2, u * u, jnp.floor(u), u.astype(int) + 0.0, 1 / u], 0.0)
-    assert tape.affine() == [True, False, False, False, False]
+    assert trends.is_affine(tape) == [True, False, False, False, False]
 
 
 def test_the_normal_law_is_precise_in_both_tails():

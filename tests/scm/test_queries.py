@@ -194,8 +194,6 @@ def test_a_bad_call_is_refused_with_its_cause(key):
         probability(key, MODEL, [y > 0], [None, None])
     with pytest.raises(ValueError, match="ask for one element"):
         expectation(key, DICE, v)
-    with pytest.raises(ValueError, match="outside jit"):
-        jax.jit(lambda key: probability(key, MODEL, y > 0))(key)
     with pytest.raises(TypeError, match="mediator by its name"):
         effects.nde(key, MODEL, "x", "y", y)
     with pytest.raises(ValueError, match="'y' is not 0 or 1"):

@@ -2,11 +2,12 @@
 
 import functools
 
+import jax
 import numpy as np
 from jax.tree_util import Partial
 
 from cfjax import _arrays, _compilation
-from cfjax._arrays import Array
+from cfjax._arrays import Array, xp
 from cfjax.inference.batching.batch import CHUNK, Batch
 from cfjax.inference.estimators import missed_modes
 from cfjax.inference.noise import dependence
@@ -17,7 +18,7 @@ from cfjax.inference.statistics.outcome import judge
 from cfjax.inference.truncation import strata
 from cfjax.scm import SCM
 from cfjax.scm.program import Constants, Program
-from cfjax.scm.structure import Values
+from cfjax.scm.structure import Stacks, unstack
 
 
 def answer(batch: Batch) -> Answers:
@@ -44,11 +45,12 @@ def _summarise(batch: Batch, draws: int) -> Summary:
 
 
 def _sample(program: Program, solved: dict, key: Array, constants: Constants) -> Weighted:
-    noise = _noise(frozenset(program.noises), program.model, key)
+    stacks = _noise(frozenset(program.noises), program.model, key)
+    noise = unstack(jax.tree.map(xp.asarray, stacks))  # XLA would compile a sampler for each row
     outcome, *_ = judge(program, CHUNK, noise, constants, solved)
     return Weighted(outcome, outcome.given & (outcome.culprit < 0))
 
 
 @functools.partial(_compilation.jit, static=1)
-def _noise(names: frozenset[str], model: SCM, key: Array) -> Values:
-    return model.sample_noise(_arrays.jax_key(key), (CHUNK,), names)
+def _noise(names: frozenset[str], model: SCM, key: Array) -> Stacks:
+    return model.structure.sample_noise(model.noise, _arrays.jax_key(key), (CHUNK,), names)

@@ -3,6 +3,7 @@
 import math
 
 import jax
+import numpy as np
 
 from cfjax._arrays import xp
 from cfjax._internals import is_tracing
@@ -37,6 +38,7 @@ def _mills_ratio(z: jax.Array) -> jax.Array:
     return (1 - r * (1 - 3 * r * (1 - 5 * r))) / abs(z)
 
 
+@np.errstate(invalid="ignore")  # in the branch that is not taken
 def quantile(log_p: jax.Array) -> jax.Array:
     """The inverse of `log_cdf`."""
     far = -xp.sqrt(-2 * log_p)

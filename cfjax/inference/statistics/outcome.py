@@ -143,37 +143,39 @@ def _downstream(
 def _evaluate(
     program: Program, noise: Values, constants: Constants
 ) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
-    """Each node's value and rounding error.
+    """Each node's value; and the rounding errors of the target, and of each comparison's sides.
 
     Each float is nudged by half its last place, and the derivative carries that downstream. Each
     node's nudge has its own direction in a plane, so that two of them do not cancel.
     """
+    sides = (side for node in program.find(*COMPARISONS) for side in program.nodes[node].args)
+    wanted = {program.target, *sides}
 
-    def run(nudge: jax.Array) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
+    def run(*nudges: jax.Array) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
         def adjust(node: int, value: jax.Array) -> jax.Array:
-            if value.dtype.kind != "f":
-                return value
             angle = math.pi * (3 - math.sqrt(5)) * node
-            size = nudge[0] * math.cos(angle) + nudge[1] * math.sin(angle)
-            return _nudged(value, size.astype(value.dtype))
+            return _nudged(angle, value, *nudges) if value.dtype.kind == "f" else value
 
         values = program.evaluate(noise, constants, [program.given, program.target], adjust=adjust)
-        return {node: x for node, x in values.items() if x.dtype.kind == "f"}, values
+        return {node: values[node] for node in wanted if values[node].dtype.kind == "f"}, values
 
-    slopes, values = jax.jacfwd(run, has_aux=True)(np.zeros(2))
-    errors = {node: jnp.zeros(()) for node in values}
+    along = functools.partial(jax.jvp, run, (0.0, 0.0), has_aux=True)
+    _, slopes, values = jax.vmap(along, out_axes=(None, 0, None))(tuple(np.eye(2)))
+    errors = dict.fromkeys(wanted, jnp.zeros(()))
     for node, slope in slopes.items():
-        error = abs(slope[..., 0]) + abs(slope[..., 1])
+        error = abs(slope).sum(axis=0)  # XLA would copy the whole derivative for each slice
         errors[node] = jnp.where(jnp.isfinite(error), error, 0)
     return values, errors
 
 
-@jax.custom_jvp
-def _nudged(value: jax.Array, size: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _nudged(angle: float, value: jax.Array, *nudges: jax.Array) -> jax.Array:
     return value
 
 
-_nudged.defjvps(
-    lambda tangent, *_: tangent,
-    lambda size, value, *_: size * value * (jnp.finfo(value.dtype).eps / 2),
-)
+@_nudged.defjvp
+def _nudged_jvp(angle: float, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    (value, *_), (slope, x, y) = primals, tangents
+    size = float(jnp.finfo(value.dtype).eps) / 2
+    nudge = x * (size * math.cos(angle)) + y * (size * math.sin(angle))
+    return value, slope + nudge.astype(value.dtype) * value
