@@ -38,7 +38,7 @@ def take(model: SCM) -> Fingerprint:
     ]
     outputs, moved = (_outputs(model, x) for x in (stored, nudged))
     named = {f"noise_{index}": jnp.asarray(x) for index, x in enumerate(stored)}
-    bits = jnp.array(jnp.finfo(jnp.result_type(float)).bits)
+    bits = jnp.array(jnp.finfo(jnp.result_type(float)).bits, int)
     return named | {"outputs": outputs, "slack": abs(moved - outputs), "bits": bits}
 
 
