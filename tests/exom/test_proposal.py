@@ -20,6 +20,8 @@ from experiments._common.resources import compilations
 from experiments._studies import proposals
 from tests.helpers import assert_right
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 a, x, y, s = map(Var, "axys")
 Φ = stats.norm.cdf
 
@@ -46,7 +48,11 @@ def proposal():
 
 @pytest.fixture
 def ask(key, proposal):
-    return functools.partial(cfjax.probability, key, MODEL, proposal=proposal, num_samples=1000)
+    def ask(*query, key=key, **options):
+        options = {"proposal": proposal, "num_samples": 1000} | options
+        return cfjax.probability(key, MODEL, *query, **options)
+
+    return ask
 
 
 def over_ux(function, *pieces):
@@ -79,14 +85,16 @@ def test_boxes_of_every_shape_are_right(ask):
     assert not estimate.caveats
 
 
+@pytest.mark.long
 def test_intervals_cover_rejection_sampling_on_random_events(key, ask):
     boxes = jax.device_get(exom.sample_boxes(key, MODEL, exom.Bernoulli(2), 64, 0.5))
-    estimate = ask([proposals.as_event(MODEL, Box(*row)) for row in zip(*boxes, strict=True)])
+    events = [proposals.as_event(MODEL, Box(*row)) for row in zip(*boxes, strict=True)]
+    # Lists this short run the code that is compiled already.
+    parts = [ask(events[i : i + 16], key=jax.random.key(2 + i)) for i in range(0, 64, 16)]
+    value, stderr = np.hstack([(part.value, part.stderr) for part in parts])
     plain = reference.rejection(jax.random.key(1), MODEL, boxes, 400_000)
     common = (plain.ess > 100) & (plain.value < 0.999)
-    scores = (estimate.value - plain.value)[common] / np.hypot(estimate.stderr, plain.stderr)[
-        common
-    ]
+    scores = (value - plain.value)[common] / np.hypot(stderr, plain.stderr)[common]
     assert len(scores) > 50
     assert abs(scores).max() < 4
     assert stats.binomtest(int(sum(abs(scores) < 1.96)), len(scores), 0.95).pvalue > 0.01

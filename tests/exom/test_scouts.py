@@ -13,6 +13,8 @@ from cfjax.inference.statistics import reasons
 from cfjax.nn import Training
 from tests.helpers import assert_right
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 load = cfjax.Var("load")
 
 
@@ -35,6 +37,7 @@ def proposal():
     return cfjax.fit_proposal(jax.random.key(0), MODEL, worlds=1, training=training)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("world", "chance"), [({"surge": False}, 1e-5), ({"fault": 0}, 1e-4)])
 def test_no_answer_is_reliable_without_the_rare_cause(key, proposal, world, chance):
     limits = np.array([0, 4.5, 5]).repeat(16)
@@ -61,7 +64,8 @@ def test_the_same_model_is_known_in_another_precision():
             fingerprint.check(other, *identity)
 
 
-def test_a_model_that_differs_only_in_a_rare_regime_is_refused(proposal):
-    proposal.check(make())
+def test_a_model_that_differs_only_in_a_rare_regime_is_refused():
+    identity = fingerprint.signature(MODEL), fingerprint.take(MODEL)
+    fingerprint.check(make(), *identity)
     with pytest.raises(ValueError, match="the equation for 'load' differs"):
-        proposal.check(make(jump=-50.0))
+        fingerprint.check(make(jump=-50.0), *identity)

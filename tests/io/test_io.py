@@ -11,6 +11,8 @@ import safetensors.numpy
 import cfjax
 from tests.helpers import assert_right
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 FILES = Path(__file__).parents[1] / "saved"
 FILE = FILES / "proposal_v1.safetensors"
 x, y = cfjax.Var("x"), cfjax.Var("y")

@@ -16,10 +16,11 @@ JOINT = np.array([[0.4, 0.15], [0.1, 0.35]])
 
 @pytest.fixture(scope="module")
 def proxy():
-    """Two pairs with the same law. Only (a, b) is confounded."""
-    first, second = (np.random.default_rng(i).choice(4, 20_000, p=JOINT.ravel()) for i in (0, 1))
+    """Two pairs with exactly the same law. Only (a, b) is confounded."""
+    cells = np.repeat(np.arange(4), np.round(4000 * JOINT.ravel()).astype(int))
+    first, second = (np.random.default_rng(i).permutation(cells) for i in (0, 1))
     rows = pd.DataFrame({"x": first // 2, "y": first % 2, "a": second // 2, "b": second % 2})
-    settings = cfjax.nn.Training(epochs=8, keep_best=False, learning_rate=0.02)
+    settings = cfjax.nn.Training(epochs=3, batch_size=128, keep_best=False, learning_rate=0.02)
     graph = {"y": "x", "b": "a"}
     return cfjax.fit_scm(jax.random.key(0), rows, graph, confounded=[("a", "b")], training=settings)
 

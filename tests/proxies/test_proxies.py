@@ -39,12 +39,21 @@ def table(rows, seed=0, **do):
 
 @pytest.fixture(scope="module")
 def proxy():
+    """It was fitted to `table(6000)`."""
+    return cfjax.load(SAVED)
+
+
+@pytest.fixture(scope="module", params=["saved", pytest.param("fresh", marks=pytest.mark.long)])
+def fitted(request, proxy):
+    if request.param == "saved":
+        return proxy
     return cfjax.fit_scm(jax.random.key(0), table(6000), GRAPH)
 
 
-def test_it_fits_each_kind_of_column_in_its_own_units(proxy):
-    held_out = proxy.held_out
-    assert not proxy.doubts
+def test_it_fits_each_kind_of_column_in_its_own_units(fitted):
+    held_out = fitted.held_out
+    assert not fitted.doubts
+    assert not fitted._findings.no_overlap
     assert held_out["calibration"].max() < 2 / 1200**0.5
     for name, spread in {"price": 10, "sales": 1, "stock": 3}.items():
         gap = held_out.loc[name, "log_likelihood"] + stats.norm(0, spread).entropy()
@@ -52,12 +61,10 @@ def test_it_fits_each_kind_of_column_in_its_own_units(proxy):
     assert held_out.loc["stock", "mechanism"] == "flexible"
 
 
-def test_interventions_on_several_variables_are_right(key, proxy):
+def test_interventions_on_several_variables_are_right(key, fitted):
     """One acts on the other through variables that are not forced."""
-    drawn, true = (
-        proxy.sample(key, 1000, {"price": 90, "sales": 8}),
-        table(10**5, price=90, sales=8),
-    )
+    drawn = fitted.sample(key, 1000, {"price": 90, "sales": 8})
+    true = table(10**5, price=90, sales=8)
     assert drawn["visits"].dtype.kind == "i"
     assert np.all(drawn["sales"] == 8)
     assert_mean(drawn["visits"], true["visits"].mean())
@@ -65,16 +72,16 @@ def test_interventions_on_several_variables_are_right(key, proxy):
     assert_mean(drawn["shop"] == 2, np.mean(true["shop"] == "web"))
 
 
-def test_rows_keep_their_own_noise(key, proxy):
+def test_rows_keep_their_own_noise(key, fitted):
     rows, true = table(1000, seed=1).set_axis(np.arange(1000)[::-1]), table(1000, seed=1, sales=8)
-    found = cfjax.counterfactual(key, proxy, rows.assign(note="kept"), {"sales": 8})
+    found = cfjax.counterfactual(key, fitted, rows.assign(note="kept"), {"sales": 8})
     assert found[["price", "shop", "visits"]].equals(rows[["price", "shop", "visits"]])
     assert np.std(found["stock"].to_numpy() - true["stock"]) < 0.2 * 3
-    assert cfjax.counterfactual(key, proxy, rows, {"sales": rows["sales"]}).equals(rows)
+    assert cfjax.counterfactual(key, fitted, rows, {"sales": rows["sales"]}).equals(rows)
     with pytest.warns(UserWarning, match="'sales' lies outside the data"):
-        cfjax.counterfactual(key, proxy, rows, {"sales": 500})
+        cfjax.counterfactual(key, fitted, rows, {"sales": 500})
     with pytest.raises(ValueError, match=r"'shop' has cells .* such as 'mall' \(1,000 in all\)"):
-        cfjax.counterfactual(key, proxy, rows.assign(shop="mall"), {"sales": 8})
+        cfjax.counterfactual(key, fitted, rows.assign(shop="mall"), {"sales": 8})
 
 
 def test_a_rare_tail_is_truncated_by_the_mechanisms_own_inverse(key, proxy):
@@ -87,6 +94,7 @@ def test_a_rare_tail_is_truncated_by_the_mechanisms_own_inverse(key, proxy):
     assert "too rare for 6,000 rows" in found.caveats[0]
 
 
+@pytest.mark.long
 def test_a_search_reaches_both_extreme_couplings(key, proxy):
     gain = stock.do(sales=9) - stock.do(sales=8)
     found = cfjax.bounds(key, proxy, gain**2, num_samples=20_000)
@@ -97,14 +105,14 @@ def test_a_search_reaches_both_extreme_couplings(key, proxy):
     np.testing.assert_allclose([found.low, found.high], [mean**2, mean**2 + 36], rtol=0.15)
 
 
-def test_it_survives_saving_and_pickling(key, proxy, tmp_path):
-    cfjax.save(proxy, tmp_path / "file")
+def test_it_survives_saving_and_pickling(key, fitted, tmp_path):
+    cfjax.save(fitted, tmp_path / "file")
     rows = table(50, seed=2)
-    expected = cfjax.counterfactual(key, proxy, rows, {"sales": 8})
-    for again in (cfjax.load(tmp_path / "file"), pickle.loads(pickle.dumps(proxy))):
-        assert again.held_out.equals(proxy.held_out)
-        assert again._design == proxy._design
-        jax.tree.map(np.testing.assert_array_equal, again._mechanisms, proxy._mechanisms)
+    expected = cfjax.counterfactual(key, fitted, rows, {"sales": 8})
+    for again in (cfjax.load(tmp_path / "file"), pickle.loads(pickle.dumps(fitted))):
+        assert again.held_out.equals(fitted.held_out)
+        assert again._design == fitted._design
+        jax.tree.map(np.testing.assert_array_equal, again._mechanisms, fitted._mechanisms)
         assert cfjax.counterfactual(key, again, rows, {"sales": 8}).equals(expected)
 
 
@@ -134,9 +142,9 @@ def test_changed_params_never_meet_the_fitted_networks(key, proxy, tmp_path):
     cfjax.save(jax.device_put(proxy), tmp_path / "file")
 
 
-def test_a_proxy_of_format_1_still_answers(key):
+def test_a_proxy_of_format_1_still_answers(key, proxy):
     rows, true = table(2000, seed=3), table(2000, seed=3, price=90)
-    found = cfjax.counterfactual(key, cfjax.load(SAVED), rows, {"price": 90})
+    found = cfjax.counterfactual(key, proxy, rows, {"price": 90})
     numbers = ["visits", "sales", "stock"]
     assert ((found[numbers] - true[numbers]).mean().abs() < 0.1 * true[numbers].std()).all()
     assert_mean(found["shop"] == "web", stats.norm.sf(-0.5))
@@ -160,7 +168,8 @@ def test_a_far_intervention_gets_a_caveat(key, proxy):
 
 
 @pytest.mark.filterwarnings("ignore:The mechanism for .0. fits poorly")
-def test_no_overlap_is_noticed_and_dates_stay_dates(key, proxy):
+@pytest.mark.long
+def test_no_overlap_is_noticed_and_dates_stay_dates(key):
     rng = np.random.default_rng(0)
     age, start = rng.normal(50, 10, 1000), pd.Timestamp("2020-01-01")
     rows = pd.DataFrame({"age": age, 0: age > 50, "coin": rng.random(1000) < 0.1})
@@ -169,7 +178,7 @@ def test_no_overlap_is_noticed_and_dates_stay_dates(key, proxy):
     rows["end"] = start + pd.to_timedelta(days.round(), "D")
     graph = {0: ["age"], "end": ["age", 0, "coin"]}
     fitted = cfjax.fit_scm(key, rows, graph, training=Training(epochs=5, keep_best=False))
-    assert (proxy._findings.no_overlap, fitted._findings.no_overlap) == ((), ("0",))
+    assert fitted._findings.no_overlap == ("0",)
     found = cfjax.bounds(key, fitted, cfjax.Var("end").do(**{"0": 1}) > start, num_samples=100)
     assert not found.reliable
     assert "lack overlap" in repr(found)
