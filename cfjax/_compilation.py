@@ -75,7 +75,7 @@ def jit(
             flat.__name__ = getattr(function, "__name__", "stage")
             return jax.jit(flat, compiler_options=own)
 
-        key = function, fixed, tree, tuple(map(jax.typeof, leaves)), own is None
+        key = function, fixed, tree, tuple(map(np.shape, leaves)), own is None
         return _PROGRAMS.get(arguments, key, make)(*leaves)
 
     return call

@@ -21,11 +21,13 @@ def untraced(unless: bool = False) -> contextlib.AbstractContextManager:
     return contextlib.nullcontext() if unless else core.take_current_trace()
 
 
+with untraced():
+    _UNTRACED = core.get_opaque_trace_state()
+
+
 def is_tracing() -> bool:
     """Whether this runs under any transformation."""
-    here = core.get_opaque_trace_state()
-    with untraced():
-        return here != core.get_opaque_trace_state()
+    return core.get_opaque_trace_state() != _UNTRACED
 
 
 def compiler_options(options: Mapping[str, Any] | None) -> dict[str, Any] | None:

@@ -30,7 +30,8 @@ from cfjax.scm.structure import Structure
 
 Tree = TypeVar("Tree")
 CHUNK = 4096  # draws that share a key, so that no answer depends on how many run at once
-_LITTLE = 2**20  # draws, for which compiling takes longer than NumPy
+# Up to so many draws, NumPy takes less time than compiling would: in a batch, and in one query.
+_LITTLE, _LITTLE_EACH = 2**22, 2**19
 _ADAPTATION = 8 * CHUNK  # what a query takes besides its own draws
 _CPU_DRAWS = 2**15  # at once, which its caches hold
 _ACCELERATOR_NUMBERS = 2**28  # a gigabyte
@@ -107,13 +108,14 @@ class Batch:
             own = jax.tree.map(lambda x: xp.asarray(x)[query], rows)
             return (*own, index) if chunks else own
 
+        is_little = size * (self.draws + _ADAPTATION) <= _LITTLE and chunks * draws <= _LITTLE_EACH
         lanes = min(self._lanes(draws), 2 ** math.ceil(math.log2(size * each)))
         if _internals.is_tracing():
             lanes = 1 if jax.default_backend() == "cpu" else min(lanes, total)
             places = np.resize(np.arange(total), total + -total % lanes)
             width = None if lanes == 1 else lanes
             found = jax.lax.map(lambda x: function(*arguments(x)), places, batch_size=width)
-        elif jax.default_backend() == "cpu" and size * (self.draws + _ADAPTATION) <= _LITTLE:
+        elif jax.default_backend() == "cpu" and is_little:
             parts = [function(*arguments(place)) for place in range(total)]
             found = jax.tree.map(lambda *x: np.stack(x), *parts)
         else:
