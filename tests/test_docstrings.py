@@ -18,7 +18,6 @@ def modules_with(text):
     ]
 
 
-@pytest.mark.xfail(reason="some docstrings have no example yet")
 @pytest.mark.parametrize("name", modules_with("\n__all__ = "))
 def test_public_names_have_examples(name):
     module = importlib.import_module(name)
