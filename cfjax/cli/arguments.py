@@ -12,7 +12,11 @@ _COMMANDS = {
     "counterfactual": ("write what each row would have been in a group", "counterfactual.csv"),
     "predict": ("write each row with its fair prediction", "predictions.csv"),
 }
-_COLUMNS: dict[str, Any] = {"metavar": "COLUMNS", "action": "append", "default": []}
+_COLUMNS: dict[str, Any] = {
+    "metavar": "COLUMNS",
+    "action": "extend",
+    "type": lambda text: [name.strip() for name in text.split(",") if name.strip()],
+}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -38,7 +42,7 @@ def _add_task(command: argparse.ArgumentParser, name: str, out: str) -> None:
     add("file", type=Path, help="a CSV file, or one that ends in .gz, .xlsx or .parquet")
     add("--sensitive", required=True, help="the attribute's columns", **_COLUMNS)
     add("--target", metavar="COLUMN", help="the label, which is kept out of the inputs")
-    add("--ignore", help="other columns to keep out of the inputs", **_COLUMNS)
+    add("--ignore", help="other columns to keep out of the inputs", default=[], **_COLUMNS)
     add("--out", type=Path, default=Path(out), metavar="FILE", help=f"default: {out}")
     if name == "counterfactual":
         add(
@@ -73,6 +77,6 @@ def _add_reading(group: argparse._ArgumentGroup) -> None:
     add("--skip-rows", type=int, default=0, metavar="N", help="lines to leave out at the top")
     add("--sheet", metavar="NAME", help="of a workbook; default: the one with the attribute")
     add("--missing", action="append", default=[], metavar="TEXT", help="a cell that is missing")
-    add("--text", help="labels, even if they look like numbers", **_COLUMNS)
-    add("--dates", help="dates that --model gets as dates, not as text", **_COLUMNS)
+    add("--text", help="labels, even if they look like numbers", default=[], **_COLUMNS)
+    add("--dates", help="dates that --model gets as dates, not as text", default=[], **_COLUMNS)
     add("--date-format", metavar="FORMAT", help="as for strptime, if the file cannot show")

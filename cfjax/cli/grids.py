@@ -45,8 +45,6 @@ def read_csv(path: Path, options: Options) -> Grid:
     with io.TextIOWrapper(pa.input_stream(path), options.encoding, newline="") as file:
         lines = itertools.chain([file.readline().removeprefix("\ufeff")], file)
         top = list(itertools.islice(lines, options.skip_rows, options.skip_rows + _TOP_LINES))
-        if top and "\0" in top[0]:
-            raise UnicodeError
         first, seps = options.skip_rows + 1, options.sep or ",;\t|"
         headers = {
             sep: _find_header(list(_records(top, sep, first, strict=False)), options.sensitive)

@@ -31,26 +31,23 @@ def adapt(model: UserModel, source: Source, given: Sequence[str], text: Sequence
     # A space after each separator is no part of the cells, unless the model's names have it too.
     spaced = all(name.startswith(" ") for name in list(source.header.values())[1:])
     verbatim = not spaced or any(name.startswith(" ") for name in names.values())
-    steps: dict[str, list[Step]] = {name: [] for name in names}
-    for name in names.keys() & source.columns.keys():
-        column = source.columns[name]
+    spell: dict[str, Step] = {}
+    for name, column in source.columns.items():
         if column.kind == "label" or (column.kind == "date" and name not in source.true_dates):
             gaps = ("",) if name in text else _PANDAS_GAPS
-            steps[name].append(functools.partial(_spelt, column.spell, verbatim, gaps))
+            spell[name] = functools.partial(_spelt, column.spell, verbatim, gaps)
 
-    def convert(cells: pd.Series) -> pd.Series:
-        return functools.reduce(lambda cells, step: step(cells), steps[cells.name], cells)
+    def as_read(rows: pd.DataFrame) -> pd.DataFrame:
+        return _convert(rows[list(names)], spell).rename(columns=names)
+
+    recode: dict[str, Step] = {}
+    if _is_booster(core):
+        seen = as_read(source.table)
+        recode = {n: _categorical(seen[n], known) for n, known in _categories(core, seen).items()}
 
     def view(rows: pd.DataFrame) -> pd.DataFrame:
-        found = {theirs: convert(rows[name]).array for name, theirs in names.items()}
-        return pd.DataFrame(found, rows.index)
+        return _convert(as_read(rows), recode)
 
-    if _is_booster(core):
-        seen = view(source.table)
-        categories = _categories(core, seen)
-        for name, theirs in names.items():
-            if (known := categories.get(theirs)) is not None:
-                steps[name].append(_categorical(seen[theirs], known))
     if view(source.table).equals(source.table[list(names)]):
         return model
     if hasattr(model, "predict"):
@@ -69,6 +66,11 @@ class _Adapted:
         if name in ("predict", "predict_proba", "decision_function"):
             return lambda rows: found(self._view(rows))
         return found
+
+
+def _convert(rows: pd.DataFrame, steps: dict[str, Step]) -> pd.DataFrame:
+    found = {name: steps[name](cells) if name in steps else cells for name, cells in rows.items()}
+    return pd.DataFrame({name: cells.array for name, cells in found.items()}, rows.index)
 
 
 def _spelt(spell: Step, verbatim: bool, gaps: Sequence[str], values: pd.Series) -> pd.Series:

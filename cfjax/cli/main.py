@@ -45,11 +45,6 @@ def main() -> None:
 
 def run(flags: argparse.Namespace) -> None:
     """Does one command. The output is opened before the work, and complete before any printing."""
-    absent = not flags.unaffected
-    for name in _LISTS:
-        parts = (part.strip() for text in getattr(flags, name) for part in text.split(","))
-        setattr(flags, name, list(filter(None, parts)))
-    flags.unaffected = None if absent else flags.unaffected
     if not flags.sensitive:
         raise ValueError("--sensitive must name a column")
     if flags.command != "audit":

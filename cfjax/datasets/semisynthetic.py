@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from cfjax import _compilation
 from cfjax._checks import check_choice, check_finite
@@ -17,9 +18,7 @@ from cfjax.datasets.simulator import Simulator
 from cfjax.generators.operations import uniform_noise
 from cfjax.nn import observation
 from cfjax.nn.training import Params, train
-from cfjax.tables import Column, Layout, scales
-from cfjax.tables.encoding import Encoding
-from cfjax.tables.fields import Field
+from cfjax.tables import Column, Layout
 
 Sensitive = Literal["sex", "race"]
 
@@ -155,20 +154,19 @@ def real_arrays(
 
 def _encode(frame: pd.DataFrame, unaffected: list[str]) -> tuple[Layout, np.ndarray]:
     """As the papers have it: numbers are only standardised, and no column follows from another."""
-    parts = []
-    for name, column in frame.items():
-        affected = name not in unaffected
-        if column.dtype == float:
-            parts.append(Field(name, "number", (), scales.smooth(column.to_numpy()), affected))
+    columns, blocks = [], []
+    for name, cells in frame.items():
+        column = functools.partial(Column, name, affected=name not in unaffected)
+        if cells.dtype == float:
+            columns.append(column("continuous"))
+            blocks.append(stats.zscore(cells))
+        elif cells.dtype == bool:
+            columns.append(column("binary"))
+            blocks.append(cells)
         else:
-            parts.append(
-                Field(name, "label", tuple(sorted(column.unique().tolist())), None, affected)
-            )
-    encoding, numbers = (
-        Encoding(tuple(parts)),
-        np.column_stack([p.read(frame[p.name]) for p in parts]),
-    )
-    return encoding.layout, encoding.expand(encoding.encode(numbers, 0 * numbers, fitting=True))
+            columns.append(column("categorical", levels=cells.cat.categories))
+            blocks.append(pd.get_dummies(cells))
+    return Layout(columns), np.column_stack(blocks).astype(float)
 
 
 def _simulator(layout: Layout, dataset: Dataset, protocol: Protocol) -> Simulator:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from cfjax.tables import cells
 from cfjax.tables.fields import Field
+from cfjax.tables.rules import Columns
 
 MOST_GROUPS = 100
 
@@ -79,11 +80,19 @@ class Groups:
         moved = (tuple(map(changes.get, self.names, self.members[group])) for group in present)
         return np.array([self._index(member) for member in moved], int)[which]
 
-    def write(self, place: int, column: pd.Series, before: np.ndarray, a: np.ndarray) -> pd.Series:
-        """The sensitive column at this place, for rows that left the groups `before` for `a`."""
-        levels, labels = pd.factorize(pd.Series([m[place] for m in self.members], dtype=object))
-        field = Field(self.names[place], "label", tuple(labels), None, True)
-        return field.write(column, 1.0 * levels[before], 1.0 * levels[a])
+    @functools.cached_property
+    def fields(self) -> tuple[Field, ...]:
+        """The sensitive columns, each with its own labels."""
+        labels = (tuple(sorted(dict.fromkeys(own), key=str)) for own in zip(*self.members, strict=True))
+        each = zip(self.names, labels, strict=True)
+        return tuple(Field(name, "label", own, None, affected=False) for name, own in each)
+
+    def columns(self, a: np.ndarray) -> Columns:
+        """The numbers of the `fields`, for rows in the groups `a`."""
+        return {
+            field.name: np.array([field.labels.index(m[place]) for m in self.members], float)[a]
+            for place, field in enumerate(self.fields)
+        }
 
     @functools.cached_property
     def _places(self) -> dict[tuple, int]:

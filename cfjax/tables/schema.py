@@ -73,8 +73,9 @@ class Schema:
             raise ValueError("the table has no rows")
         if both := set(sensitive) & set(unaffected or ()):
             raise ValueError(f"{both.pop()!r} cannot be both sensitive and unaffected")
-        groups = Groups.infer([columns[name] for name in sensitive])
-        a = groups.read([columns[name] for name in sensitive])
+        attribute = [columns[name] for name in sensitive]
+        groups = Groups.infer(attribute)
+        a = groups.read(attribute)
         distinct = distinct_rows(frame) if distinct is None else distinct
 
         def infer(name: str) -> Field | str:
@@ -82,13 +83,10 @@ class Schema:
                 kinds.infer, columns[name], a, distinct=distinct, quantity=name in quantities
             )
             found = kind(affected=name not in (unaffected or ()))
-            if unaffected is None and isinstance(found, Field):
-                return (
-                    kind(affected=False)
-                    if kinds.is_set_at_birth(found, columns[name], [columns[s] for s in sensitive])
-                    else found
-                )
-            return found
+            if unaffected is not None or isinstance(found, str):
+                return found
+            at_birth = kinds.is_set_at_birth(found, columns[name], attribute)
+            return kind(affected=False) if at_birth else found
 
         found = {name: infer(name) for name in sorted(columns.keys() - set(sensitive))}
         fields = tuple(field for field in found.values() if isinstance(field, Field))
@@ -143,12 +141,9 @@ class Schema:
     def write(self, frame: pd.DataFrame, before: Rows, after: Rows) -> pd.DataFrame:
         """The frame that was read as `before`, with the cells that differ in `after` replaced."""
         columns = by_name(frame.reset_index(drop=True))
-        for place, field in enumerate(self.fields):
-            numbers = before.numbers[:, place], after.numbers[:, place]
-            columns[field.name] = field.write(columns[field.name], *numbers)
-        if np.any(before.a != after.a):
-            for place, name in enumerate(self.groups.names):
-                columns[name] = self.groups.write(place, columns[name], before.a, after.a)
+        old, new = (self.columns(rows) | self.groups.columns(rows.a) for rows in (before, after))
+        for field in (*self.fields, *self.groups.fields):
+            columns[field.name] = field.write(columns[field.name], old[field.name], new[field.name])
         return pd.DataFrame(columns).set_axis(frame.columns, axis=1).set_axis(frame.index)
 
     def columns(self, rows: Rows) -> Columns:

@@ -18,6 +18,7 @@ from cfjax.proxies.replay import Replay, check_scalar, kind_for
 from cfjax.proxies.variables import Variable, refusal
 from cfjax.scm import SCM, Graph
 from cfjax.tables.fields import Field
+from cfjax.tables.rules import Columns
 from cfjax.tables.scales import Smooth
 from cfjax.tables.schema import Rows, Schema
 
@@ -111,10 +112,7 @@ class Causal:
 
 
 def unaffected_by(
-    graph: Graph,
-    schema: Schema,
-    unaffected: Collection[str],
-    allowed: Collection[str],
+    graph: Graph, schema: Schema, unaffected: Collection[str], allowed: Collection[str]
 ) -> list[str]:
     """The columns that stay: the `allowed` ones, and all that no other path reaches."""
     sensitive = schema.groups.names
@@ -180,20 +178,11 @@ def schema_for(
     return schema, dataclasses.replace(graph, variables=variables, edges=tuple(sorted(edges)))
 
 
-def _labels(schema: Schema) -> dict[str, tuple[Sequence, list]]:
-    """For each sensitive column, its label in each group, and its distinct labels."""
-    each = zip(schema.groups.names, zip(*schema.groups.members, strict=True), strict=True)
-    return {name: (labels, sorted(set(labels), key=str)) for name, labels in each}
-
-
 def _fields(schema: Schema) -> dict[str, Field]:
-    """The schema's, and one for each sensitive column."""
-    fields = {n: Field(n, "label", tuple(x), None, False) for n, (_, x) in _labels(schema).items()}
-    return fields | {field.name: field for field in schema.parts}
+    """The sensitive columns, and the parts."""
+    return {field.name: field for field in (*schema.groups.fields, *schema.parts)}
 
 
-def _numbers(schema: Schema, rows: Rows) -> dict[str, np.ndarray]:
-    numbers = {field.name: x for field, x in zip(schema.parts, rows.numbers.T, strict=True)}
-    for name, (labels, distinct) in _labels(schema).items():
-        numbers[name] = np.array([distinct.index(label) for label in labels], float)[rows.a]
-    return numbers
+def _numbers(schema: Schema, rows: Rows) -> Columns:
+    parts = {field.name: x for field, x in zip(schema.parts, rows.numbers.T, strict=True)}
+    return parts | schema.groups.columns(rows.a)

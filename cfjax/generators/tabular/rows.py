@@ -1,14 +1,12 @@
 """Choices of rows: random ones that keep every group, and those that repeat no other."""
 
 import numpy as np
+import pandas as pd
 
 
 def _places(rng: np.random.Generator, a: np.ndarray) -> np.ndarray:
     """Each row's place in a random order of its group."""
-    counts, places = np.bincount(a), np.empty(len(a), int)
-    order = np.lexsort((rng.random(len(a)), a))
-    places[order] = np.arange(len(a)) - np.repeat(np.cumsum(counts) - counts, counts)
-    return places
+    return pd.Series(rng.random(len(a))).groupby(a).rank(method="first").to_numpy() - 1
 
 
 def stratified(rng: np.random.Generator, a: np.ndarray, size: int) -> np.ndarray:

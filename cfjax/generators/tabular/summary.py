@@ -49,12 +49,11 @@ def _is_numbered(field: Field) -> bool:
 
 def merged_spellings(schema: Schema, frame: pd.DataFrame) -> dict[str, tuple]:
     """For each column that spells a label in several ways, one such label and another spelling."""
-    columns, groups = by_name(frame), schema.groups
+    columns = by_name(frame)
     found: dict[str, tuple] = {}
-    known = dict(zip(groups.names, zip(*groups.members, strict=True), strict=True))
-    for name, labels in (known | {f.name: f.labels for f in schema.fields if f.labels}).items():
-        exact, folded = set(labels), {cells.fold(label): label for label in labels}
-        for label in map(cells.plain, cells.dense(columns[name]).dropna().unique()):
+    for field in (field for field in (*schema.groups.fields, *schema.fields) if field.labels):
+        exact, folded = set(field.labels), {cells.fold(label): label for label in field.labels}
+        for label in map(cells.plain, cells.dense(columns[field.name]).dropna().unique()):
             if label not in exact:
-                found.setdefault(name, (folded[cells.fold(label)], label))
+                found.setdefault(field.name, (folded[cells.fold(label)], label))
     return found
