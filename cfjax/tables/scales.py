@@ -39,26 +39,29 @@ class Smooth:
 
     def encode(self, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """The coordinates of values within the range."""
-        inside, room = self._zone(values)
-        used = abs(values - inside) / room
+        ends, inside, room = self._ends(values := values.copy())
+        used = abs(values[ends] - inside) / room
         stretched = np.divide(used, 1 - used, out=np.full_like(used, 3), where=used < 1)
-        return (inside + np.sign(values - inside) * stretched * room - self.centre) / self.spread
+        values[ends] = inside + np.sign(values[ends] - inside) * stretched * room
+        return (values - self.centre) / self.spread
 
     def decode(self, x: np.ndarray) -> np.ndarray:
         """The values at some coordinates."""
-        values = x * self.spread + self.centre
-        inside, room = self._zone(values)
-        values = inside + (values - inside) * room / (room + abs(values - inside))
+        ends, inside, room = self._ends(values := x * self.spread + self.centre)
+        beyond = values[ends] - inside
+        values[ends] = inside + beyond * room / (room + abs(beyond))
         return self.round(values).clip(self.low, self.high)
 
     def round(self, values: np.ndarray) -> np.ndarray:
         """The nearest multiples of the unit."""
         return round_to(values, self.unit)
 
-    def _zone(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _ends(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The places of the values beyond `inner`, the end that each passes, and the room there."""
         low, high = self.inner
-        room = np.where(values < low, low - self.low, self.high - high)
-        return values.clip(low, high), np.maximum(room, 1e-12 * self.spread)
+        ends = np.flatnonzero((values < low) | (values > high))
+        room = np.where(values[ends] < low, low - self.low, self.high - high)
+        return ends, values[ends].clip(low, high), np.maximum(room, 1e-12 * self.spread)
 
 
 @dataclasses.dataclass(frozen=True)
