@@ -120,7 +120,7 @@ def abduct(
     """
     x, a = _checked(generator, x, a)
     noise = uniform_noise(key, (len(x), generator.noise_size))
-    return jax.vmap(lambda *row: _call(generator, params, "abduct", *row))(x, a, noise)
+    return _each_row(generator, "abduct", params, x, a, noise)
 
 
 def generate(generator: Generator, params: Params, codes: ArrayLike, a: ArrayLike) -> jax.Array:
@@ -152,8 +152,7 @@ def generate(generator: Generator, params: Params, codes: ArrayLike, a: ArrayLik
             "expected codes of shape (rows, size) and a of shape () or (rows,); "
             f"got {codes.shape} and {a.shape}"
         )
-    a = jnp.broadcast_to(a, len(codes))
-    return jax.vmap(lambda *row: _call(generator, params, "generate", *row))(codes, a)
+    return _each_row(generator, "generate", params, codes, jnp.broadcast_to(a, len(codes)))
 
 
 def counterfactuals(
@@ -238,6 +237,11 @@ def _stratified_noise(key: jax.Array, draws: int, size: int) -> jax.Array:
     """A Latin hypercube: each coordinate visits the middle of each of `draws` strata once."""
     middles = jnp.broadcast_to((jnp.arange(draws)[:, None] + 0.5) / draws, (draws, size))
     return jax.random.permutation(key, middles, independent=True)
+
+
+@functools.partial(_compilation.jit, static=2)
+def _each_row(generator: Generator, method: str, params: Params, *rows: jax.Array) -> jax.Array:
+    return jax.vmap(functools.partial(_call, generator, params, method))(*rows)
 
 
 @full_precision()

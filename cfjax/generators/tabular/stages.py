@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from cfjax import _compilation
@@ -81,12 +80,13 @@ def fit(
     if isinstance(generator, ILDFlow) and generator.training is None and generator.sparsity:
         parts = x[:, generator.layout.affected], x[:, ~generator.layout.affected], a
         params = linear_ild.fit(np.random.default_rng(seed), *parts, generator.sparsity).params()
-    else:
-        data, training = (jnp.asarray(x), jnp.asarray(a)), generator.training
-        # With no checkpoint to choose, a few rows are enough to notice divergence.
-        watch = None if training is None or training.keep_best else tuple(v[:256] for v in data)
-        params = train(jax.random.key(seed), generator, training, data, watch, progress=progress)
-    return Stage(generator, jax.tree.map(np.asarray, params))
+        return Stage(generator, params)
+    # NumPy adds the axis of seeds: JAX would compile that for each shape, and never free it.
+    keys, data, training = jax.random.key(seed)[None], (x[None], a[None]), generator.training
+    # With no checkpoint to choose, a few rows are enough to notice divergence.
+    watch = None if training is None or training.keep_best else tuple(v[:, :256] for v in data)
+    params = train(keys, generator, training, *jax.device_put((data, watch)), progress=progress)
+    return Stage(generator, jax.tree.map(lambda leaf: np.asarray(leaf)[0, ...], params))
 
 
 @full_precision()
