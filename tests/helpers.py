@@ -1,5 +1,11 @@
 import jax
 import numpy as np
+import pytest
+
+
+def long(*cases):
+    """Cases of a test with one parameter, which only `pytest -m long` runs."""
+    return [pytest.param(case, marks=pytest.mark.long) for case in cases]
 
 
 def perturb(params, scale=0.3):

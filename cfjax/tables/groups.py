@@ -83,7 +83,9 @@ class Groups:
     @functools.cached_property
     def fields(self) -> tuple[Field, ...]:
         """The sensitive columns, each with its own labels."""
-        labels = (tuple(sorted(dict.fromkeys(own), key=str)) for own in zip(*self.members, strict=True))
+        labels = (
+            tuple(sorted(dict.fromkeys(own), key=str)) for own in zip(*self.members, strict=True)
+        )
         each = zip(self.names, labels, strict=True)
         return tuple(Field(name, "label", own, None, affected=False) for name, own in each)
 

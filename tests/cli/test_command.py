@@ -21,6 +21,7 @@ from xgboost import XGBClassifier, XGBRegressor
 
 import cfjax
 from cfjax.cli import arguments, main
+from cfjax.fairness.auditing import sensitivity
 
 RNG = np.random.default_rng(0)
 A, U = (RNG.random(3000) < 0.7).astype(int), RNG.normal(size=(3000, 3))
@@ -52,6 +53,7 @@ def test_the_audit_command_with_a_default_classifier_and_an_ascii_terminal(folde
     monkeypatch.setattr(sys, "argv", line.split())
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     monkeypatch.setattr(main.runtime, "configure", lambda: None)
+    monkeypatch.setattr(sensitivity, "_plans", lambda *_: ())  # other generators take most time
     main.main()
     printed = sys.stdout.buffer.getvalue().decode()
     assert r"sta\u017c" in printed
@@ -102,6 +104,9 @@ def predict(folder, monkeypatch):
     return predict
 
 
+NO_FLOW = "--unaffected=job,home region"  # to move these, a network must be trained
+
+
 def staff():
     """As text, with codes, a gap called None, dates, stray spaces and a name that repeats."""
     days = pd.Timestamp("2020") + pd.to_timedelta((100 * X["p"]).round(), "D")
@@ -115,6 +120,7 @@ def staff():
     return pd.concat([pd.DataFrame(columns), X["q"].rename("p")], axis=1)[:600]
 
 
+@pytest.mark.long
 def test_a_model_sees_what_pandas_reads(predict):
     staff().to_csv("rows.csv", index=False)
     seen, calls = pd.read_csv("rows.csv"), []
@@ -132,7 +138,7 @@ def test_a_model_sees_what_pandas_reads(predict):
     )
     assert [line.rpartition(",")[0] for line in after] == before
 
-    year = predict(lambda rows: rows["hired"].dt.year, "--dates=hired", "--strength=0")
+    year = predict(lambda rows: rows["hired"].dt.year, "--dates=hired", "--strength=0", NO_FLOW)
     assert year["fair_prediction"].tolist() == seen["hired"].str[-4:].astype(int).tolist()
 
 
@@ -142,10 +148,11 @@ def test_spaces_after_commas_reach_only_a_model_that_was_trained_on_them(predict
     encoder = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), [" a"]))
     trained = make_pipeline(encoder, LinearRegression()).fit(seen, A[:600])
     for model in trained, lambda rows: 1.0 * (rows["a"] == "M"):
-        found = predict(model, "--strength=0")["fair_prediction"]
+        found = predict(model, "--strength=0", "--unaffected=job")["fair_prediction"]
         np.testing.assert_allclose(found, A[:600], atol=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "model",
     [
@@ -164,21 +171,22 @@ def test_native_categories_keep_their_codes(predict, model):
     seen = pd.read_csv("rows.csv")[list(kinds)].astype(kinds)
     y = (seen["job"] == "cook") + 2.0 * (seen["home region"] == 7) + 4.0 * A[:600]
     model.fit(seen, y % 3 == 0 if hasattr(model, "threshold") else y)
-    own = predict(model, "--strength=0")["fair_prediction"]
+    own = predict(model, "--strength=0", NO_FLOW)["fair_prediction"]
     np.testing.assert_allclose(own.astype(float), model.predict(seen), atol=1e-6)
     if not hasattr(model, "threshold"):
         fair = predict(model)["fair_prediction"].groupby(A[:600]).mean()
         assert abs(fair[1] - fair[0]) < 4 * 0.1  # of 4.8
 
 
+@pytest.mark.long
 def test_decisions_follow_the_models_own_rule(predict):
     staff().to_csv("rows.csv", index=False)
     seen = pd.read_csv("rows.csv")
     columns = make_column_transformer((OneHotEncoder(), ["a", "job"]), ("passthrough", ["p"]))
     model = FixedThresholdClassifier(make_pipeline(columns, LogisticRegression()), threshold=0.3)
     model.fit(seen, np.where(Y[:600] > 2, "yes", "no"))
-    assert predict(model, "--strength=0")["fair_prediction"].tolist() == list(model.predict(seen))
-    fair = predict(model)
+    own, fair = predict(model, "--strength=0", NO_FLOW), predict(model, NO_FLOW)
+    assert own["fair_prediction"].tolist() == list(model.predict(seen))
     assert (fair["fair_prediction"] == "yes").equals(fair["fair_probability_yes"] > 0.3)
     assert fair["fair_probability_yes"].between(0.3, 0.5).any()
 
@@ -198,11 +206,12 @@ def test_each_output_has_its_columns(predict):
     ("flags", "unaffected"), [([], None), (["--unaffected="], []), (["--unaffected=P"], ["p"])]
 )
 def test_no_unaffected_columns_differ_from_the_default(folder, monkeypatch, flags, unaffected):
+    X[:200].to_csv("rows.csv", index=False)
     made, real = [], cfjax.CounterfactualGenerator
     monkeypatch.setattr(
         cfjax, "CounterfactualGenerator", lambda *a, **k: made.append(real(*a, **k)) or made[0]
     )
-    command("counterfactual", "rows.csv", "--to=1", "--method=shift", "--ignore=y,label", *flags)
+    command("counterfactual", "rows.csv", "--to=1", "--method=shift", *flags)
     assert made[0].unaffected == unaffected
 
 

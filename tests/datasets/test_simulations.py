@@ -28,6 +28,7 @@ def changes(simulation):
     return np.asarray(simulation.worlds[:, 1] - simulation.worlds[:, 0])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dataset", ["law", "adult"])
 def test_a_simulation_resembles_its_table_and_redraws_the_group(dataset):
     simulation = truth(dataset, "shared").simulation
@@ -49,6 +50,7 @@ def test_race_as_the_attribute_leaves_the_rows_and_sex_stays_fixed(dataset, othe
     assert np.flatnonzero(~layout.affected).tolist() == list(range(others))
 
 
+@pytest.mark.long
 def test_a_law_pair_shares_its_noise_and_its_latent_comes_from_the_real_row():
     simulation = truth("law", "shared").simulation
     assert changes(simulation)[:, -2:].std(axis=0).max() < 0.2
@@ -58,12 +60,14 @@ def test_a_law_pair_shares_its_noise_and_its_latent_comes_from_the_real_row():
     )
 
 
+@pytest.mark.long
 def test_amplifying_adds_to_both_affected_columns():
     plain, amplified = truth("law", "shared").simulation, truth("law", "shared", 2.0).simulation
     assert np.allclose(changes(amplified) - changes(plain), [0] * 8 + [2, 2], atol=1e-5)
 
 
-@pytest.mark.parametrize("dataset", ["law", pytest.param("adult", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("dataset", ["law", "adult"])
 def test_a_resampled_pair_shares_only_its_latent(dataset):
     simulation = truth(dataset, "resampled").simulation
     np.testing.assert_array_equal(simulation.a, semisynthetic.real_arrays(dataset)[1][1])

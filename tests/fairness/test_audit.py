@@ -1,7 +1,9 @@
 """The audit, on tables whose answers are known."""
 
+import gc
 import html.parser
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,11 +15,14 @@ from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.multioutput import MultiOutputClassifier
 
 import cfjax
-from cfjax.fairness.auditing import bound, sensitivity
+from cfjax import _compilation
+from cfjax.fairness.auditing import bound, sensitivity, uncertainty
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Table
 from experiments import coverage
 from tests.fairness.test_estimators import NOISE, A, U, X, Y, truth
+
+SHIFT = cfjax.CounterfactualGenerator("a", method="shift")
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +34,13 @@ def generator():
 def _no_rivals(monkeypatch):
     """Other generators take most of an audit's time."""
     monkeypatch.setattr(sensitivity, "_plans", lambda *_: ())
+
+
+@pytest.fixture
+def _quick(_no_rivals, monkeypatch):
+    """Refits take most of the rest, and only the interval and the permuted effect need them."""
+    monkeypatch.setattr(uncertainty, "_REFITS", (2, 2))
+    monkeypatch.setattr(uncertainty, "_PERMUTATIONS", (2, 2))
 
 
 def page_of(report, folder, **settings):
@@ -59,6 +71,7 @@ def test_the_audit_finds_the_effect_and_what_carries_it(report):
     assert f"{report.total_effect:.2f}" in str(report).splitlines()[0]
 
 
+@pytest.mark.long
 def test_pcf_is_never_graded_by_its_own_generator(report, generator):
     assert generator.method_ not in set(report.trade_off["graded_by"])
     curve = report.trade_off.groupby("strength")[["error", "effect"]].mean()
@@ -70,7 +83,7 @@ def test_pcf_is_never_graded_by_its_own_generator(report, generator):
     assert "by construction" in str(again)
 
 
-@pytest.mark.usefixtures("_no_rivals")
+@pytest.mark.usefixtures("_quick")
 def test_the_audit_notices_drift(generator):
     rows = X.assign(p=X["p"] + 3 * A, **{"<b>q": X["<b>q"].mask(A * U[:, 2] > 1)})
     with pytest.warns(UserWarning, match="figure is wrong"):
@@ -92,7 +105,7 @@ def test_the_page_is_whole_and_keeps_text_as_text(report, tmp_path):
     assert re.findall("<h2>(.*?)</h2>", text)[0] == "Assumptions"
 
 
-@pytest.mark.usefixtures("_no_rivals")
+@pytest.mark.usefixtures("_quick")
 @pytest.mark.parametrize("strays", [1, 10])
 def test_other_groups_count_by_their_sizes(strays):
     a = np.where(X.index < 20, 2 + X.index % strays, A)
@@ -105,7 +118,7 @@ def test_other_groups_count_by_their_sizes(strays):
     assert exact - 0.07 < report.lower_bound <= exact
 
 
-@pytest.mark.usefixtures("_no_rivals")
+@pytest.mark.usefixtures("_quick")
 def test_direct_use_is_found_where_its_signs_cancel(generator):
     report = cfjax.audit(lambda r: 2 * r["p"] + np.sign(r["<b>q"]) * r["a"], X, generator=generator)
     assert report.direct_effect == pytest.approx(1)
@@ -113,7 +126,7 @@ def test_direct_use_is_found_where_its_signs_cancel(generator):
     assert re.search(r"direct effect.*1\.00", str(report))
 
 
-@pytest.mark.usefixtures("_no_rivals")
+@pytest.mark.usefixtures("_quick")
 def test_the_bound_replaces_an_effect_that_it_refutes(generator, tmp_path):
     with pytest.warns(UserWarning, match="recorded scores"):
         report = cfjax.audit(lambda rows: X["p"][rows.index], X, Y, generator=generator)
@@ -136,6 +149,7 @@ def holding():
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("logit", "x", "model", "exact"),
     [
@@ -162,7 +176,8 @@ def test_the_bound_holds_given_the_unaffected_columns(holding, logit, x, model, 
     assert 0.7 * exact <= found.value[0] <= exact
 
 
-@pytest.mark.usefixtures("_no_rivals")
+@pytest.mark.long
+@pytest.mark.usefixtures("_quick")
 def test_the_report_says_what_was_held_fixed(holding, tmp_path):
     rows = pd.DataFrame({"a": A, "x": U[:, 0], "z": Z + A, "w": W, "kind": W > 0})
     report = cfjax.audit(lambda r: r["z"], rows, generator=holding)
@@ -171,7 +186,8 @@ def test_the_report_says_what_was_held_fixed(holding, tmp_path):
     assert "<b>Held fixed:</b> kind, w, z." in page_of(report, tmp_path)
 
 
-@pytest.mark.usefixtures("_no_rivals")
+@pytest.mark.long
+@pytest.mark.usefixtures("_quick")
 @pytest.mark.filterwarnings("ignore:.*(carried|figure is wrong|seen in fit)")
 def test_a_figure_is_incomplete_only_if_the_model_reads_what_cannot_move(tmp_path):
     rows = X[["a", "p"]].assign(note=[f"n{i}" for i in X.index], job=np.where(W > 0, "x", "y"))[
@@ -192,7 +208,8 @@ def test_a_figure_is_incomplete_only_if_the_model_reads_what_cannot_move(tmp_pat
     assert page_of(report, tmp_path).count("(incomplete: ") == 3
 
 
-@pytest.mark.usefixtures("_no_rivals")
+@pytest.mark.long
+@pytest.mark.usefixtures("_quick")
 def test_each_output_is_audited_as_if_alone_and_by_its_own_rule(generator):
     y = np.c_[U[:, 1] + U[:, 2] > 0, Y + 3 * U[:, 2] > 4].astype(int)
     model = MultiOutputClassifier(FixedThresholdClassifier(LogisticRegression(), threshold=0.2))
@@ -209,7 +226,8 @@ def test_each_output_is_audited_as_if_alone_and_by_its_own_rule(generator):
         np.testing.assert_allclose(part.trade_off["error"].iloc[[0, -1]], errors)
 
 
-@pytest.mark.usefixtures("_no_rivals")
+@pytest.mark.long
+@pytest.mark.usefixtures("_quick")
 def test_polars_frames_and_arrays_give_the_same_effect(report):
     table = pl.DataFrame(X.to_dict("list"))
     by_polars = cfjax.audit(lambda r: r.select(pl.col("a") + 2 * pl.col("p")), table, sensitive="a")
@@ -218,15 +236,16 @@ def test_polars_frames_and_arrays_give_the_same_effect(report):
     assert by_polars.total_effect == pytest.approx(report.total_effect, abs=0.02)
 
 
-@pytest.mark.usefixtures("_no_rivals")
+@pytest.mark.usefixtures("_quick")
 def test_nothing_personal_is_shown_unless_asked(tmp_path):
     rows = pd.DataFrame({"a": A, "member": 770_000 + 1e3 * A + U[:, 0]})[:400]
     rows = rows.set_axis([f"label-{i}" for i in rows.index])
-    report = cfjax.audit(lambda r: r["member"] % 1, rows, sensitive="a")
+    report = cfjax.audit(lambda r: r["member"] % 1, rows, generator=SHIFT)
     assert not re.search(r"label-|77\d,?\d{3}", str(report) + page_of(report, tmp_path))
     assert report.top_rows.index[0] in page_of(report, tmp_path, show_index=True)
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("_no_rivals")
 def test_the_interval_allows_for_the_sign_and_the_noise_of_a_fit():
     """A plain bootstrap is too narrow about an effect of 0, and too high with many idle columns."""
@@ -238,8 +257,7 @@ def test_the_interval_allows_for_the_sign_and_the_noise_of_a_fit():
     assert report.total_effect_interval == (found["low"], found["high"])
 
     idle = pd.DataFrame(np.random.default_rng(0).normal(size=(400, 12))).assign(a=mirrored["a"])
-    generator = cfjax.CounterfactualGenerator("a", method="shift")
-    report = cfjax.audit(lambda r: (r.iloc[:, :12] > 0).sum(axis=1), idle, generator=generator)
+    report = cfjax.audit(lambda r: (r.iloc[:, :12] > 0).sum(axis=1), idle, generator=SHIFT)
     assert report.total_effect > 0.2
     assert report.total_effect_interval[0] == 0
 
@@ -251,3 +269,23 @@ def test_the_interval_covers_the_truth(tmp_path):
     assert len(results) == 200
     assert results["covered"].mean() >= 0.9
     assert results.eval("lower_bound <= truth").mean() >= 0.95
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs Linux")
+@pytest.mark.usefixtures("_quick")
+def test_many_audits_leave_memory_flat(monkeypatch):
+    """Every fifth table has a new length, and so new programs, which replace the oldest."""
+    monkeypatch.setattr(_compilation, "_PROGRAMS", _compilation._Pool(4))
+
+    def usage(audits):
+        for i in audits:
+            cfjax.audit(lambda rows, i=i: i * rows["p"], X[i:][: 100 + i // 5], generator=SHIFT)
+        gc.collect()
+        resident = re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[1]
+        return np.array([Path("/proc/self/maps").read_text().count("\n"), int(resident) / 1024])
+
+    before = usage(range(25))
+    maps, mebibytes = usage(range(25, 100)) - before
+    assert maps < 30
+    assert mebibytes < 30

@@ -12,6 +12,8 @@ from tests.helpers import assert_mean
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
+PLAN = {"strengths": [0, 0.5, 1], "shares": [0, 1]}  # one plan compiles once
+
 
 @pytest.fixture(scope="module")
 def toy():
@@ -34,7 +36,7 @@ def test_splits_are_disjoint_whole_and_stable(key, toy):
 
 def test_the_benchmark_gives_the_toys_exact_answers(key, toy):
     sources = {"oracle": "oracle", "shift": Shift(toy.layout)}
-    table = means(fairness.benchmark(key, toy, sources, strengths=[0, 0.5, 1], shares=[0, 1]))
+    table = means(fairness.benchmark(key, toy, sources, **PLAN))
     erm, stderr = table.loc["none", "erm", 1, 1], 1 / (0.21 * 12_000) ** 0.5
     assert erm["te"] == pytest.approx(1, abs=4 * stderr)
     assert table.loc["oracle", "pcf", 1, 1]["te"] < 1e-5
@@ -61,7 +63,7 @@ def test_a_generator_cannot_see_the_truth(key, toy):
     other = jnp.arange(2)[:, None] != toy.a[:, None, None]
     scrambled = toy.replace(worlds=jnp.where(other, 99, toy.worlds), latent=0 * toy.latent)
     first, second = (
-        fairness.benchmark(key, simulation, {"shift": Shift(toy.layout)})["error"]
+        fairness.benchmark(key, simulation, {"shift": Shift(toy.layout)}, **PLAN)["error"]
         for simulation in (toy, scrambled)
     )
     pd.testing.assert_series_equal(first, second)
@@ -92,6 +94,7 @@ def test_bad_plans_are_refused(key, toy):
             fairness.benchmark(key, toy, sources, **options)
 
 
+@pytest.mark.long
 def test_the_ild_benchmark_changes_only_what_it_says(key):
     truth = datasets.ild_benchmark(key, size=5, num_groups=4, intervened=[3, 4], rows_per_group=500)
     assert np.bincount(truth.a).tolist() == [500] * 4

@@ -6,6 +6,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.utils import estimator_checks
 
 import cfjax
+from tests.helpers import long
 
 OWN_WORDS = "it refuses, in its own words"
 NO_GROUPS = "the table has no column that could be sensitive"
@@ -46,9 +47,11 @@ def _groups(monkeypatch):
     "fair",
     [
         cfjax.PCF(last_column, generator=Still(0)),
-        cfjax.CDA(LogisticRegression(), generator=Still(0)),
-        cfjax.CFE(LogisticRegression(), generator=Still(0)),
-        cfjax.CFR(Ridge(), generator=Still(0)),
+        *long(
+            cfjax.CDA(LogisticRegression(), generator=Still(0)),
+            cfjax.CFE(LogisticRegression(), generator=Still(0)),
+            cfjax.CFR(Ridge(), generator=Still(0)),
+        ),
     ],
     ids=lambda fair: type(fair).__name__,
 )

@@ -120,6 +120,7 @@ def test_functions_may_give_labels_or_probabilities(generator):
     np.testing.assert_allclose(shares[:, 1], A.mean())
 
 
+@pytest.mark.long
 def test_two_sensitive_columns_are_one_that_joins_them():
     two = X.assign(b=np.where(U[:, 2] > 0, "x", "y"))
     one = X.assign(a=two["b"] + two["a"].astype(str))

@@ -20,6 +20,7 @@ def in_each_group(fair, worlds, latent):
     return jnp.stack([fair(oracle(worlds, a, latent)) for a in groups], axis=1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("form", "effect", "price"), [("linear", 1, 1.21), ("cubic", 4, 10.03)])
 def test_exact_pcf_has_the_derived_error(key, form, effect, price):
     toy, best = datasets.toy(key, form, rows=1_000_000), datasets.toy_predictor(form)
@@ -35,6 +36,7 @@ def test_exact_pcf_has_the_derived_error(key, form, effect, price):
     assert fairness.total_effect(in_each_group(fair, toy.worlds, toy.latent), toy.a).value == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", ["linear", "cubic"])
 def test_the_toy_classifier_is_calibrated(key, form):
     toy = datasets.toy(key, form, "classification")
@@ -97,6 +99,7 @@ def test_metrics_by_hand():
     assert jnp.isnan(jax.jit(fairness.error, static_argnums=2)(a * jnp.nan, a, "classification")[0])
 
 
+@pytest.mark.long
 def test_the_rmses_interval_covers(key):
     errors = 2 * jax.random.normal(key, (2000, 1000))
     metric = jax.vmap(fairness.error, (0, None))(errors, jnp.zeros(1000))

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +18,9 @@ def table(seed, rows=200):
     return x, (x - x.mean(axis=0)) @ rng.normal(size=6) * 10.0**-seed, rng
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def predictions(predictor, key, x, y):
-    return jax.jit(lambda x, y: predictor.fit(key, x, y)(x))(x, y)
+    return predictor.fit(key, x, y)(x)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -46,6 +49,7 @@ def test_linear_does_not_mind_the_units(key):
     np.testing.assert_allclose(predictions(Linear(), key, rescaled, y), y, atol=1e-3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("task", ["regression", "classification"])
 def test_the_mlp_learns_a_curve(key, task):
     rng = np.random.default_rng(0)

@@ -10,6 +10,7 @@ from cfjax import datasets, fairness, generators
 from cfjax.generators import CVAE, DCEVAE, Counterfactuals, ILDFlow, Shift
 from cfjax.nn import Training
 from cfjax.tables import Column, Layout
+from tests.helpers import long
 
 ROWS = 20_000
 
@@ -29,7 +30,7 @@ def error(key, generator, truth):
     return fairness.counterfactual_error(imagine(key, generator, truth), truth).value
 
 
-@pytest.mark.parametrize("name", ["shift", "cvae", "dcevae", "ild_flow", "ild_vae"])
+@pytest.mark.parametrize("name", ["shift", *long("cvae", "dcevae", "ild_flow", "ild_vae")])
 def test_a_shift_is_recovered_in_three_unequal_groups(key, name):
     rng = np.random.default_rng(0)
     u = rng.normal(size=(ROWS, 1, 2)) @ [[1, 0.6], [0, 0.8]]
@@ -39,6 +40,7 @@ def test_a_shift_is_recovered_in_three_unequal_groups(key, name):
     assert error(key, generators.make(name, Layout.continuous(2), 3), truth) < 0.02
 
 
+@pytest.mark.long
 def test_ild_recovers_a_changed_mechanism_that_a_shift_cannot(key):
     rng = np.random.default_rng(0)
     noise, a = rng.normal(size=(ROWS, 3)), rng.integers(2, size=ROWS)
@@ -59,6 +61,7 @@ def test_ild_beats_a_shift_on_its_own_benchmark(key):
     assert np.median(ild / shift) < 0.2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["cvae", "dcevae", "ild"])
 def test_a_flag_flips_with_the_right_probability_given_a_confounder(key, name):
     rng = np.random.default_rng(0)
@@ -75,6 +78,7 @@ def test_a_flag_flips_with_the_right_probability_given_a_confounder(key, name):
     assert abs(effect - np.diff(chance).mean()) < 4 * stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("residual", "spread"), [("resampled", 1.0), ("dropped", 0.0)])
 def test_the_papers_decoders_lose_the_individuals_noise(key, residual, spread):
     generator = CVAE(Layout.continuous(1), training=None, residual=residual)
@@ -85,6 +89,7 @@ def test_the_papers_decoders_lose_the_individuals_noise(key, residual, spread):
     assert rows.features.shape == (ROWS, generator.latent_size)
 
 
+@pytest.mark.long
 def test_the_dcevae_penalty_does_not_train_the_adversary(key):
     x, a = jax.random.normal(key, (64, 2)), jnp.arange(64) % 2
     model = DCEVAE(Layout.continuous(2), training=Training(epochs=1), width=4)

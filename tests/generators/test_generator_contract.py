@@ -8,7 +8,7 @@ import pytest
 from cfjax import generators
 from cfjax.generators import CVAE, DCEVAE, ILDVAE, ILDFlow, Shift, Transport, TriangularFlow
 from cfjax.tables import Column, Layout
-from tests.helpers import perturb
+from tests.helpers import long, perturb
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -30,6 +30,7 @@ CASES = {
     "triangular": TriangularFlow(CONTINUOUS, 3, order=("q", "p")),
     "triangular_mixed": TriangularFlow(MIXED, 3, order=("c", "q", "b", "p")),
 }
+VARIANTS = ("dcevae", "ild_vae", "ild_coupling", "triangular")
 KEY = jax.random.key(0)
 
 
@@ -40,7 +41,7 @@ def rows(size, count=30):
     return jnp.asarray(x[:, :size]), jnp.arange(count) % 3
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(scope="module", params=[*sorted(CASES.keys() - VARIANTS), *long(*VARIANTS)])
 def case(request):
     generator = CASES[request.param].clone(training=None)
     x, a = rows(generator.layout.size)
@@ -90,9 +91,9 @@ def test_an_outlier_gives_finite_rows(case):
     assert jnp.isfinite(generators.counterfactuals(KEY, generator, params, x, a).worlds).all()
 
 
-@pytest.mark.parametrize("generator", [CASES["cvae"], CASES["ild_flow"]], ids=["cvae", "ild"])
-def test_counterfactuals_have_gradients(generator):
-    x, a = rows(3)
+@pytest.mark.parametrize("name", ["ild_flow", *long("cvae")])
+def test_counterfactuals_have_gradients(name):
+    generator, (x, a) = CASES[name], rows(3)
     params = perturb(generators.fit(KEY, generator.clone(training=None), x, a), 0.1)
 
     @jax.jit

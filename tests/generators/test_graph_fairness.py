@@ -44,6 +44,7 @@ def fitted():
     return cfjax.CounterfactualGenerator("sex", graph=MODEL.graph).fit(X)
 
 
+@pytest.mark.long
 def test_a_graph_moves_descendants_alone_and_pcf_is_fair(fitted):
     worlds = [table(3000, sex=sex) for sex in "fm"]
     moved = fitted.counterfactual(X, to="m")
@@ -56,6 +57,7 @@ def test_a_graph_moves_descendants_alone_and_pcf_is_fair(fitted):
     assert after < 0.04 * before
 
 
+@pytest.mark.long
 def test_gaps_stay_and_codes_serve_cfr(fitted):
     gappy = X.assign(role=X["role"].where(X.index % 5 > 0))
     assert fitted.counterfactual(gappy, to="m").isna().equals(gappy.isna())
@@ -63,6 +65,7 @@ def test_gaps_stay_and_codes_serve_cfr(fitted):
     assert abs(cfr.predict(table(3000, sex="m")) - cfr.predict(table(3000, sex="f"))).mean() < 0.3
 
 
+@pytest.mark.long
 def test_it_survives_saving(fitted, tmp_path):
     given = cfjax.CounterfactualGenerator("sex", scm=fitted.scm_).fit(X[:90])
     for generator in (fitted, given):
@@ -73,6 +76,7 @@ def test_it_survives_saving(fitted, tmp_path):
         assert (copy.scm is None) == (generator is fitted)
 
 
+@pytest.mark.long
 def test_a_known_model_gives_the_true_rows(tmp_path):
     generator = cfjax.PCF(score, "sex", generator=MODEL).fit(X).generator_
     moved = generator.counterfactual(X, to="m")
@@ -81,6 +85,7 @@ def test_a_known_model_gives_the_true_rows(tmp_path):
         cfjax.save(generator, tmp_path / "file")
 
 
+@pytest.mark.long
 def test_the_audit_reports_only_the_paths_that_are_not_allowed(fitted, monkeypatch):
     """With the role held, sex adds 1 to the test and ½ to the pay."""
     monkeypatch.setattr(Causal, "looser_graph", fitted.scm_.graph)  # which is compiled already
@@ -93,6 +98,7 @@ def test_the_audit_reports_only_the_paths_that_are_not_allowed(fitted, monkeypat
     assert abs(report.by_generator.loc["graph with more edges", "effect"] - 1.5) < 0.2
 
 
+@pytest.mark.long
 def test_hidden_noise_is_drawn_from_its_posterior(key):
     """Given y = h + u = 1, h is N(½, ½). A flag of 1 says that its noise is above −x."""
     model = cfjax.SCM(
@@ -110,6 +116,7 @@ def test_hidden_noise_is_drawn_from_its_posterior(key):
     assert_mean(found["flag"], stats.norm.sf(1) / stats.norm.sf(-1))
 
 
+@pytest.mark.long
 def test_mixed_noise_is_solved_and_an_impossible_row_is_named(key):
     model = cfjax.SCM(
         {"ux": dist.Normal(), "u": dist.Normal(), "v": dist.Normal(), "w": dist.Uniform()},
@@ -142,6 +149,7 @@ def test_bad_settings_are_named(settings, message):
         cfjax.CounterfactualGenerator("sex", **settings).fit(X)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", table_models._EQUATIONS)
 @pytest.mark.usefixtures("unoptimised")
 def test_the_benchmarks_models_are_its_tables(name):

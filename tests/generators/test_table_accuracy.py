@@ -21,6 +21,7 @@ def table(x, a=A):
     return pd.DataFrame(x, columns=["p", "q"]).assign(a=a)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "method", "most"), [("chain", "triangular", 0.5), ("one_latent", "ild_linear", 1 / 3)]
 )
@@ -55,6 +56,7 @@ def test_auto_claims_no_structure_where_columns_change_one_by_one():
     assert "column by column" in plan.reason
 
 
+@pytest.mark.long
 def test_transport_is_optimal_for_gaussians_and_composes():
     roots = np.array([[[1, 0], [0.8, 0.6]], [[2, 0], [-0.5, 1]], [[1, 0], [0, 1]]])
     a = A % 2
@@ -82,6 +84,7 @@ def test_a_generator_that_does_not_fit_is_caught():
     assert cfjax.CounterfactualGenerator("a", method="transport").fit(frame).check_.passed
 
 
+@pytest.mark.long
 def test_auto_falls_back_on_a_flow_where_transport_fails():
     def world(a):  # the unaffected column sets the spread, which transport takes as constant
         return table(
@@ -97,6 +100,7 @@ def test_auto_falls_back_on_a_flow_where_transport_fails():
     assert error < 0.15 * change
 
 
+@pytest.mark.long
 def test_unaffected_columns_are_adjusted_for_and_weight_pcf():
     chance = 1 / (1 + np.exp(-1.5 * U[:, 0]))
     a = (RNG.random(len(U)) < chance).astype(int)
@@ -123,6 +127,7 @@ def test_an_outlier_neither_spreads_nor_is_lost(decimals, outlier):
     assert change.between(-3, 9).all()
 
 
+@pytest.mark.long
 def test_a_small_distant_group_is_no_outlier():
     a = (np.arange(len(U)) % 30 == 0).astype(int)
     frame = table(U + 500 * a[:, None], a)
@@ -137,6 +142,7 @@ def test_missing_cells_do_not_shrink_the_effect():
     np.testing.assert_allclose(change[A == 0][["p", "q"]].mean(), 3, atol=4 * 0.035)
 
 
+@pytest.mark.long
 def test_a_small_tables_flag_keeps_the_groups_whole_difference():
     a = A[:400] % 2
     frame = pd.DataFrame({"a": a, "flag": U[:400, 0] < 0.5 * a})
@@ -145,6 +151,7 @@ def test_a_small_tables_flag_keeps_the_groups_whole_difference():
     assert abs(fair[a == 1].mean() - fair[a == 0].mean()) < 1 / 32  # one of PCF's draws
 
 
+@pytest.mark.long
 def test_discrete_cells_follow_their_exact_counterfactual_distribution():
     a = A % 2
     frame = pd.DataFrame(

@@ -77,6 +77,7 @@ def generator():
     return cfjax.CounterfactualGenerator("sex", method="transport").fit(X)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("to", ["F", "M"])
 def test_moved_rows_keep_the_rules_and_look_like_the_group(generator, to):
     new = staff(1)
@@ -119,11 +120,13 @@ def test_independent_columns_have_no_rules():
     assert not encoding.constraints
 
 
+@pytest.mark.long
 def test_a_new_row_that_breaks_a_sum_keeps_its_remainder(generator):
     moved = generator.counterfactual(X.assign(total=X["total"] + 1), "M")
     np.testing.assert_allclose(moved["total"] - moved["base"] - moved["bonus"], 1)
 
 
+@pytest.mark.long
 def test_rules_are_told_and_saved(generator, tmp_path):
     for text in ("total = base + bonus", "missing in: premium", "classes: shop", "at birth"):
         assert text in generator.summary()
@@ -133,10 +136,13 @@ def test_rules_are_told_and_saved(generator, tmp_path):
     assert loaded.summary() == generator.summary()
 
 
+@pytest.mark.long
 def test_what_is_set_at_birth_stays(generator):
     assert generator.unaffected_ == ["age", "generation"]
     assert generator.counterfactual(X, "M")[generator.unaffected_].equals(X[generator.unaffected_])
 
+
+def test_a_proxy_of_the_attribute_is_not_held():
     def held(frame, sensitive, unaffected=None):
         fields = Schema.infer(frame, [sensitive], unaffected).fields
         return [field.name for field in fields if not field.affected]
@@ -149,6 +155,7 @@ def test_what_is_set_at_birth_stays(generator):
     assert held(X[["sex", "age"]].assign(race=race, hispanic=race == "b"), "race") == ["age", "sex"]
 
 
+@pytest.mark.long
 def test_blanks_rounding_and_the_calendar_are_kept():
     day = X["start"].dt
     frame = X[["sex", "base", "premium"]].assign(
@@ -222,6 +229,7 @@ def test_only_identifiers_and_free_text_are_carried(name, cells, kind):
     assert (schema.carried.get(name) or schema.fields[0].form) == kind
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("cells", "model"),
     [
@@ -240,6 +248,7 @@ def test_an_effect_through_any_column_is_found(cells, model):
     assert_mean(abs(1.0 * model(moved["x"]) - before[~MALE]), gap)
 
 
+@pytest.mark.long
 def test_a_graph_moves_missing_cells_and_keeps_sums():
     frame = X[["sex", "base", "bonus", "total", "premium"]]
     graph = {"base": ["sex"], "bonus": ["sex"], "total": ["base", "bonus"], "premium": ["sex"]}

@@ -52,6 +52,7 @@ def _axes() -> Axes:
 
 
 def _embed(axes: Axes) -> str:
+    axes.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
     buffer = io.BytesIO()
     with mpl.rc_context({"svg.hashsalt": "cfjax"}):  # the same report gives the same bytes
         axes.figure.savefig(buffer, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
@@ -66,7 +67,6 @@ def _histogram(effects: np.ndarray) -> str:
     axes.set(xlabel="change in a row's prediction (the last bar holds all larger ones)")
     axes.set(ylabel="share of rows")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
     return _embed(axes)
 
 
@@ -91,5 +91,4 @@ def _trade_off(trade_off: pd.DataFrame, classifier: bool) -> str:
     axes.margins(x=0.12, y=0.3)
     axes.set(xlabel="effect that remains", xlim=(0, None))
     axes.set(ylabel="share misclassified" if classifier else "root mean squared error")
-    axes.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
     return _embed(axes)
