@@ -27,6 +27,7 @@ from cfjax.tables import Column, Layout
 
 _BRANCHES, _DRAWS = 4096, 32_768  # in a compiled call, if they are narrow
 _INSIDE = 1e-3  # keeps a value off the edges of its step
+_MOST_NATS = 80  # a share beyond this would overflow
 
 
 def move(
@@ -65,13 +66,14 @@ def move(
             logits = before[:, : column.size].take(root, 0), after[:, : column.size].take(branch, 0)
             level = _each(_level, kind, size=_length(_DRAWS, 8 * column.size))
             moved[:, span], found = level(*logits, x[:, span], noise[:, span])
-        elif column.edges:
-            cuts = _each(_cuts, curve)(before, a[roots]), _each(_cuts, curve)(after, to[leaders])
-            z = _noise(curve, cuts[0], cells[at][roots], root, x[:, at])
-            moved[:, at], found = _step(curve, cuts[1], branch, z)
         else:
-            rows = x[leaders, at], a[leaders], before[root[leaders]], to[leaders], after
-            moved[:, at], found = _each(_smooth, curve)(*rows)[branch], 0
+            rows = cells[at][leaders], a[leaders], before[root[leaders]], to[leaders], after
+            if column.edges:
+                count = 8 * -(-len(column.edges) // 8)  # so that most columns share a program
+                cuts = _each(_cuts, count, curve)(*rows)
+                moved[:, at], found = _step(curve, cuts, branch, x[:, at], cells[at])
+            else:
+                moved[:, at], found = _each(_smooth, curve)(*rows)[branch], 0
         if name != order[-1]:
             parent, (leaders, branch) = branch, _split(branch, found)
             new, seen = new.take(parent[leaders], 0), moved[leaders, span]
@@ -89,32 +91,20 @@ def _split(branch: np.ndarray, found: np.ndarray | int) -> tuple[np.ndarray, np.
     return leaders, table.take(keys).astype(int)
 
 
-def _noise(
-    curve: Curves, cuts: np.ndarray, step: np.ndarray, root: np.ndarray, x: np.ndarray
-) -> np.ndarray:
-    """The noise behind each draw's coordinate `x`, from its root's cuts and step."""
-    ends = *_ends(curve, cuts, np.arange(len(cuts)), step), curve.knots[step], curve.knots[step + 1]
-    return _each(_within, size=_DRAWS)(*(end.take(root) for end in ends), x)
-
-
 def _step(
-    curve: Curves, cuts: np.ndarray, branch: np.ndarray, z: np.ndarray
+    curve: Curves, cuts: np.ndarray, branch: np.ndarray, x: np.ndarray, old: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The coordinate and the step that each draw's noise gives, from its branch's cuts."""
-    step = np.zeros(len(z), np.int16)
+    """Each draw's new coordinate and step, from its place in the `old` step and its cuts."""
+    knots, widths = curve.knots, np.diff(curve.knots)
+    share = ((x.astype(cuts.dtype) - knots[old]) / widths[old]).clip(_INSIDE, 1 - _INSIDE)
+    step = np.zeros(len(x), np.int16)
     for cut in cuts.T[1 : curve.last + 1]:
-        step += z >= cut.take(branch)
-    ends = *_ends(curve, cuts, branch, step), curve.knots.take(step), curve.knots.take(step + 1)
-    return _each(_place, size=_DRAWS)(*ends, z), step
-
-
-def _ends(
-    curve: Curves, cuts: np.ndarray, row: np.ndarray, step: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The noise that gives a step. The lowest and the highest step have no outer end."""
-    places = row * cuts.shape[1] + step
+        step += share >= cut.take(branch)
+    places = branch * cuts.shape[1] + step
     low, high = cuts.take(places), cuts.take(places + 1)
-    return np.where(step > 0, low, -np.inf), np.where(step < curve.last, high, np.inf)
+    width = np.maximum(high - low, np.finfo(cuts.dtype).tiny)
+    share = ((share - low).clip(0, width) / width).clip(_INSIDE, 1 - _INSIDE)
+    return knots.take(step) + share * widths.take(step), step
 
 
 def _length(most: int, width: int) -> int:
@@ -147,11 +137,28 @@ def _level(
     return new, (new @ jnp.arange(1, layout.size + 1)).astype(int)
 
 
-@_compilation.jit
-def _cuts(curve: Curves, heads: jax.Array, a: jax.Array) -> jax.Array:
-    """The noise at each knot."""
-    heights = (curve.heights[a] - heads[:, :1]) / ordered._scale(heads[:, 1:2])
-    return monotone.skew(heights, *curve.shapes[a].T[..., None])[0]
+@functools.partial(_compilation.jit, static=1)
+def _cuts(count: int, curve: Curves, *rows: jax.Array) -> jax.Array:
+    """Where the first `count` knots fall in the new group, as shares of the old step's probability.
+
+    The old step runs from 0 to 1. A draw's place in any step is linear in its share.
+    """
+
+    def heights(a: jax.Array, heads: jax.Array) -> jax.Array:
+        return (curve.heights[a] - heads[0]) / ordered._scale(heads[1])
+
+    def one(
+        step: jax.Array, a: jax.Array, old: jax.Array, to: jax.Array, new: jax.Array
+    ) -> jax.Array:
+        ends = monotone.ends(heights(a, old), step)
+        low, high = ordered._interval(*ends, curve.shapes[a], None, step, curve.last)
+        z = monotone.skew(heights(to, new)[:count], *curve.shapes[to])[0]
+        z = jnp.where(np.arange(len(z)) > curve.last, jnp.inf, z).at[0].set(-jnp.inf)
+        between = monotone.log_mass(jnp.minimum(low, z), jnp.maximum(low, z))
+        log_share = jnp.minimum(between - monotone.log_mass(low, high), _MOST_NATS)
+        return jnp.sign(z - low) * jnp.exp(log_share)
+
+    return jax.vmap(one)(*rows)
 
 
 @_compilation.jit
@@ -169,21 +176,6 @@ def _smooth(curve: Curves, *rows: jax.Array) -> jax.Array:
 @_compilation.jit
 def _seen(curve: Curves, x: jax.Array) -> jax.Array:
     return jnp.column_stack(ordered.inputs(curve, x))
-
-
-@_compilation.jit
-def _within(
-    low: jax.Array, high: jax.Array, left: jax.Array, right: jax.Array, x: jax.Array
-) -> jax.Array:
-    return monotone.within(low, high, jnp.clip((x - left) / (right - left), _INSIDE, 1 - _INSIDE))
-
-
-@_compilation.jit
-def _place(
-    low: jax.Array, high: jax.Array, left: jax.Array, right: jax.Array, z: jax.Array
-) -> jax.Array:
-    share = jnp.exp(monotone.log_mass(low, z) - monotone.log_mass(low, high))
-    return left + jnp.clip(share, _INSIDE, 1 - _INSIDE) * (right - left)
 
 
 _network = _compilation.jit(Weights.__call__)
