@@ -21,12 +21,12 @@ from experiments._common.job import start
 
 
 def answers():
-    """No count divides evenly among the devices."""
+    """No count divides evenly among the devices. The mean is too little work to be shared."""
     key, y = jax.random.key(0), cfjax.Var("y")
     model = cfjax.SCM({"u": dist.Normal()}, {"y": lambda u: 2 * u})
     estimates = {
-        "queries": cfjax.probability(key, model, y > np.linspace(-1, 9, 43), num_samples=20_000),
-        "draws": cfjax.probability(key, model, y > 1, num_samples=200_001),
+        "queries": cfjax.probability(key, model, y > np.linspace(-1, 9, 131), num_samples=20_000),
+        "draws": cfjax.probability(key, model, y > 1, num_samples=600_001),
         "mean": cfjax.expectation(key, model, y, given=y > 8, num_samples=30_000),
     }
     found = {name: np.ravel([x.value, x.stderr]).tolist() for name, x in estimates.items()}

@@ -41,6 +41,7 @@ def joined(count):
     return [(address, f"--processes={count}", f"--process={i}") for i in range(count)]
 
 
+@pytest.mark.long
 def test_two_processes_with_two_devices_each_agree_with_one(tmp_path, unoptimised, monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
     folders = [tmp_path / "first", tmp_path / "second"]
@@ -99,6 +100,7 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("command", ["benchmark --part=draws", "table_speed"])
 def test_a_parent_leaves_the_accelerator_to_its_children(tmp_path, command):
     run = subprocess.run(
