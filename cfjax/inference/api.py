@@ -182,10 +182,18 @@ def estimate_boxes(
         An estimate with an entry for each box.
 
     Examples:
-        >>> from cfjax import exom
-        >>> proposal = exom.fit_proposal(key, model)  # doctest: +SKIP
-        >>> boxes = exom.sample_boxes(key, model, exom.Bernoulli(3), 8)  # doctest: +SKIP
-        >>> exom.estimate_boxes(key, model, boxes, proposal).value.shape  # doctest: +SKIP
+        The simplest proposal draws from the model itself:
+
+        >>> import typing, jax, numpyro.distributions as dist
+        >>> from cfjax import SCM, exom
+        >>> class Prior(typing.NamedTuple):
+        ...     worlds = 1
+        ...     def check(self, model): ...
+        ...     def sample(self, key, model, box, count):
+        ...         return exom.Draws(model.sample_noise(key, (count,)), jax.numpy.zeros(count))
+        >>> key, model = jax.random.key(0), SCM({"u": dist.Normal()}, {"y": lambda u: u})
+        >>> boxes = exom.sample_boxes(key, model, exom.Bernoulli(1), 8, tolerance=0.5)
+        >>> exom.estimate_boxes(key, model, boxes, Prior()).value.shape
         (8,)
     """
     if is_traced(key, model, boxes, proposal):

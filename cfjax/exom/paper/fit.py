@@ -211,6 +211,5 @@ def fit_published(
             raise ValueError(f"the published proposal needs continuous noise; {name!r} is discrete")
     design = Published(process.worlds, density, mask, reduction, width)
     network = Network(design, model, process, objective, tolerance)
-    template(model, design.worlds)  # it cannot be built under `jit`
     rows = (jnp.zeros(training.batch_size),)
     return trained.fit(key, model, design, network, training, (rows, rows), progress, callback)
