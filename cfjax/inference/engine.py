@@ -52,7 +52,7 @@ def _run_traced(
     answers = _run(method, batch, trained).flag(coarse, reasons.NEEDS_DOUBLE)
     if edges is None:
         return answers
-    return answers.flag(_is_rare(batch) & near_bounds(batch, edges), reasons.NEEDS_DOUBLE)
+    return answers.flag(_is_rare(batch) & _near_bounds(batch, edges), reasons.NEEDS_DOUBLE)
 
 
 def _plan(batch: Batch, method: Method) -> Method:
@@ -111,7 +111,7 @@ def needs_double(batch: Batch) -> Array:
     """For each query, which must be bound and asked about in float64, whether it needs that."""
     if precision.has_coarse_cells(batch.program):
         return np.ones(len(batch), bool)
-    return near_bounds(batch, precision.edges(batch.space))
+    return _near_bounds(batch, precision.edges(batch.space))
 
 
 def _is_rare(batch: Batch) -> Array:
@@ -121,6 +121,6 @@ def _is_rare(batch: Batch) -> Array:
     return rejection.pilot(batch).hit_rate < _COMMON
 
 
-def near_bounds(batch: Batch, edges: Array) -> Array:
+def _near_bounds(batch: Batch, edges: Array) -> Array:
     """For each query, whether it tells apart values that are very near a noise's bound."""
     return batch.map(Partial(precision.needs_double, batch.space, edges))

@@ -138,7 +138,10 @@ class SCM:
             check_choice("a parameter", name, self._params)
         types = self.structure.leaves[1]
         new = {n: _as_parameter(n, x, types[n]) for n, x in (self._params | params).items()}
-        return self.tree_unflatten(self.tree_flatten_with_keys()[1], (self._laws, new))
+        model = self.tree_unflatten(self.tree_flatten_with_keys()[1], (self._laws, new))
+        if params:
+            model._check()
+        return model
 
     def sample(
         self, key: jax.Array, num_samples: int, do: Mapping[str, ArrayLike | str] | None = None
@@ -252,12 +255,14 @@ class _Extras:
 
     attributes: dict[str, Any]
 
+    def _key(self) -> tuple:
+        return tuple((name, id(x)) for name, x in self.attributes.items())
+
     def __hash__(self) -> int:
-        return hash(tuple(map(id, self.attributes.values())))
+        return hash(self._key())
 
     def __eq__(self, other: object) -> bool:
-        mine = [*map(id, self.attributes.values())]
-        return isinstance(other, _Extras) and mine == [*map(id, other.attributes.values())]
+        return isinstance(other, _Extras) and self._key() == other._key()
 
 
 @functools.partial(_compilation.jit, static=1)

@@ -18,6 +18,7 @@ from numpyro.distributions import Distribution
 
 from cfjax._checks import check_choice, is_traced
 from cfjax.scm import domains as domain_levels
+from cfjax.scm import jaxprs
 from cfjax.scm.domains import Domain
 from cfjax.scm.equations import Definition, Params, read
 from cfjax.scm.graph import Graph, topological_order
@@ -80,18 +81,27 @@ class Structure:
         """The living structure that equals this one, or else this one."""
         if self.closes_over_tracer:
             return self
-        # A function may read a global that has changed since, so what it computes must agree too.
-        closed = self._trace()[0]
-        digest = hashlib.sha256(closed.jaxpr.pretty_print(use_color=False).encode())
-        for value in closed.consts:
-            is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-            digest.update(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
         key = (
             tuple((x.name, x.names, id(x.function), x.discrete) for x in self.equations.values()),
             (self.noises, tuple(map(id, self.fixed_laws.values())), repr(self.levels)),
-            (jax.tree.structure(self.leaves), digest.digest()),
+            (jax.tree.structure(self.leaves), self._digest(jax.enable_x64.value)),
         )
-        return _KNOWN.setdefault(key, self)
+        known = _KNOWN.setdefault(key, self)
+        others = known._traces.keys() - self._traces.keys()
+        if any(known._digest(double) != self._digest(double) for double in others):
+            known = _KNOWN[key] = self
+        return known
+
+    def _digest(self, double: bool) -> bytes:
+        """Of what the functions compute, since one may read a global that has changed."""
+        with jax.enable_x64(double):
+            closed = self._trace()[0]
+        digest = hashlib.sha256(closed.jaxpr.pretty_print(use_color=False).encode())
+        inner = jax.tree.leaves([[*step.params.values()] for step in jaxprs.walk(closed.jaxpr)])
+        for value in (y for x in (closed, *inner) if isinstance(x, type(closed)) for y in x.consts):
+            is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+            digest.update(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
+        return digest.digest()
 
     @property
     def types(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -203,8 +213,12 @@ def as_leaf(value: Any, real: bool = False) -> np.ndarray | jax.Array:  # noqa: 
     if not jnp.issubdtype(array.dtype, jnp.number) and array.dtype != bool:
         raise TypeError(f"a parameter must hold numbers; got {value!r}")
     if real or jnp.issubdtype(array.dtype, jnp.floating):
-        return array.astype(float)
-    return array.astype(int) if array.dtype.kind == "i" else array
+        array = array.astype(float)
+    else:
+        array = array.astype(int if array.dtype.kind == "i" else array.dtype)
+    if isinstance(array, np.ndarray):  # which `astype` has copied
+        array.flags.writeable = False
+    return array
 
 
 def _type(leaf: Any) -> jax.ShapeDtypeStruct:  # noqa: ANN401

@@ -22,6 +22,10 @@ def linear(slope, **laws):
     return pair(lambda x, v, slope: slope * x + v, slope=slope, **laws)
 
 
+def scaled_beta(scale):
+    return dist.TransformedDistribution(dist.Beta(2, 1), dist.transforms.AffineTransform(0, scale))
+
+
 def chance(*query, **options):
     return probability(KEY, *query, **options).value
 
@@ -119,6 +123,12 @@ CLOSED_FORMS = {
         lambda a, t: mean(pair(lambda x, a: a * x, dist.Poisson(t), a=a), y),
         lambda a, t: a * t,
     ),
+    "a tail beyond any search": (
+        lambda a, t: probability(KEY, linear(a / 8), y > 6 * t).log_value,
+        lambda a, t: norm.logsf(
+            6 * t / jnp.hypot(1, a / 8),
+        ),
+    ),
     "a named effect": (
         lambda a, t: effects.ate(KEY, linear(a), "x", "y", treated=t).value,
         lambda a, t: a * t,
@@ -145,8 +155,13 @@ JUMPS = {
     "threshold on a discrete": lambda t: chance(pair(lambda v: v, dist.Bernoulli(0.5)), x > t),
     "the quantity jumps": lambda t: mean(linear(1.0), x * (y > t)),
     "exact evidence jumps": lambda t: mean(pair(lambda v: jnp.maximum(v, v / 2)), x, y == t),
+    "picks by a value": lambda t: mean(pair(lambda x, t: (x + t) / abs(x + t), t=t), y),
+    "support may move": lambda t: chance(pair(lambda v: v, v=scaled_beta(t)), y > 0.2),
 }
 SEEN_IN_DRAWS = {
+    "last noise": lambda t: chance(pair(lambda x, v: x + 1e-5 * v), y > t),
+    "cannot measure": lambda t: mean(pair(lambda x, v: x + 1e-3 * v), x, y == t),
+    "NaN or infinite": lambda t: mean(pair(lambda x, t: jax.nn.relu(x + t) ** 0.5, t=t), y),
     "boundary is not everywhere": lambda t: chance(pair(lambda x, v: jnp.maximum(x, v)), y > t),
     "overlap": lambda t: chance(linear(1.0), (x > t) | (y > t)),
     "no solution for some": lambda t: mean(linear(1.0, v=dist.Uniform()), x, y == t),

@@ -58,6 +58,31 @@ def test_a_function_that_reads_a_changed_global_is_another_structure(key, monkey
     np.testing.assert_allclose(make().sample(key, 3)["y"], 10 * before, rtol=1e-6)
 
 
+def test_so_is_one_whose_inner_jit_holds_other_arrays(key, monkeypatch):
+    equations = {"y": lambda u: jax.jit(lambda x: (SCALE["now"] * np.ones(2)) @ x)(u)}
+    first = SCM({"u": dist.Normal(np.ones(2))}, equations)
+    before = first.sample(key, 3)["y"]
+    monkeypatch.setitem(SCALE, "now", 10.0)
+    after = SCM(first.noise, equations).sample(key, 3)["y"]
+    np.testing.assert_allclose(after, 10 * before, rtol=1e-5)
+
+
+def test_so_is_one_that_differs_only_in_float64(key, monkeypatch):
+    equations, models = {"y": lambda u: u > 1 - SCALE["now"]}, []
+    for chance in (1e-8, 1e-10):
+        monkeypatch.setitem(SCALE, "now", chance)
+        models.append(SCM({"u": dist.Uniform()}, equations))
+        assert probability(key, models[-1], Var("y") == 1).value == pytest.approx(chance, 1e-4, 0)
+
+
+def test_a_model_cannot_be_changed_or_leave_its_domains():
+    model = SCM({"u": dist.Bernoulli(0.5)}, {"y": lambda u, k: k * u}, {"y": [0, 1]}, {"k": 1})
+    with pytest.raises(ValueError, match="read-only"):
+        model.params["k"][...] = 2
+    with pytest.raises(ValueError, match="takes the value 2"):
+        model.with_params(k=2)
+
+
 def test_parameters_may_be_trees_and_laws_need_not_be(key):
     class Shifted(dist.Normal):
         def __init__(self, shift):

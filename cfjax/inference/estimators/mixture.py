@@ -58,6 +58,11 @@ def is_done(mixture: Mixture) -> Array:
     return mixture.stage >= len(WIDTHS)
 
 
+def least_variance(mixture: Mixture) -> Array:
+    """Along a component's thinnest axis, on average. Any leading axes are of queries."""
+    return (xp.exp(mixture.log_masses) * mixture.variances.min(axis=-1)).sum(axis=-1)
+
+
 def _width(stage: Array) -> Array:
     return xp.array(WIDTHS)[xp.minimum(stage, len(WIDTHS) - 1)]
 

@@ -11,8 +11,10 @@ import operator
 from collections.abc import Collection
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.extend import core
+from numpyro.distributions import Distribution, TransformedDistribution, constraints
 
 from cfjax._checks import is_traced
 from cfjax.inference.jaxpr.interpreter import LOOKUPS, STEPS, Step
@@ -44,6 +46,8 @@ class _Is(enum.Flag):
     JUMPING = enum.auto()
     CELL = enum.auto()  # a discretised noise, whose masses carry its thresholds' derivatives
     OTHER = enum.auto()
+    NOISY = enum.auto()
+    SIZE = enum.auto()  # a multiple of the absolute value of something noisy, as in x / abs(x)
     PIVOT = enum.auto()
     KINKED = enum.auto()  # in a pivot, so that its Jacobian jumps
 
@@ -58,7 +62,7 @@ def plan(space: Space, stratum: Stratum, changed: Collection[int | str]) -> Moti
     laws = space.program.model.noise
     noises = frozenset(name for name in space.program.noises if name in changed)
     listed = {x for x in noises if x in space.laws and isinstance(space.laws[x].marginal, Discrete)}
-    scorable = frozenset(x for x in noises if x in listed or not is_traced(laws[x].support))
+    scorable = frozenset(x for x in noises if x in listed or _has_fixed_support(laws[x]))
     scored = noises & (listed | set(space.opaque))
     if stuck := sorted(scored - scorable):
         raise refusal(f"the law of {stuck[0]!r} can only be sampled, and its support may move")
@@ -68,6 +72,17 @@ def plan(space: Space, stratum: Stratum, changed: Collection[int | str]) -> Moti
         if scorable == scored:
             raise
         return _follow(space, stratum, changed, noises - scorable, scorable)
+
+
+def _has_fixed_support(law: Distribution) -> bool:
+    """A score misses an edge that moves. numpyro calls any affine map's support real."""
+    if type(law).support is TransformedDistribution.support and is_traced(law.transforms):
+        supports = law.base_dist.support, *(x.codomain for x in law.transforms)
+        if any(x is not constraints.real for x in supports):
+            return False
+    parts = jax.tree.leaves(vars(law), lambda x: isinstance(x, Distribution))
+    inner = (x for x in parts if isinstance(x, Distribution))
+    return not is_traced(law.support) and all(map(_has_fixed_support, inner))
 
 
 def _follow(
@@ -84,7 +99,8 @@ def _follow(
         def of_noise(name: str) -> _Is:
             if name in scored and name in space.laws and space.laws[name].finite:
                 return _Is.OTHER if program.model.noise[name].is_discrete else _Is.CELL
-            return _Is.OTHER | _only(name in moving, _Is.MOVING) | _only(name in pivots, _Is.PIVOT)
+            own = _only(name in moving, _Is.MOVING) | _only(name in pivots, _Is.PIVOT)
+            return _Is.OTHER | _Is.NOISY | own
 
         own = (_Is.OTHER | _only(x in changed and x not in scored, _Is.MOVING) for x in numbers)
         found = tape.run(_rule, [*map(of_noise, noises), *own], lambda _: _Is.NOTHING)
@@ -118,8 +134,8 @@ def _follow(
             )
     if program.joint is None and _Is.JUMPING in found[-1]:
         raise refusal(
-            "the quantity jumps, by an event or rounding that moves. Ask for the probability of "
-            "each event in it"
+            "the quantity jumps, or may: it compares, rounds or picks by a value that moves. Ask "
+            "for the probability of any event in it, and write a kink with maximum, not where"
         )
     event = (x for term in stratum.terms for part in term for x in program.conditions(part))
     return Motion(
@@ -137,6 +153,9 @@ def _rule(step: Step, *inputs: _Is) -> list[_Is]:
     inner = (x for jaxpr in core.jaxprs_in_params(step.params) for x in jaxprs.walk(jaxpr))
     jumps = step.name in _JUMPS or (step.name != MARK and any(map(_jumps, inner)))
     jumps |= step.name == "sort" and len(inputs) > 1
+    jumps |= step.name == "div" and _Is.SIZE | _Is.MOVING in inputs[1]
+    if not (step.moves or step.name in ("convert_element_type", "mul", "neg")):
+        found = found & ~_Is.SIZE | _only(step.name == "abs" and _Is.NOISY in found, _Is.SIZE)
     broken = _only(_Is.MOVING in found and _Is.CELL not in inputs, _Is.JUMPING)
     discrete = found & _Is.JUMPING | broken | _Is.OTHER
     return [discrete if jumps or not _is_float(x) else found for x in step.outputs]

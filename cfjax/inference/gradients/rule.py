@@ -15,6 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import Partial
 
 from cfjax import _arrays, _compilation
+from cfjax._arrays import Array
 from cfjax._checks import is_traced
 from cfjax.inference.batching.batch import CHUNK, Batch
 from cfjax.inference.estimators import cross_entropy, exact, mixture
@@ -31,14 +32,20 @@ from cfjax.inference.truncation.strata import Stratum
 from cfjax.scm.program import Constants
 
 _NEGLIGIBLE = 1e-3  # a share of the weight
+_LEAST_AT_BOUNDARY = 200  # draws, which leave an error of 7%
+_LEAST_ON_RIDGE = 25  # the draws times a ridge's variance. They leave an error of 0.2 per sd
 # What only draws can show, in the order of `_Sums.doubts`.
 _DOUBTS = (
-    "the event's boundary is not everywhere one that the sampler truncates to, as behind max or "
-    "where a noise is multiplied by 0. Take differences of answers at two nearby values",
+    "the event's boundary is not everywhere one that the sampler truncates to: as behind max or "
+    "clip, where a noise is multiplied by 0, or too near a noise's bound for float32. Take "
+    "differences of answers at two nearby values",
     "alternatives of the union overlap. Ask for P(A) + P(B) − P(A & B)",
     "the exact evidence has no solution for some units, so its density may jump. Use near",
     "a level of a noise has no mass, or too little to be drawn, or two of its thresholds coincide",
     "too few draws hit the event or the evidence",
+    "the last noise in a comparison is so small beside the others that the draws cannot measure "
+    "its boundary. Take more draws, leave that noise out, or take differences of answers",
+    "an equation's derivative is NaN or infinite for some units, as that of sqrt is at 0",
 )
 
 
@@ -50,6 +57,8 @@ class _Sums(NamedTuple):
     squares: jax.Array
     doubts: jax.Array
     slopes: list[jax.Array]
+    # For each step: the weight that it cuts off, and the sums of w · rate and of its square.
+    boundary: jax.Array
 
 
 def attach(batch: Batch, answers: Answers, enumerated: bool) -> Answers:
@@ -122,7 +131,7 @@ def _run(
     by: tuple[int, ...], enumerated: bool, batch: Batch, means: jax.Array, event: int
 ) -> tuple[list[jax.Array], jax.Array]:
     space, paths = batch.space, jax.tree.leaves_with_path(_numbers(batch))
-    changed, parts = {owner(paths[place][0]) for place in by}, []
+    changed, parts, widths = {owner(paths[place][0]) for place in by}, [], []
     found = [strata.untruncated(space, event)] if enumerated else batch.strata(event)
     for place, stratum in enumerate(found):
         motion, stream = continuity.plan(space, stratum, changed), batch.stream(8 + place)
@@ -131,16 +140,34 @@ def _run(
         source = _states if enumerated else _draws
         chunk = Partial(functools.partial(_chunk, source, by, motion), space, stratum)
         parts.append(stream.map(chunk, proposal, means, chunks=chunks))
+        thin = proposal is not None and motion.steps
+        widths.append(mixture.least_variance(proposal) if thin else np.inf)  # type: ignore[arg-type]
 
-    sums = jax.tree.map(lambda *x: jnp.concatenate(x, axis=1), *parts)
-    scales = jnp.nan_to_num(jnp.exp(sums.shift - sums.shift.max(axis=1, keepdims=True)))
-    shares = scales / jnp.maximum((scales * sums.weights).sum(axis=1, keepdims=True), 1)
-    doubts, slopes = jax.tree.map(lambda x: jnp.einsum("qc,qc...->q...", shares, x), sums[3:])
-    squares = (shares**2 * sums.squares).sum(axis=1)
+    shifts = jnp.hstack([x.shift for x in parts])
+    scales = [jnp.nan_to_num(jnp.exp(x.shift - shifts.max(axis=1, keepdims=True))) for x in parts]
+    total = (jnp.hstack(scales) * jnp.hstack([x.weights for x in parts])).sum(1, keepdims=True)
+    shares = [x / jnp.maximum(total, 1) for x in scales]
+    added = [*map(_add, parts, shares, widths)]
+    doubts, slopes, squares, sharp = jax.tree.map(lambda *x: sum(x), *added)
     few = ((squares == 0) | (squares > 1 / LEAST_ESS)) & (not enumerated)
     listed = (space.laws[x].marginal for x in changed if x in space.laws and space.laws[x].finite)
     empty = jnp.array([(x.log_masses == -jnp.inf).any() for x in listed], bool).any()  # type: ignore[union-attr]
-    return slopes, jnp.column_stack([doubts.at[:, 3].add(empty), few])
+    broken = ~jnp.isfinite(jnp.hstack([total, *(x.reshape(len(x), -1) for x in slopes)]))
+    return slopes, jnp.column_stack([doubts.at[:, 3].add(empty), few, sharp, broken.any(axis=1)])
+
+
+def _add(sums: _Sums, shares: jax.Array, variance: Array) -> tuple:
+    """A stratum's doubts, slopes and squared weights; and whether its boundary is too sharp."""
+
+    def add(x: jax.Array, power: int = 1) -> jax.Array:
+        return jnp.einsum("qc,qc...->q...", shares**power, x)
+
+    cut, rates = add(sums.boundary[:, :, 0]), add(sums.boundary[:, :, 1])
+    unmeasured = rates**2 <= _LEAST_AT_BOUNDARY * add(sums.boundary[:, :, 2], 2)
+    # Across a thin ridge, the derivatives of the weights are large and cancel.
+    squares = add(sums.squares, 2)
+    sharp = ((cut > _NEGLIGIBLE) & unmeasured).any(axis=1) | (variance < _LEAST_ON_RIDGE * squares)
+    return add(sums.doubts), [*map(add, sums.slopes)], squares, sharp * 1.0
 
 
 def _chunk(
@@ -155,31 +182,41 @@ def _chunk(
     mean: jax.Array,
     index: jax.Array,
 ) -> _Sums:
-    units, hit, log_weights, doubts = source(
-        motion, space, stratum, key, constants, proposal, index
-    )
+    drawn = source(motion, space, stratum, key, constants, proposal, index)
+    units, hit, log_weights, log_ratios, doubts = drawn
+    truncating = [place for place in motion.steps if not stratum.steps[place].solves]
     shift = jnp.where(hit, log_weights, -jnp.inf).max()
     weights = jnp.nan_to_num(jnp.exp(log_weights - shift), posinf=0)
+    cuts = [_cut(units, log_ratios - shift, place).sum() for place in truncating]
     # A miss has no weight, but its derivative could be NaN, so a hit takes its place.
     rows = jnp.where(hit, jnp.arange(len(hit)), hit.argmax())
     units = jax.tree.map(lambda x: x[rows], units)
     leaves, form = jax.tree.flatten((constants, space))
 
-    def total(chosen: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def total(chosen: list[jax.Array]) -> tuple[jax.Array, tuple]:
         own = dict(enumerate(leaves)) | dict(zip(by, chosen, strict=True))
         constants, space = jax.tree.unflatten(form, own.values())
         follow = functools.partial(surrogate.follow, space, stratum, motion, constants)
-        terms, values, jumps = jax.vmap(follow, axis_size=len(hit))(units)
+        terms, values, jumps, rates = jax.vmap(follow, axis_size=len(hit))(units)
         if space.program.joint is None:
             terms = values + jax.lax.stop_gradient(values - mean) * terms
-        return (weights * hit) @ terms, jumps & hit
+        return (weights * hit) @ terms, (jumps & hit, (weights * hit) * rates.T)
 
-    slopes, jumps = jax.grad(total, has_aux=True)([leaves[place] for place in by])
+    slopes, (jumps, rates) = jax.grad(total, has_aux=True)([leaves[place] for place in by])
     slopes = [jnp.where(hit.any(), x, 0) for x in slopes]
     doubts = jnp.stack(
         [(weights * (doubts[0] | jumps)).sum(), *((weights * hit * x).sum() for x in doubts[1:])]
     )
-    return _Sums(shift, weights @ hit, weights**2 @ hit, doubts, slopes)
+    rates = rates[np.array(truncating, int)]
+    boundary = jnp.stack([jnp.array(cuts), rates.sum(axis=1), (rates**2).sum(axis=1)])
+    return _Sums(shift, weights @ hit, weights**2 @ hit, doubts, slopes, boundary)
+
+
+def _cut(units: ghk.Unit, log_ratios: jax.Array, place: int) -> jax.Array:
+    """What each unit would weigh but for a step, where that step leaves under half its mass."""
+    others = sum(x.log_mass for i, x in enumerate(units.steps) if i != place)
+    weights = jnp.exp(jnp.fmin(log_ratios + others, 40))
+    return jnp.where(units.steps[place].log_mass < -math.log(2), weights, 0)
 
 
 def _states(
@@ -196,7 +233,7 @@ def _states(
     log_masses = exact.log_masses(space, states)
     is_joint = stratum != strata.untruncated(space, space.program.given)
     hit = outcome.given & (log_masses > -jnp.inf) & ((outcome.value != 0) | (not is_joint))
-    return ghk.Unit(exact.points(space, states), []), hit, log_masses, [False] * 4
+    return ghk.Unit(exact.points(space, states), []), hit, log_masses, log_masses, [False] * 4
 
 
 def _draws(
@@ -236,4 +273,5 @@ def _draws(
         drawn.shared & motion.boundary,
     )
     others = (jnp.array(flags, bool).any() for flags in (unsolved, constant))
-    return units, drawn.weighted.hit, drawn.weighted.log_weight + log_ratios, [*doubts, *others]
+    log_weights = drawn.weighted.log_weight + log_ratios
+    return units, drawn.weighted.hit, log_weights, log_ratios, [*doubts, *others]
