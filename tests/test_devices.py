@@ -137,7 +137,7 @@ def test_the_main_job_agrees_on_one_device_on_four_and_in_two_processes(tmp_path
     means = []
     for place, (devices, processes) in enumerate([(1, [()]), (4, [()]), (1, joined(2))]):
         out = tmp_path / str(place)
-        command = "experiments.pcf", "--sensitive=sex", f"--out={out}"
+        command = "experiments.pcf", "--sensitive=sex", "--generator=ild", f"--out={out}"
         finish(*(start(devices, *command, *own) for own in processes))
         assert json.loads((out / "settings.json").read_text())["devices"] == devices * len(
             processes

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 import cfjax
+from tests.helpers import long
 
 ROOT = Path(cfjax.__file__).parents[1]
+SLOW = ["cfjax.exom.amortized.fit", "cfjax.exom.paper.fit", "cfjax.io"]
 
 
 def modules_with(text):
@@ -28,7 +30,9 @@ def test_public_names_have_examples(name):
     ] == []
 
 
-@pytest.mark.parametrize("name", modules_with(">>> "))
+@pytest.mark.parametrize(
+    "name", [*(x for x in modules_with(">>> ") if x not in SLOW), *long(*SLOW)]
+)
 def test_examples_run(name, tmp_path, monkeypatch):
     """Each starts with no names, so it must show its imports."""
     monkeypatch.chdir(tmp_path)

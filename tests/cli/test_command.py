@@ -47,6 +47,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.long
 def test_the_audit_command_with_a_default_classifier_and_an_ascii_terminal(folder, monkeypatch):
     pd.read_csv("rows.csv").rename(columns={"p": "staż"}).to_csv("rows.csv", index=False)
     line = "cfjax audit rows.csv --sensitive=a --target=label --ignore=y --quiet"

@@ -20,7 +20,7 @@ from experiments._common.resources import compilations
 from experiments._studies import proposals
 from tests.helpers import assert_right
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("unoptimised")]
 
 a, x, y, s = map(Var, "axys")
 Φ = stats.norm.cdf
@@ -85,7 +85,6 @@ def test_boxes_of_every_shape_are_right(ask):
     assert not estimate.caveats
 
 
-@pytest.mark.long
 def test_intervals_cover_rejection_sampling_on_random_events(key, ask):
     boxes = jax.device_get(exom.sample_boxes(key, MODEL, exom.Bernoulli(2), 64, 0.5))
     events = [proposals.as_event(MODEL, Box(*row)) for row in zip(*boxes, strict=True)]

@@ -83,6 +83,7 @@ def test_the_plot_has_pcfs_path_for_each_attribute():
     assert len(pcf_plots.error_vs_te(sweeps.assign(method="cda"), "law", "regression").axes) == 2
 
 
+@pytest.mark.long
 def test_the_exact_toy_run_and_a_failure_after_it(tmp_path, monkeypatch):
     argv = "--dataset=toy_linear --predictor=exact --generator=oracle --seeds=1"
     settings = parse(pcf, *argv.split(), f"--out={tmp_path}")
@@ -109,6 +110,7 @@ def test_a_bad_folder_fails_before_the_work(tmp_path, monkeypatch):
         pcf.main(parse(pcf, f"--out={tmp_path / 'file'}"))
 
 
+@pytest.mark.long
 def test_the_ild_experiment(tmp_path):
     argv = "--size=3 --intervened=2 --variant=relax_can --sparsity=1 --rows=2000 --seeds=3"
     ild.main(parse(ild, *argv.split(), f"--out={tmp_path}"))
@@ -117,6 +119,7 @@ def test_the_ild_experiment(tmp_path):
     assert (tmp_path / "error_vs_sparsity.png").exists()
 
 
+@pytest.mark.long
 def test_coverage_compares_each_interval_with_the_true_effect(tmp_path):
     coverage.main(parse(coverage, "--designs=large", "--tables=1", f"--out={tmp_path}"))
     (row,) = pd.read_csv(tmp_path / "results.csv").itertuples()

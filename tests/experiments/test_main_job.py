@@ -29,6 +29,7 @@ def python(site, folder, *args):
     return subprocess.run([sys.executable, *args], cwd=folder, env=environment, **options)
 
 
+@pytest.mark.long
 def test_the_wheel_imports_without_changing_a_setting(site, tmp_path):
     code = (
         "import jax; before = dict(jax.config.values); import cfjax; print(cfjax.__file__);"
@@ -49,6 +50,7 @@ def test_the_wheel_has_every_file(site, package):
     assert (site / package / "__init__.py").exists() == (package == "cfjax")
 
 
+@pytest.mark.long
 def test_a_wrong_flag_takes_one_line(site, tmp_path):
     run = python(site, tmp_path, "-m", "experiments.pcf", "--dataset=lwa")
     assert run.returncode == 1

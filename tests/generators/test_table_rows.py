@@ -19,6 +19,7 @@ from cfjax.tables import frames, schema
 from cfjax.tables.schema import Schema
 from tests.helpers import assert_mean
 
+pytestmark = pytest.mark.long
 ROWS = 3000
 
 
@@ -138,7 +139,6 @@ def test_a_generator_of_format_1_still_gives_the_same_rows():
     pd.testing.assert_frame_equal(moved, expected.astype(X.dtypes), rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.long
 def test_other_kinds_of_table_give_the_same_rows():
     rows = X[["height"]].assign(sex=1.0 * MEN).astype(float).reset_index(drop=True)
 
@@ -166,7 +166,6 @@ def test_weights_in_another_order_are_refused():
         cfjax.CounterfactualGenerator("sex").fit(X, sample_weight=(1 + X["bit"]).iloc[::-1])
 
 
-@pytest.mark.long
 def test_weights_are_the_same_as_repeated_rows():
     rows, weights = X[["sex", "height", "id"]][:1500], np.resize([0, 1, 5], 1500)
     with pytest.warns(UserWarning, match="'id' is carried"):
@@ -178,7 +177,6 @@ def test_weights_are_the_same_as_repeated_rows():
     assert np.bincount(frames.repeats(np.repeat([0.1, 0.3], 50)) // 50).tolist() == [25, 75]
 
 
-@pytest.mark.long
 def test_a_pickled_estimator_predicts_the_same_in_a_new_process(tmp_path):
     from sklearn.linear_model import LinearRegression
 
@@ -233,7 +231,6 @@ def test_any_dtype_is_read_and_written_back(kind):
     np.testing.assert_allclose(encoding.decode(x, numbers)[inner], numbers[inner], rtol=1e-6)
 
 
-@pytest.mark.long
 def test_identical_rows_draw_apart():
     rng = np.random.default_rng(0)
     a = rng.integers(2, size=4000)

@@ -49,6 +49,7 @@ def test_a_tail_of_one_in_a_billion():
     )
 
 
+@pytest.mark.long
 def test_an_event_in_two_worlds():
     assert_slopes(
         lambda slope, dose: chance(linear(slope), (y.do(x=dose) > 5) & (y.do(x=-1) < 2.5)),
@@ -59,6 +60,7 @@ def test_an_event_in_two_worlds():
     )
 
 
+@pytest.mark.long
 def test_a_mean_given_exact_evidence():
     assert_slopes(
         lambda slope, seen: mean(linear(slope), y.do(x=0), y == seen),
@@ -68,6 +70,7 @@ def test_a_mean_given_exact_evidence():
     )
 
 
+@pytest.mark.long
 def test_enumeration_by_masses_and_by_thresholds():
     def estimate(share, p, q):
         equation = lambda x, v, p, q: jnp.where(x, v < p, v < q)  # noqa: E731
@@ -170,13 +173,8 @@ SEEN_IN_DRAWS = {
 }
 
 
-@pytest.mark.parametrize(
-    "cause",
-    [
-        pytest.param(x, marks=[pytest.mark.long] * (i > 0))
-        for i, x in enumerate(JUMPS | SEEN_IN_DRAWS)
-    ],
-)
+@pytest.mark.parametrize("cause", JUMPS | SEEN_IN_DRAWS)
+@pytest.mark.long
 def test_refusals_name_their_cause(cause):
     with pytest.raises(ValueError, match=cause):
         jax.grad((JUMPS | SEEN_IN_DRAWS)[cause])(0.5)

@@ -74,6 +74,7 @@ def assert_agree(key, source, model, simulated, **options):
 
 @pytest.mark.parametrize("seed", SEEDS[::2])
 @pytest.mark.parametrize(("u", "v", "methods"), SETTINGS, ids=["continuous", "discrete"])
+@pytest.mark.long
 def test_estimators_agree_with_simulation(key, seed, u, v, methods):
     case = problem(seed, u, v)
     for method in methods:

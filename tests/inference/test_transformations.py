@@ -43,6 +43,7 @@ def test_common_and_rare_events_with_everything_traced(key):
     assert (estimate[1].reason, estimate[1].interval[0] > 0) == ("", True)
 
 
+@pytest.mark.long
 def test_a_model_as_an_argument_with_exact_evidence(key):
     ask = jax.jit(lambda m, seen: expectation(key, m, y.do(x=0), y == seen, num_samples=8000))
     assert_right(ask(LINEAR.with_params(slope=2), 5.0), 1.0)

@@ -10,6 +10,7 @@ import cfjax
 from cfjax.proxies import graphs, identification
 from cfjax.scm.binding import bind
 
+pytestmark = pytest.mark.long
 a, b, m, w, x, y, z = map(cfjax.Var, "abmwxyz")
 JOINT = np.array([[0.4, 0.15], [0.1, 0.35]])
 

@@ -46,6 +46,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.long
 def test_each_family_has_its_law_under_intervention_and_rises_with_one_noise(key):
     def program():
         x = sample("x", dist.Uniform(1.0, 1.5))
