@@ -50,9 +50,10 @@ def train(
         raise ValueError(f"the target {y.name!r} has fractions for classes; pass --task=regression")
     schema = Schema.infer(frame, sensitive, ())
     kind = HistGradientBoostingRegressor if task == "regression" else HistGradientBoostingClassifier
+    labelled = [*(field.scale is None for field in schema.fields), True]
     trees = kind(
         max_leaf_nodes=15,
-        categorical_features=[*(field.scale is None for field in schema.fields), True],
+        categorical_features=labelled + [False] * len(schema.groups.bands),
         early_stopping=bool(
             len(y) >= 1000 and (task == "regression" or y.value_counts().min() > 1)
         ),
@@ -68,6 +69,7 @@ def train(
     def numbers(table: pd.DataFrame) -> np.ndarray:
         columns = schema.columns(rows := schema.read(table))
         columns |= {name: levels.get_indexer(columns[name]) for name, levels in commonest.items()}
-        return np.column_stack([*columns.values(), rows.a])
+        continuous = [table[name].to_numpy(float) for name in schema.groups.bands]
+        return np.column_stack([*columns.values(), rows.a, *continuous])
 
     return make_pipeline(FunctionTransformer(numbers), trees).fit(frame, np.array(y.tolist()))

@@ -1,5 +1,6 @@
 """What PCF, CDA, CFE and CFR share as scikit-learn estimators."""
 
+import functools
 from typing import Any, Self
 
 import numpy as np
@@ -55,6 +56,10 @@ class Method(BaseEstimator):
         raise NotImplementedError
 
     @property
+    def _changes_nothing(self) -> bool:
+        return False
+
+    @property
     def classes_(self) -> np.ndarray | list[np.ndarray]:
         if (classes := self._outputs.classes) is None:
             raise AttributeError("the model is not a classifier")
@@ -63,7 +68,8 @@ class Method(BaseEstimator):
     def predict(self, X: TableLike) -> np.ndarray:
         """The averaged predictions, or a classifier's decisions on them by its own rule."""
         table = self._read(X)
-        return self._outputs.decide(self._average(table, self._outputs.merits))
+        merits = functools.partial(self._outputs.merits, ask=self._changes_nothing)
+        return self._outputs.decide(self._average(table, merits))
 
     def score(self, X: TableLike, y: object, sample_weight: object = None) -> float:
         """The accuracy of a classifier, and otherwise R². Several labels must all be right."""

@@ -15,7 +15,7 @@ from sklearn.pipeline import Pipeline
 UserModel = Any  # an estimator, or a function of a table
 
 _LEAD, _DECIMALS = 1e-9, 12  # a decision's least lead, and the precision at which merits tie
-_MOST_ROWS = 20_000
+_MANY_ROWS, _MOST_ROWS = 500, 20_000
 
 
 class Rule(NamedTuple):
@@ -27,10 +27,12 @@ class Rule(NamedTuple):
     Attributes:
         labels: The classes, and then any other decision that the model makes, such as to abstain.
         utilities: Of shape (classes, labels).
+        is_whole: Whether it gave every one of many decisions, so that the model need not be asked.
     """
 
     labels: np.ndarray
     utilities: np.ndarray
+    is_whole: bool = False
 
     @classmethod
     def likeliest(cls, classes: np.ndarray) -> "Rule":
@@ -53,13 +55,19 @@ class Rule(NamedTuple):
             return int(np.sum(merits[np.arange(len(chosen)), chosen] < merits.max(axis=1) - 1e-7))
 
         tried = [*map(_threshold, _stated_cuts(model, classes) if binary else ()), usual]
+        is_whole = len(chosen) >= _MANY_ROWS and not all(map(misses, tried))
         if all(map(misses, tried)):
             tried.append(
                 _threshold(_best_cut(probabilities[:, 1], chosen))
                 if binary
                 else _best_utilities(probabilities, chosen, len(labels))
             )
-        return cls(labels, min(tried, key=misses))
+        return cls(labels, min(tried, key=misses), is_whole)
+
+    def settles(self, probabilities: np.ndarray) -> bool:
+        """Whether it gives the model's decision in each of these rows. It cannot at a tie."""
+        merits = np.sort(probabilities @ self.utilities)
+        return self.is_whole and bool(np.all(np.diff(merits[:, -2:]) > 1e-6))
 
     def merits(self, probabilities: np.ndarray, decisions: np.ndarray) -> np.ndarray:
         """Each label's merit. Where the model decides otherwise, its own label is put just ahead.

@@ -96,14 +96,16 @@ class PCF(Method):
         """In the shape of the model's own. A function's one probability stands for two classes."""
         return self._probabilities(X)
 
+    @property
+    def _changes_nothing(self) -> bool:
+        return self.strength == 0
+
     def _average(self, table: Table, read: Read) -> np.ndarray:
         check_share("strength", self.strength)
         if self.strength == 0:
             return read(table.frame)
-        fitted = self.generator_._fitted
-        own = np.eye(fitted.num_groups)[table.rows.a]
-        weights = methods.blend(fitted.weights(table.rows), own, self.strength)
-        return worlds.average(fitted, table, read, weights)
+        fair = worlds.average(self.generator_._fitted, table, read)
+        return fair if self.strength == 1 else methods.blend(fair, read(table.frame), self.strength)
 
 
 class _Retrained(Method):

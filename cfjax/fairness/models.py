@@ -97,17 +97,22 @@ class Outputs:
             ]
         ).astype(float)
 
-    def merits(self, frame: pd.DataFrame, values: np.ndarray | None = None) -> np.ndarray:
+    def merits(
+        self, frame: pd.DataFrame, values: np.ndarray | None = None, *, ask: bool = False
+    ) -> np.ndarray:
         """What to average before `decide`: the numbers, and each label's merit by its `Rule`.
 
-        `values` are the model's numbers for these rows, if they are at hand.
+        `values` are the model's numbers for these rows, if they are at hand. `ask` has the model
+        decide even where its rule is known.
         """
         values = self(frame) if values is None else values
         if not self.decides:
             return values
+        each = [(part.rule, p) for part, p in zip(self.parts, self.split(values)) if part.rule]  # noqa: B905
+        if not ask and all(rule.settles(p) for rule, p in each):
+            return np.hstack([p @ rule.utilities for rule, p in each])
         decisions = (column.to_numpy() for _, column in self._predictions(frame).items())
-        each = zip(self.parts, self.split(values), decisions, strict=True)
-        return np.hstack([part.rule.merits(p, own) for part, p, own in each if part.rule])
+        return np.hstack([rule.merits(p, own) for (rule, p), own in zip(each, decisions)])  # noqa: B905
 
     def decisions(self, merits: np.ndarray) -> list[np.ndarray]:
         """Each output's labels, or its numbers."""

@@ -32,9 +32,9 @@ class Table(NamedTuple):
         """Some of the rows, under their own index labels."""
         return Table(self.frame.iloc[positions], self.rows.take(positions))
 
-    def become(self, fitted: Fitted, rows: Rows) -> "Table":
+    def become(self, fitted: Fitted, rows: Rows, *, centred: bool = False) -> "Table":
         """The same individuals with other cells."""
-        return Table(fitted.schema.write(self.frame, self.rows, rows), rows)
+        return Table(fitted.schema.write(self.frame, self.rows, rows, centred=centred), rows)
 
     def batches(self, copies: int = 1) -> list[np.ndarray]:
         """Positions of few enough rows that so many copies of them fit in memory."""
@@ -42,17 +42,19 @@ class Table(NamedTuple):
         return np.split(np.arange(len(self.frame)), range(size, len(self.frame), size))
 
 
-def average(fitted: Fitted, table: Table, read: Read, weights: np.ndarray) -> np.ndarray:
+def average(fitted: Fitted, table: Table, read: Read) -> np.ndarray:
     """PCF's mean of `read` over each row's groups, and over the generator's fixed draws."""
-
-    def expected(part: Table, to: np.ndarray) -> np.ndarray:
-        row, moved, chances = fitted.outcomes(part.rows, to)
-        values = read(part.take(row).become(fitted, moved).frame)
-        return np.add.reduceat(values * chances[:, None], runs(row)[0])
-
-    found, steps = [], np.arange(fitted.num_groups)
-    for batch in table.batches(math.ceil(fitted.draws / 4)):  # most draws repeat another
-        part, groups = table.take(batch), (table.rows.a[batch, None] + steps) % len(steps)
-        values = np.stack([read(part.frame), *(expected(part, to) for to in groups.T[1:])], axis=1)
+    found, count, weights = [], fitted.num_groups, fitted.weights(table.rows)
+    for batch in table.batches(math.ceil(fitted.draws / 4) * (count - 1)):  # most draws repeat
+        groups = (table.rows.a[batch, None] + np.arange(count)) % count
+        others = table.rows.take(batch.repeat(count - 1))
+        world, moved, chances = fitted.outcomes(others, groups[:, 1:].ravel())
+        # One call for the rows and all their outcomes, since a model's overhead may outweigh both.
+        rows = Rows(*map(np.concatenate, zip(table.rows.take(batch), moved, strict=True)))
+        copies = table.take(np.append(batch, batch[world // (count - 1)]))
+        frame = copies.become(fitted, rows, centred=True).frame
+        own, values = np.split(read(frame), [len(batch)])
+        means = np.add.reduceat(values * chances[:, None], runs(world)[0])
+        values = np.hstack([own[:, None], means.reshape(len(batch), count - 1, -1)])
         found.append(methods.average(values, weights[batch[:, None], groups]))
     return np.concatenate(found)

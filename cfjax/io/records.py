@@ -10,11 +10,13 @@ import numpy as np
 
 from cfjax import generators
 from cfjax.generators.tabular.check import Check
+from cfjax.generators.tabular.regressions import Regressions
 from cfjax.nn import Training
 from cfjax.proxies.design import Design
 from cfjax.proxies.variables import Variable
 from cfjax.scm import Graph
 from cfjax.tables import Column, Layout, rules
+from cfjax.tables.bands import Bands
 from cfjax.tables.codes import Code
 from cfjax.tables.encoding import Encoding
 from cfjax.tables.fields import Field
@@ -25,7 +27,9 @@ from cfjax.tables.schema import Schema
 _DESIGNS = ("CVAE", "DCEVAE", "ILDFlow", "ILDVAE", "Shift", "Transport", "TriangularFlow")
 _TYPES = {name: getattr(generators, name) for name in _DESIGNS}
 _TYPES |= {kind.__name__: kind for kind in (Column, Field, Grid, Groups, Layout, Schema, Smooth)}
-_TYPES |= {kind.__name__: kind for kind in (Check, Design, Graph, Training, Variable)}
+_TYPES |= {
+    kind.__name__: kind for kind in (Bands, Check, Design, Graph, Regressions, Training, Variable)
+}
 _RULES = ("Exclusion", "Lookup", "OneHot", "Order", "Range", "Sum", "Support")
 _TYPES |= {name: getattr(rules, name) for name in _RULES} | {"Code": Code, "Encoding": Encoding}
 

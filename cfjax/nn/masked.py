@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from cfjax._arrays import Array, module_of
+
 
 class Weights(NamedTuple):
     """One hidden layer, and a linear path beside it."""
@@ -18,8 +20,9 @@ class Weights(NamedTuple):
     skip: jax.Array
     offset: jax.Array
 
-    def __call__(self, inputs: jax.Array) -> jax.Array:
-        hidden = jnp.tanh(inputs @ self.first + self.bias)
+    def __call__(self, inputs: Array) -> Array:
+        hidden = inputs @ self.first + self.bias
+        hidden = module_of(hidden).tanh(hidden)
         return hidden @ self.second + inputs @ self.skip + self.offset
 
 

@@ -1,23 +1,34 @@
-"""Rising maps of one number, and the probability of an interval under a logistic law."""
+"""Rising maps of one number, and the probability of an interval under a logistic law.
+
+The piecewise linear map and the skew also run in NumPy.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax._arrays import Array, module_of
 
-def segment(x: jax.Array, knots: jax.Array) -> jax.Array:
+
+def segment(x: Array, knots: Array) -> Array:
     """The index of the segment that x is in, or is nearest to. The knots lie in the last axis."""
-    return jnp.sum(x[..., None] >= knots[..., 1:-1], axis=-1)
+    return (x[..., None] >= knots[..., 1:-1]).sum(axis=-1)
 
 
-def ends(points: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+def ends(points: Array, index: Array) -> tuple[Array, Array]:
     """The points at the two ends of a segment."""
-    points = jnp.expand_dims(points, range(index.ndim + 1 - points.ndim))
-    pair = jnp.take_along_axis(points, index[..., None] + np.arange(2), axis=-1, mode="clip")
+    points, places = (
+        points[(None,) * (index.ndim + 1 - points.ndim)],
+        index[..., None] + np.arange(2),
+    )
+    if module_of(points, index) is np:
+        pair = np.take_along_axis(points, places, axis=-1)
+    else:  # clipping spares a check of the bounds
+        pair = jnp.take_along_axis(points, places, axis=-1, mode="clip")
     return pair[..., 0], pair[..., 1]
 
 
-def interpolate(x: jax.Array, knots: jax.Array, heights: jax.Array) -> jax.Array:
+def interpolate(x: Array, knots: Array, heights: Array) -> Array:
     """The piecewise linear map through rising points, which goes on straight beyond them.
 
     Swapping `knots` and `heights` inverts it.
@@ -27,17 +38,19 @@ def interpolate(x: jax.Array, knots: jax.Array, heights: jax.Array) -> jax.Array
     return low + (x - left) * ((high - low) / (right - left))
 
 
-def skew(x: jax.Array, power: jax.Array, tilt: jax.Array) -> tuple[jax.Array, jax.Array]:
+def skew(x: Array, power: Array, tilt: Array) -> tuple[Array, Array]:
     """sinh(power·arsinh(x) + tilt) (Jones and Pewsey, 2009), and the log of its slope."""
-    radius = jnp.sqrt(1 + x**2)
-    arsinh = jnp.where(x < 0, -1, 1) * jnp.log(jnp.where(x < 0, -x, x) + radius)
-    up = jnp.exp(jnp.clip(power * arsinh + tilt, -30, 30))
-    return (up - 1 / up) / 2, jnp.log((up + 1 / up) / 2 * power / radius)
+    xp = module_of(x, power, tilt)
+    radius = xp.sqrt(1 + x**2)
+    arsinh = xp.where(x < 0, -1, 1) * xp.log(xp.where(x < 0, -x, x) + radius)
+    up = xp.exp(xp.clip(power * arsinh + tilt, -30, 30))
+    return (up - 1 / up) / 2, xp.log((up + 1 / up) / 2 * power / radius)
 
 
-def unskew(z: jax.Array, power: jax.Array, tilt: jax.Array) -> jax.Array:
+def unskew(z: Array, power: Array, tilt: Array) -> Array:
     """The inverse of `skew`."""
-    return jnp.sinh((jnp.arcsinh(z) - tilt) / power)
+    xp = module_of(z, power, tilt)
+    return xp.sinh((xp.arcsinh(z) - tilt) / power)
 
 
 def log_mass(low: jax.Array, high: jax.Array) -> jax.Array:

@@ -14,11 +14,13 @@ import numpy as np
 from jax.typing import ArrayLike
 from scipy.special import ndtr, ndtri
 
+from cfjax._arrays import Array, module_of
 from cfjax.nn import monotone
 from cfjax.nn.masked import lasso
 from cfjax.tables import Column
 
-_SEGMENTS, _REACH, _WAVES = 32, 3.2, 10
+SCALE, REACH = 0.6, 6  # the scale at a spread of 0, and how far its logarithm can move
+_SEGMENTS, _SCORE, _WAVES = 32, 3.2, 10
 _BENT = 6.0  # the noise is bent within this distance of 0
 _MOST_SORTED = 50_000  # rows; XLA sorts slowly on a CPU
 _FAR = 50.0  # stands for infinity
@@ -109,15 +111,16 @@ class Units(nn.Module):
         )
 
 
-def inputs(curves: Curves, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def inputs(curves: Curves, x: Array) -> tuple[Array, Array]:
     """What a network sees: x and its normal score, or the middle and the rank of its step."""
-    index, rise = monotone.segment(x, curves.knots), 2 * _REACH / (curves.knots.shape[-1] - 1)
+    xp = module_of(curves, x)
+    index, rise = monotone.segment(x, curves.knots), 2 * _SCORE / (curves.knots.shape[-1] - 1)
     left, right = monotone.ends(curves.knots, index)
-    score = (index + jnp.clip((x - left) / (right - left), 0, 1)) * rise - _REACH
+    score = (index + xp.clip((x - left) / (right - left), 0, 1)) * rise - _SCORE
     smooth = curves.last < 0
     return (
-        jnp.where(smooth, jnp.clip(x, -_FAR, _FAR), (left + right) / 2),
-        jnp.where(smooth, score, index * rise),
+        xp.where(smooth, xp.clip(x, -_FAR, _FAR), (left + right) / 2),
+        xp.where(smooth, score, index * rise),
     )
 
 
@@ -131,7 +134,7 @@ def noise(
     slopes: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The noise behind x, and its log-likelihood, for columns all smooth or all in steps."""
-    index, scale = monotone.segment(x, curves.knots), _scale(spread)
+    index, width = monotone.segment(x, curves.knots), scale(spread)
     left, right = monotone.ends(curves.knots, index)
     groups, points = curves.heights.shape[1:]
     low, high = monotone.ends(
@@ -139,7 +142,7 @@ def noise(
     )
     shape = jnp.einsum("...g,cgs->s...c", jax.nn.one_hot(a, groups), curves.shapes)
     share = (x - left) / (right - left)
-    low, high = (low - location) / scale, (high - location) / scale
+    low, high = (low - location) / width, (high - location) / width
     if stepped:
         low, high = _interval(low, high, shape, slopes, index, curves.last)
         z = monotone.within(low, high, jnp.clip(share, _INSIDE, 1 - _INSIDE))
@@ -159,7 +162,7 @@ def value(
     slopes: jax.Array | None = None,
 ) -> jax.Array:
     """The inverse of `noise`, for one column of one row."""
-    heights, shape = (curve.heights[a] - location) / _scale(spread), curve.shapes[a]
+    heights, shape = (curve.heights[a] - location) / scale(spread), curve.shapes[a]
     height = monotone.unskew(z if slopes is None else monotone.unbend(z, slopes, _BENT), *shape)
     if not stepped:
         return monotone.interpolate(height, heights, curve.knots)
@@ -171,11 +174,13 @@ def value(
 
 
 def _scores(points: int) -> np.ndarray:
-    return np.linspace(-_REACH, _REACH, points)
+    return np.linspace(-_SCORE, _SCORE, points)
 
 
-def _scale(spread: jax.Array) -> jax.Array:
-    return 0.6 * jnp.exp(6 * jnp.tanh(spread / 6))
+def scale(spread: Array) -> Array:
+    """The scale that a network's second head stands for."""
+    xp = module_of(spread)
+    return SCALE * xp.exp(REACH * xp.tanh(spread / REACH))
 
 
 def _shaped(

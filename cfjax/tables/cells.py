@@ -107,8 +107,8 @@ def zone_of(column: pd.Series) -> str:
 def read_labels(column: pd.Series, labels: Sequence[Label]) -> np.ndarray:
     """Each cell's place among `labels`: −1 if it has none, and NaN if the cell is missing."""
     places = {label: place for place, label in enumerate(labels)}
-    codes, found = pd.factorize(dense(column))
-    found = [*map(plain, found)]
+    codes, found = dense(column).array.factorize()
+    found = [*map(plain, np.asarray(found, object))]
     if strangers := [label for label in found if label not in places]:
         folded, texts = {fold(x): i for x, i in places.items()}, {str(x): x for x in labels}
         for label in strangers:
@@ -123,6 +123,9 @@ def read_labels(column: pd.Series, labels: Sequence[Label]) -> np.ndarray:
 
 def read_numbers(column: pd.Series, form: Form, zone: str = "", pattern: str = "") -> np.ndarray:
     """Floats, with NaN for missing cells. Dates are seconds on `zone`'s clock, or their own."""
+    is_plain = isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf"
+    if is_plain and form == "number" and not np.isinf(numbers := column.to_numpy(float)).any():
+        return numbers
     if (column := dense(column)).isna().all():
         return np.full(len(column), np.nan)
     if isinstance(column.dtype, pd.CategoricalDtype):
@@ -147,6 +150,15 @@ def read_numbers(column: pd.Series, form: Form, zone: str = "", pattern: str = "
     if count := np.isinf(numbers).sum():
         raise ValueError(f"column {column.name!r} has {count} infinite values")
     return numbers
+
+
+def exactly(numbers: np.ndarray, dtype: object) -> np.ndarray | None:
+    """The numbers in a plain NumPy dtype, if it holds every one."""
+    if not isinstance(dtype, np.dtype) or dtype.kind not in "biuf":
+        return None
+    with np.errstate(all="ignore"):
+        cast = numbers.astype(dtype)
+    return cast if np.array_equal(cast, numbers) else None
 
 
 def label_cells(labels: Sequence[Label], like: pd.Series) -> pd.Series:

@@ -133,7 +133,11 @@ class Field:
         gaps = np.isnan(numbers)
         emptied, changed = gaps & ~np.isnan(before), (numbers != before) & ~gaps
         if not (changed.any() or emptied.any()):
-            return column.reset_index(drop=True)
+            return column
+        if not emptied.any() and (new := self._as_they_are(numbers[changed], column)) is not None:
+            array = column.array.copy()
+            array[changed] = new
+            return pd.Series(array, column.index, column.dtype, copy=False)
         dense, positions = cells.dense(column), np.where(emptied, -1, np.arange(len(column)))
         if self.form == "label":
             which, distinct = pd.factorize(numbers[changed], sort=True)
@@ -146,4 +150,20 @@ class Field:
             )
             which = np.arange(len(new))
         positions[changed] = len(column) + which
-        return cells.splice(column, new, positions)
+        return cells.splice(column, new, positions).set_axis(column.index)
+
+    def _as_they_are(self, numbers: np.ndarray, like: pd.Series) -> np.ndarray | None:
+        """New cells, if the commonest dtypes hold them with no cast. That is far quicker."""
+        dtype = like.dtype
+        if self.form == "label" and isinstance(dtype, pd.CategoricalDtype):
+            known = {
+                cells.plain(label): code for code, label in enumerate(dtype.categories.tolist())
+            }
+            codes = np.array([known.get(label, -1) for label in self.labels])[numbers.astype(int)]
+            return pd.Categorical.from_codes(codes, dtype=dtype) if codes.min() >= 0 else None
+        if self.form == "label":
+            if isinstance(dtype, pd.StringDtype) and all(isinstance(x, str) for x in self.labels):
+                return pd.array(self.labels, dtype).take(numbers.astype(int))
+            if all(type(x) in (int, bool) and abs(x) < 2**53 for x in self.labels):
+                return cells.exactly(np.array(self.labels)[numbers.astype(int)], dtype)
+        return cells.exactly(numbers, dtype) if self.form == "number" else None

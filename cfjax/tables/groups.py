@@ -8,21 +8,30 @@ import numpy as np
 import pandas as pd
 
 from cfjax.tables import cells
+from cfjax.tables.bands import Bands
 from cfjax.tables.fields import Field
 from cfjax.tables.rules import Columns
 
 MOST_GROUPS = 100
+_BANDS, _CROSSED_BANDS = 9, 4  # of an attribute alone, and of one beside another
 
 
 @dataclasses.dataclass(frozen=True)
 class Groups:
-    """The sensitive columns' names, and the combinations of their labels that were seen."""
+    """The groups of one or several sensitive columns.
+
+    Attributes:
+        names: The columns.
+        members: The combinations of their labels that were seen.
+        bands: For each continuous column, the bands whose labels stand for its numbers.
+    """
 
     names: tuple[str, ...]
     members: tuple[tuple[cells.Label, ...], ...]
+    bands: dict[str, Bands] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def infer(cls, columns: list[pd.Series]) -> "Groups":
+    def infer(cls, columns: list[pd.Series], *, banded: bool = True) -> "Groups":
         """Numbers the groups as they first appear, so that their labels make no difference."""
         for column in columns:
             _check_whole(column)
@@ -32,14 +41,16 @@ class Groups:
                     f"categories; got dtype {column.dtype}"
                 )
         names = tuple(str(column.name) for column in columns)
-        members, a = _combinations([_one_spelling(column) for column in columns])
+        most = _BANDS if len(columns) == 1 else _CROSSED_BANDS
+        bands = {str(c.name): x for c in columns if banded and (x := Bands.infer(c, most))}
+        members, a = _combinations([*map(_one_spelling, _labelled(columns, bands))])
         what = " and ".join(map(repr, names))
         if not 2 <= len(members) <= MOST_GROUPS:
             raise ValueError(
                 f"{what} must make between 2 and {MOST_GROUPS} groups; got {len(members):,}"
                 + ("; cut it into bands" if len(members) > 1 else f", {members[0]}")
             )
-        groups = cls(names, tuple(members))
+        groups = cls(names, tuple(members), bands)
         if (counts := np.bincount(a)).min() < 2:
             raise ValueError(
                 f"the group {groups.labels[counts.argmin()]!r} of {what} has one row, which is too "
@@ -57,12 +68,48 @@ class Groups:
         """Each group's label, which is a tuple if there are several columns."""
         return [member if len(member) > 1 else member[0] for member in self.members]
 
+    @property
+    def order(self) -> list[int]:
+        """The groups' indices, sorted by their labels, and bands by their numbers."""
+
+        def key(name: str, label: cells.Label) -> int | str:
+            return self.bands[name].labels.index(label) if name in self.bands else str(label)
+
+        keys = [tuple(map(key, self.names, member)) for member in self.members]
+        return sorted(range(len(keys)), key=keys.__getitem__)
+
     def read(self, columns: list[pd.Series]) -> np.ndarray:
         """The index of each row's group."""
         for column in columns:
             _check_whole(column)
-        members, a = _combinations(columns)
+        members, a = _combinations(_labelled(columns, self.bands))
         return np.array([self._index(member) for member in members], int)[a]
+
+    def write(
+        self, columns: dict[str, pd.Series], a: np.ndarray, to: np.ndarray, *, centred: bool
+    ) -> dict[str, pd.Series]:
+        """The sensitive columns of rows that go from the groups `a` to `to`. See `Bands.move`."""
+        old, new, found = self.columns(a), self.columns(to), {}
+        for field in self.fields:
+            before, after, column = old[field.name], new[field.name], columns[field.name]
+            if bands := self.bands.get(field.name):
+                places = np.array([*map(bands.labels.index, field.labels)])[after.astype(int)]
+                before = (field := _numeric(field.name)).read(column)
+                after = bands.move(before, places, centred=centred)
+            found[field.name] = field.write(column, before, after)
+        return found
+
+    def set_numbers(self, frame: pd.DataFrame, to: object) -> None:
+        """Gives each continuous column the very number that `to` names, if it names one."""
+        labels = to if isinstance(to, tuple | list) else [to]
+        values = to if isinstance(to, Mapping) else dict(zip(self.names, labels, strict=True))
+        for name, value in values.items():
+            if str(name) in self.bands and not isinstance(value, str):
+                place, field = [*map(str, frame.columns)].index(str(name)), _numeric(str(name))
+                before = field.read(column := frame.iloc[:, place])
+                frame.isetitem(
+                    place, field.write(column, before, np.full_like(before, value)).array
+                )
 
     def targets(self, to: object, a: np.ndarray) -> np.ndarray:
         """Each row's new group. A mapping changes only the columns that it names."""
@@ -102,12 +149,29 @@ class Groups:
         return folded | {member: i for i, member in enumerate(self.members)}
 
     def _index(self, member: tuple) -> int:
+        if self.bands and len(member) == len(self.names):
+            each = zip(self.names, member, strict=True)
+            member = tuple(self.bands[n].label(x) if n in self.bands else x for n, x in each)
         place = self._places.get(member, self._places.get(tuple(map(cells.fold, member))))
         if place is None:
             label = member[0] if len(member) == 1 else member
             known = ", ".join(sorted(map(repr, self.labels)))
             raise ValueError(f"the group {label!r} was not seen in fit; the groups are {known}")
         return place
+
+
+def _numeric(name: str) -> Field:
+    return Field(name, "number", (), None, affected=False)
+
+
+def _labelled(columns: list[pd.Series], bands: dict[str, Bands]) -> list[pd.Series]:
+    """The columns, with the labels of their bands for the continuous ones."""
+
+    def label(column: pd.Series, own: Bands) -> pd.Series:
+        places = own.places(cells.read_numbers(column, "number"))
+        return pd.Series(pd.Categorical.from_codes(places, own.labels))
+
+    return [label(c, bands[str(c.name)]) if str(c.name) in bands else c for c in columns]
 
 
 def _one_spelling(column: pd.Series) -> pd.Series:
@@ -130,7 +194,7 @@ def _check_whole(column: pd.Series) -> None:
 def _combinations(columns: list[pd.Series]) -> tuple[list[tuple], np.ndarray]:
     a = np.zeros(len(columns[0]), int)
     for column in columns:
-        codes, found = pd.factorize(cells.dense(column))
+        codes, found = cells.dense(column).array.factorize()
         a = pd.factorize(a * len(found) + codes)[0]
     first = np.unique(a, return_index=True)[1]
     return list(zip(*(map(cells.plain, c.iloc[first]) for c in columns), strict=True)), a

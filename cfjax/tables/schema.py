@@ -57,6 +57,7 @@ class Schema:
         unaffected: Collection[str] | None,
         quantities: Collection[str] = (),
         distinct: np.ndarray | None = None,
+        banded: bool = True,
     ) -> "Schema":
         """Learns a table's columns, but not yet its rules.
 
@@ -66,6 +67,7 @@ class Schema:
             unaffected: The columns that it cannot change. None means those set at birth.
             quantities: Columns whose numbers are known to be no codes.
             distinct: The table's `distinct_rows`, if they are at hand.
+            banded: Whether a continuous attribute is cut into bands.
         """
         columns = by_name(frame, sensitive=sensitive, unaffected=unaffected or ())
         check_size(*frame.shape)
@@ -74,7 +76,7 @@ class Schema:
         if both := set(sensitive) & set(unaffected or ()):
             raise ValueError(f"{both.pop()!r} cannot be both sensitive and unaffected")
         attribute = [columns[name] for name in sensitive]
-        groups = Groups.infer(attribute)
+        groups = Groups.infer(attribute, banded=banded)
         a = groups.read(attribute)
         distinct = distinct_rows(frame) if distinct is None else distinct
 
@@ -138,13 +140,21 @@ class Schema:
             numbers[:, place] = field.read(columns[field.name])
         return Rows(numbers, self.groups.read([columns[name] for name in self.groups.names]))
 
-    def write(self, frame: pd.DataFrame, before: Rows, after: Rows) -> pd.DataFrame:
-        """The frame that was read as `before`, with the cells that differ in `after` replaced."""
+    def write(
+        self, frame: pd.DataFrame, before: Rows, after: Rows, *, centred: bool = False
+    ) -> pd.DataFrame:
+        """The frame that was read as `before`, with the cells that differ in `after` replaced.
+
+        A continuous attribute keeps its rank within its band, unless it is `centred` there.
+        """
         columns = by_name(frame.reset_index(drop=True))
-        old, new = (self.columns(rows) | self.groups.columns(rows.a) for rows in (before, after))
-        for field in (*self.fields, *self.groups.fields):
+        old, new = self.columns(before), self.columns(after)
+        columns |= self.groups.write(columns, before.a, after.a, centred=centred)
+        for field in self.fields:
             columns[field.name] = field.write(columns[field.name], old[field.name], new[field.name])
-        return pd.DataFrame(columns).set_axis(frame.columns, axis=1).set_axis(frame.index)
+        return (
+            pd.DataFrame(columns, copy=False).set_axis(frame.columns, axis=1).set_axis(frame.index)
+        )
 
     def columns(self, rows: Rows) -> Columns:
         """The fields' numbers by name."""

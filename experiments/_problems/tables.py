@@ -60,11 +60,13 @@ def _mix(latents: list[np.ndarray], seed: int) -> dict[str, np.ndarray]:
     return {f"x{i}": column for i, column in enumerate(mixed)}
 
 
-def _count(rate: np.ndarray, u: Noise) -> np.ndarray:
+def count(rate: np.ndarray, u: Noise) -> np.ndarray:
+    """A Poisson count, by its quantile."""
     return stats.poisson.ppf(special.ndtr(u()), rate).astype(int)
 
 
-def _category(levels: str, logits: list, u: Noise) -> np.ndarray:
+def category(levels: str, logits: list, u: Noise) -> np.ndarray:
+    """One of the `levels`, which spaces separate, by Gumbel-max."""
     totals = [logit - np.log(-special.log_ndtr(u())) for logit in logits]
     return np.array(levels.split())[np.argmax(np.broadcast_arrays(*totals), axis=0)]
 
@@ -92,8 +94,8 @@ def payroll(g: np.ndarray, u: Noise) -> Columns:
     """A graph of mixed types, with three groups of unequal size."""
     skill = 0.6 * g + u()
     degree = skill + 0.3 * g + u() > 0.8
-    job = _category("clerk sales engineer", [0, 0.4 * g, skill + degree - 1], u)
-    years = _count(np.exp(1 + 0.25 * np.tanh(skill) + 0.15 * g), u)
+    job = category("clerk sales engineer", [0, 0.4 * g, skill + degree - 1], u)
+    years = count(np.exp(1 + 0.25 * np.tanh(skill) + 0.15 * g), u)
     pay = 30_000 * np.exp(0.2 * skill + 0.3 * (job == "engineer") + 0.1 * g + 0.25 * u())
     bonus = np.maximum(0.5 * skill + u() - 1.5, 0) * 4_000
     columns = {"skill": skill, "degree": degree, "job": job, "years": years, "pay": pay}
@@ -144,11 +146,11 @@ def skewed_latent(g: np.ndarray, u: Noise) -> Columns:
 
 def credit(g: np.ndarray, u: Noise) -> Columns:
     """A graph in which categories and counts cause continuous columns, with a minority of 15%."""
-    region = _category("north south east west", [0, 0.8 * g, -0.5 * g, 0.3], u)
+    region = category("north south east west", [0, 0.8 * g, -0.5 * g, 0.3], u)
     income = np.round(40_000 * np.exp(0.25 * (region == "west") - 0.35 * g + 0.45 * u()))
     level = np.log(income / 40_000)
     owner = 1.5 * level - 0.4 * g + u() > 0
-    late = _count(np.exp(-0.3 - 0.8 * level + 0.3 * g), u)
+    late = count(np.exp(-0.3 - 0.8 * level + 0.3 * g), u)
     usage = special.expit(-0.6 * owner + 0.3 * np.minimum(late, 4) + 0.8 * u())
     grade = np.digitize(1.2 * level - 2 * usage + 0.6 * u(), [-2, -1.3, -0.7, 0]) + 1
     savings = np.where(level + u() > 0.8, np.round(income * np.exp(0.7 * u() - 2), 2), 0)
@@ -171,7 +173,7 @@ def employer(g: np.ndarray, u: Noise) -> Columns:
     """The group tilts the choice among 300 employers, which differ in size and in what they pay."""
     pay, size = np.random.default_rng(4).normal(size=(2, 300))
     names = [f"firm-{i}" for i in range(300)]
-    chosen = _category(
+    chosen = category(
         " ".join(names), [0.5 * size[i] + (1.5 * g - 0.75) * pay[i] for i in range(300)], u
     )
     skill = 0.2 * g + u()

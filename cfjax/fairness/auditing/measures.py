@@ -146,7 +146,7 @@ class Sample(NamedTuple):
 
         def mixtures(frame: pd.DataFrame, read: Read) -> np.ndarray:
             table = Table.read(repair, frame)
-            fair = worlds.average(repair, table, read, repair.weights(table.rows))
+            fair = worlds.average(repair, table, read)
             return methods.blend(fair, read(frame), STRENGTHS[:, None, None])
 
         def with_merits(frame: pd.DataFrame) -> np.ndarray:

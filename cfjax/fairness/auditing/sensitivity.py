@@ -76,7 +76,8 @@ def _plans(fitted: Fitted, rows: Rows, seed: int) -> Iterator[Plan]:
     if len(planner.names) > 1:
         yield planner.named("ild_linear")
     if len(order) > 1:
-        yield planner.ordered(order[::-1], "")._replace(method="triangular, order reversed")
+        plan = planner.ordered(order[::-1], "", plain=planner.is_small)
+        yield plan._replace(method="triangular, order reversed")
     else:
         yield planner.named("triangular" if planner.names else "cvae")
 

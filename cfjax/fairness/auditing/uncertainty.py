@@ -10,6 +10,7 @@ from scipy import stats
 from cfjax.fairness.auditing.measures import Sample
 from cfjax.fairness.models import Outputs
 from cfjax.generators.tabular.fitted import Fitted
+from cfjax.generators.tabular.regressions import Regressions
 from cfjax.generators.tabular.rows import resample
 from cfjax.tables.rules import draw
 from cfjax.tables.schema import Rows
@@ -18,8 +19,9 @@ _REFITS, _PERMUTATIONS = (30, 5), (10, 3)  # for a fit in closed form, and for a
 
 
 def is_trained(fitted: Fitted) -> bool:
-    """Whether it holds networks, and so is slow to fit again."""
-    return bool(fitted.causal) or any(generator.training for generator in fitted.generators)
+    """Whether it is fitted by iteration and drops faint effects, and so is slow to fit again."""
+    slow = (isinstance(x, Regressions) or x.training for x in fitted.generators)
+    return bool(fitted.causal) or any(slow)
 
 
 class FitError(NamedTuple):

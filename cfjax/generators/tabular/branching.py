@@ -1,4 +1,4 @@
-"""Runs a triangular flow on many draws of each row, a column at a time.
+"""Runs a triangular flow on many draws of each row, a column at a time, in NumPy.
 
 A network sees only the step or the level of a discrete column, so draws share it until their cells
 differ. They form a tree: its roots are the distinct rows, and each discrete column splits its
@@ -7,32 +7,62 @@ each draw. The rows are those of the flow's own `abduct` and `generate`.
 """
 
 import functools
-import operator
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from scipy import special
 
 from cfjax import _compilation
 from cfjax._chunks import in_chunks
 from cfjax.generators.tabular.rows import runs
 from cfjax.generators.triangular import TriangularFlow
-from cfjax.nn import causal, monotone, observation, ordered
+from cfjax.nn import causal, monotone, ordered
 from cfjax.nn.masked import Weights
 from cfjax.nn.ordered import Curves
 from cfjax.nn.training import Params
-from cfjax.tables import Column, Layout
+from cfjax.tables import Layout
+from cfjax.tables.rules import draw
 
-_BRANCHES, _DRAWS = 4096, 32_768  # in a compiled call, if they are narrow
 _INSIDE = 1e-3  # keeps a value off the edges of its step
 _MOST_NATS = 80  # a share beyond this would overflow
 
 
+class Mechanisms(NamedTuple):
+    """A fitted flow, taken apart.
+
+    Attributes:
+        layout, num_groups: The flow's.
+        curves: Those of the ordered columns.
+        networks: For each affected column, causes first, a function from `inputs` to its heads.
+        coupling: "gumbel" or "ordered", for the categories.
+    """
+
+    layout: Layout
+    num_groups: int
+    curves: Curves
+    networks: dict[str, Callable[[np.ndarray], np.ndarray]]
+    coupling: str = "gumbel"
+
+    @classmethod
+    def of(cls, flow: TriangularFlow, params: Params) -> "Mechanisms":
+        """Those of a flow that has networks."""
+        curves, weights = jax.tree.map(_on_host, _unpack(flow, params))
+        order = flow.order or [column.name for column in flow.layout.columns if column.affected]
+        networks = {name: Weights(*(x[k] for x in weights)) for k, name in enumerate(order)}
+        return cls(flow.layout, flow.num_groups, curves, networks)
+
+
+def inputs(layout: Layout, groups: int, curves: Curves, x: np.ndarray, a: np.ndarray) -> np.ndarray:
+    """What the networks see of some rows."""
+    numeric, seen = layout.mask("continuous"), x.copy()
+    seen[:, numeric], scores = ordered.inputs(curves, x[:, numeric])
+    return np.hstack([seen, scores, np.eye(groups)[a]])
+
+
 def move(
-    flow: TriangularFlow,
-    params: Params,
+    flow: Mechanisms,
     x: np.ndarray,
     a: np.ndarray,
     moved: np.ndarray,
@@ -43,47 +73,54 @@ def move(
 
     The draws of a row should be side by side, or they share nothing.
     """
-    layout, (curves, networks, outputs) = flow.layout, jax.device_get(_unpack(flow, params))
+    layout, curves, cells = flow.layout, flow.curves, [*x.T]
     columns = {c.name: (c, span) for c, span in zip(layout.columns, layout.slices, strict=True)}
     ordinal = [name for name, (column, _) in columns.items() if column.kind == "continuous"]
-    curve_of, cells = {name: curves.take(k) for k, name in enumerate(ordinal)}, [*x.T]
-    for name, (column, span) in columns.items():
-        if column.edges:
-            cells[span.start] = curve_of[name].knots[1:-1].searchsorted(x[:, span.start], "right")
+    for name, knots in zip(ordinal, curves.knots, strict=True):
+        if (column := columns[name])[0].edges:
+            cells[column[1].start] = knots[1:-1].searchsorted(x[:, column[1].start], "right")
     roots, root = runs(a, to, *cells, *moved.T[~layout.affected])
-    inputs = _each(_inputs, layout, flow.num_groups, curves, size=_length(_BRANCHES, layout.size))
-    old, new = inputs(x[roots], a[roots]), inputs(moved[roots], to[roots])
-    order = flow.order or [column.name for column in layout.columns if column.affected]
+    old = inputs(layout, flow.num_groups, curves, x[roots], a[roots])
+    new = inputs(layout, flow.num_groups, curves, moved[roots], to[roots])
     leaders, branch = roots, root  # one draw of each branch, and each draw's branch
 
-    for turn, name in enumerate(order):
-        (column, span), curve = columns[name], curve_of.get(name)
-        weights = jax.tree.map(operator.itemgetter(turn), networks)
-        network = _each(_network, weights, size=_length(_BRANCHES, layout.size))
+    for turn, (name, network) in enumerate(flow.networks.items(), 1):
+        (column, span), curve = columns[name], None
         before, after, at = network(old), network(new), span.start
-        if curve is None:
-            kind = Layout([Column("", column.kind, levels=[""] * len(column.levels))])
-            logits = before[:, : column.size].take(root, 0), after[:, : column.size].take(branch, 0)
-            level = _each(_level, kind, size=_length(_DRAWS, 8 * column.size))
-            moved[:, span], found = level(*logits, x[:, span], noise[:, span])
+        if column.kind != "continuous":
+            p, q = (_chances(heads[:, : column.size]) for heads in (before, after))
+            found = _level(flow.coupling, p, q, root, branch, x[:, span], noise[:, span])
+            moved[:, span] = (found == np.arange(len(p))[-column.size :, None]).T
         else:
+            curve = Curves(*(leaf[ordinal.index(name)] for leaf in curves))
             rows = cells[at][leaders], a[leaders], before[root[leaders]], to[leaders], after
             if column.edges:
-                count = 8 * -(-len(column.edges) // 8)  # so that most columns share a program
-                cuts = _each(_cuts, count, curve)(*rows)
-                moved[:, at], found = _step(curve, cuts, branch, x[:, at], cells[at])
+                moved[:, at], found = _step(curve, _cuts(curve, *rows), branch, x[:, at], cells[at])
             else:
-                moved[:, at], found = _each(_smooth, curve)(*rows)[branch], 0
-        if name != order[-1]:
+                moved[:, at], found = _smooth(curve, *rows)[branch], 0 * branch
+        if turn < len(flow.networks):
             parent, (leaders, branch) = branch, _split(branch, found)
-            new, seen = new.take(parent[leaders], 0), moved[leaders, span]
-            seen = seen if curve is None else _each(_seen, curve)(seen[:, 0])
-            new[:, outputs[turn, : seen.shape[1]]] = seen
+            new = new.take(parent[leaders], 0)
+            if curve is None:
+                new[:, span] = moved[leaders, span]
+            else:
+                score = layout.size + ordinal.index(name)
+                new[:, at], new[:, score] = ordered.inputs(curve, moved[leaders, at])
 
 
-def _split(branch: np.ndarray, found: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+def codes(flow: Mechanisms, x: np.ndarray, a: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Noise that gives the rows, as the flow's own `abduct` draws it."""
+    layout, seen = flow.layout, inputs(flow.layout, flow.num_groups, flow.curves, x, a)
+    heads = np.zeros((len(x), len(owners := causal.owners(layout))))
+    for place, column in enumerate(layout.columns):
+        if column.name in flow.networks:
+            heads[:, owners == place] = flow.networks[column.name](seen)[:, : sum(owners == place)]
+    return in_chunks(functools.partial(_abduct, layout, flow.curves), heads, x, noise, a)
+
+
+def _split(branch: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A branch for each level or step that is found in each: one of its draws, and each draw's."""
-    keys = branch * (np.max(found) + 1) + found
+    keys = branch * (int(found.max()) + 1) + found
     table = np.full(keys.max() + 1, -1, np.int32)
     table[keys] = np.arange(len(keys))
     leaders = table[used := np.flatnonzero(table >= 0)]
@@ -91,91 +128,92 @@ def _split(branch: np.ndarray, found: np.ndarray | int) -> tuple[np.ndarray, np.
     return leaders, table.take(keys).astype(int)
 
 
+def _chances(logits: np.ndarray) -> np.ndarray:
+    """Of shape (levels, rows). A flag's one logit is that of its second level."""
+    logits = np.vstack([0 * logits.T, logits.T]) if logits.shape[1] == 1 else logits.T
+    odds = np.exp(np.maximum(logits - logits.max(axis=0), -_MOST_NATS))
+    return odds / odds.sum(axis=0)
+
+
+def _level(
+    coupling: str,
+    p: np.ndarray,
+    q: np.ndarray,
+    root: np.ndarray,
+    branch: np.ndarray,
+    x: np.ndarray,
+    noise: np.ndarray,
+) -> np.ndarray:
+    """Each draw's new level, where its root had the chances `p`, and its branch has `q`."""
+    if x.shape[1] == 1:
+        own = (x[:, 0] > 0.5).astype(int)
+        return own ^ (noise[:, 0] * p[own, root] > q[own, branch])
+    own = x.argmax(axis=1)
+    if coupling == "ordered":
+        return draw(q.T[branch], p.cumsum(axis=0)[own, root] - noise[:, 0] * p[own, root])
+    # Gumbel-max is a race of exponential clocks, in which the row's own level came first.
+    times = -np.log(noise.T)
+    first = times[own, draws := np.arange(len(own))]
+    times[own, draws] = 0
+    return ((p.take(root, 1) * first + times) / q.take(branch, 1)).argmin(axis=0)
+
+
 def _step(
     curve: Curves, cuts: np.ndarray, branch: np.ndarray, x: np.ndarray, old: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each draw's new coordinate and step, from its place in the `old` step and its cuts."""
     knots, widths = curve.knots, np.diff(curve.knots)
-    share = ((x.astype(cuts.dtype) - knots[old]) / widths[old]).clip(_INSIDE, 1 - _INSIDE)
+    share = ((x - knots[old]) / widths[old]).clip(_INSIDE, 1 - _INSIDE)
     step = np.zeros(len(x), np.int16)
-    for cut in cuts.T[1 : curve.last + 1]:
+    for cut in cuts[1:-1]:
         step += share >= cut.take(branch)
-    places = branch * cuts.shape[1] + step
-    low, high = cuts.take(places), cuts.take(places + 1)
-    width = np.maximum(high - low, np.finfo(cuts.dtype).tiny)
+    low, high = cuts[step, branch], cuts[step + 1, branch]
+    width = np.maximum(high - low, np.finfo(float).tiny)
     share = ((share - low).clip(0, width) / width).clip(_INSIDE, 1 - _INSIDE)
     return knots.take(step) + share * widths.take(step), step
 
 
-def _length(most: int, width: int) -> int:
-    """How many rows of this width to give a compiled call."""
-    return max(1024, most // -(-width // 32))
+def _cuts(
+    curve: Curves, step: np.ndarray, a: np.ndarray, old: np.ndarray, to: np.ndarray, new: np.ndarray
+) -> np.ndarray:
+    """Where the edges fall in the new group, as shares of the old step's probability.
 
-
-def _each(function: Callable, *shared: Any, size: int = _BRANCHES) -> Callable:  # noqa: ANN401
-    """The function of any number of rows, which follow its `shared` arguments."""
-    return functools.partial(in_chunks, functools.partial(function, *shared), size=size)
-
-
-@functools.partial(_compilation.jit, static=1)
-def _unpack(flow: TriangularFlow, params: Params) -> tuple[Curves, Weights, np.ndarray]:
-    """The curves, each network's weights, and the places of its outputs."""
-    bound = flow.bind(params)
-    return bound._curves(), *bound.networks.apart()
-
-
-@functools.partial(_compilation.jit, static=2)
-def _inputs(layout: Layout, groups: int, curves: Curves, x: jax.Array, a: jax.Array) -> jax.Array:
-    return jnp.hstack([causal.inputs(layout, curves, x), jax.nn.one_hot(a, groups)])
-
-
-@functools.partial(_compilation.jit, static=1)
-def _level(
-    layout: Layout, before: jax.Array, after: jax.Array, x: jax.Array, noise: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    new = observation.emit(layout, after, observation.posterior_residual(layout, before, x, noise))
-    return new, (new @ jnp.arange(1, layout.size + 1)).astype(int)
-
-
-@functools.partial(_compilation.jit, static=1)
-def _cuts(count: int, curve: Curves, *rows: jax.Array) -> jax.Array:
-    """Where the first `count` knots fall in the new group, as shares of the old step's probability.
-
-    The old step runs from 0 to 1. A draw's place in any step is linear in its share.
+    The old step runs from 0 to 1. A draw's place in any step is linear in its share. The shape is
+    (edges, branches).
     """
 
-    def heights(a: jax.Array, heads: jax.Array) -> jax.Array:
-        return (curve.heights[a] - heads[0]) / ordered._scale(heads[1])
+    def noise(heights: np.ndarray, a: np.ndarray, heads: np.ndarray) -> np.ndarray:
+        standard = (heights - heads[:, 0]) / ordered.scale(heads[:, 1])
+        return monotone.skew(standard, *curve.shapes.T.take(a, 1))[0].clip(-_MOST_NATS, _MOST_NATS)
 
-    def one(
-        step: jax.Array, a: jax.Array, old: jax.Array, to: jax.Array, new: jax.Array
-    ) -> jax.Array:
-        ends = monotone.ends(heights(a, old), step)
-        low, high = ordered._interval(*ends, curve.shapes[a], None, step, curve.last)
-        z = monotone.skew(heights(to, new)[:count], *curve.shapes[to])[0]
-        z = jnp.where(np.arange(len(z)) > curve.last, jnp.inf, z).at[0].set(-jnp.inf)
-        between = monotone.log_mass(jnp.minimum(low, z), jnp.maximum(low, z))
-        log_share = jnp.minimum(between - monotone.log_mass(low, high), _MOST_NATS)
-        return jnp.sign(z - low) * jnp.exp(log_share)
-
-    return jax.vmap(one)(*rows)
+    low, high = noise(curve.heights[a, step + np.arange(2)[:, None]], a, old)
+    low, high = np.where(step == 0, -np.inf, low), np.where(step >= curve.last, np.inf, high)
+    z = noise(curve.heights.T[: curve.last + 2].take(to, 1), to, new)
+    z[0], z[-1] = -np.inf, np.inf
+    side = np.where(low > 0, -1, 1)  # chances near 1 are taken from the other end, for precision
+    start, end = special.expit(side * low), special.expit(side * np.maximum(high, low + 1e-6))
+    return (1 / (1 + np.exp(-side * z)) - start) / (end - start)
 
 
-@_compilation.jit
-def _smooth(curve: Curves, *rows: jax.Array) -> jax.Array:
+def _smooth(
+    curve: Curves, x: np.ndarray, a: np.ndarray, old: np.ndarray, to: np.ndarray, new: np.ndarray
+) -> np.ndarray:
     """The new value of a smooth column."""
-    curves = jax.tree.map(lambda leaf: leaf[None], curve)
-
-    def one(x: jax.Array, a: jax.Array, old: jax.Array, to: jax.Array, new: jax.Array) -> jax.Array:
-        z = ordered.noise(curves, False, x[None], a, old[:1], old[1:2])[0]
-        return ordered.value(curve, False, z[0], to, new[0], new[1])
-
-    return jax.vmap(one)(*rows)
+    height = monotone.interpolate(x, curve.knots, curve.heights[a])
+    z = monotone.skew((height - old[:, 0]) / ordered.scale(old[:, 1]), *curve.shapes[a].T)[0]
+    height = new[:, 0] + ordered.scale(new[:, 1]) * monotone.unskew(z, *curve.shapes[to].T)
+    return monotone.interpolate(height, curve.heights[to], curve.knots)
 
 
-@_compilation.jit
-def _seen(curve: Curves, x: jax.Array) -> jax.Array:
-    return jnp.column_stack(ordered.inputs(curve, x))
+def _on_host(leaf: jax.Array) -> np.ndarray:
+    return np.asarray(leaf, float if leaf.dtype.kind == "f" else int)
 
 
-_network = _compilation.jit(Weights.__call__)
+@functools.partial(_compilation.jit, static=1)
+def _unpack(flow: TriangularFlow, params: Params) -> tuple[Curves, Weights]:
+    """The curves, and each network's weights."""
+    bound = flow.bind(params)
+    return bound._curves(), bound.networks.apart()[0]
+
+
+_abduct = _compilation.jit(causal.abduct, static=1)

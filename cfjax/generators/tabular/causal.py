@@ -161,7 +161,8 @@ def schema_for(
     is_given: bool,
 ) -> tuple[Schema, Graph]:
     """The schema in which the graph's variables are parts, and the graph with the other parts."""
-    schema = Schema.infer(frame, sensitive, stays, graph.variables if is_given else ())
+    quantities = graph.variables if is_given else ()
+    schema = Schema.infer(frame, sensitive, stays, quantities, banded=not is_given)
     if is_given:  # its equations are the rules
         own = tuple(field for field in schema.fields if field.name in graph.variables)
         rest = tuple(field for field in schema.fields if field.name not in graph.variables)

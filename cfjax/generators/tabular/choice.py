@@ -8,10 +8,11 @@ from scipy import stats
 
 from cfjax.generators import registry
 from cfjax.generators.base import Generator
-from cfjax.generators.tabular import dependence, linear_ild, stages
+from cfjax.generators.tabular import dependence, linear_ild, regressions, stages
 from cfjax.generators.tabular.ordering import Orders
 from cfjax.generators.tabular.rows import held_out, resample, stratified
 from cfjax.generators.transport import context
+from cfjax.generators.triangular import TriangularFlow
 from cfjax.tables import Column, Layout, association
 
 _FEWEST_ROWS, _MOST_ROWS, _SEARCH_ROWS = 200, 20_000, 6_000
@@ -24,8 +25,13 @@ class Plan(NamedTuple):
     """A method's name, the stages that make it up, and why it was chosen."""
 
     method: str
-    generators: tuple[Generator, ...]
+    generators: tuple[stages.Design, ...]
     reason: str
+
+    @property
+    def has_networks(self) -> bool:
+        """Whether it is one triangular flow of networks, the most flexible kind."""
+        return isinstance(self.generators[0], TriangularFlow)
 
 
 def _differs(column: Column, x: np.ndarray, a: np.ndarray) -> bool:
@@ -54,6 +60,9 @@ class Planner:
         self.spared = [name for name, pair in discrete.items() if _differs(*pair, a)]
         # The columns that the group changes most come first, and the others follow them.
         self.discrete = sorted(strengths, key=lambda name: -strengths[name])
+        self.is_small = (
+            len(a) <= regressions.MOST_ROWS and layout.size <= regressions.MOST_COORDINATES
+        )
         sample = stratified(self.rng, a, _MOST_ROWS)
         self.x, self.a = x[sample], a[sample]
         numeric = layout.mask("continuous")
@@ -74,11 +83,10 @@ class Planner:
             return Plan(method, (registry.make(method, self.layout, self.num_groups),), reason)
         return self._staged(method, reason)
 
-    def ordered(self, order: Sequence[str], reason: str) -> Plan:
-        """A triangular flow through every affected column."""
-        return Plan(
-            "triangular", (stages.flow(self.layout, self.num_groups, order, self.spared),), reason
-        )
+    def ordered(self, order: Sequence[str], reason: str, *, plain: bool = False) -> Plan:
+        """A triangular flow through every affected column. A `plain` one has no networks."""
+        flow = stages.flow(self.layout, self.num_groups, order, self.spared, plain)
+        return Plan("triangular", (flow,), reason)
 
     def best_order(self) -> list[str]:
         """The smooth columns in the order that fits best, and then the discrete ones."""
@@ -89,7 +97,7 @@ class Planner:
         """The sparsest ILD that the data support; else an order that they do; else transport."""
         if not self.names:
             reason = "no affected column is smooth, so each follows those more tied to the group"
-            return self.ordered(self.discrete, reason)
+            return self.ordered(self.discrete, reason, plain=self.is_small)
         if len(self.names) < 2 or len(self.a) < _FEWEST_ROWS:
             reason = "there are too few smooth columns, or rows, to support a sharper model"
             return self._staged("transport", reason)
@@ -102,11 +110,11 @@ class Planner:
         return self._staged("transport", f"{about_ild}, and {about_order}")
 
     def _staged(self, method: str, reason: str, **settings: int) -> Plan:
-        generators: list[Generator] = []
+        generators: list[stages.Design] = []
         if self.smooth:
             generators.append(stages.SMOOTH[method](self.smooth, self.num_groups, **settings))
         if self.discrete:
-            generators.append(stages.flow(self.layout, self.num_groups, self.discrete, self.spared))
+            generators += self.ordered(self.discrete, "", plain=self.is_small).generators
         return Plan(method, tuple(generators), reason)
 
     def _try_ild(self) -> tuple[int, str]:

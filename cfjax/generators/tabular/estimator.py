@@ -40,7 +40,8 @@ class CounterfactualGenerator(BaseEstimator):
     a generator: two that fit equally well can disagree about an individual.
 
     Args:
-        sensitive: The sensitive column's name, or a list of several.
+        sensitive: The sensitive column's name, or a list of several. A continuous one, such as
+            age, is cut into bands.
         method: "auto", a method's name, or a function from a `Layout` and the number of groups to
             a `Generator`.
         order: The other columns, causes first, if you know them. It asks for a triangular flow.
@@ -173,14 +174,16 @@ class CounterfactualGenerator(BaseEstimator):
         Args:
             X: Rows with the columns seen in `fit`. Any others are passed through.
             to: A group's label. With several sensitive columns, a tuple of labels; or a dict from
-                column to label, which leaves the other sensitive columns as they are.
+                column to label, which leaves the other sensitive columns as they are. A continuous
+                attribute takes a number, and the other columns then move to that number's band.
         """
         check_is_fitted(self)
         schema, frame = self._fitted.schema, frames.as_pandas(X)
         self._warn_if_far(rows := schema.read(frame))
         draw = hashes(rows, frame.index if self._repeats else None)
         moved = self._fitted.move(rows, schema.groups.targets(to, rows.a), draw)
-        return frames.like(schema.write(frame, rows, moved), X)
+        schema.groups.set_numbers(found := schema.write(frame, rows, moved), to)
+        return frames.like(found, X)
 
     @property
     def scm_(self) -> SCM:
@@ -190,7 +193,8 @@ class CounterfactualGenerator(BaseEstimator):
 
     @property
     def groups_(self) -> list:
-        return sorted(self._fitted.schema.groups.labels, key=str)
+        groups = self._fitted.schema.groups
+        return [groups.labels[group] for group in groups.order]
 
     @property
     def unaffected_(self) -> list[str]:
@@ -303,8 +307,9 @@ class CounterfactualGenerator(BaseEstimator):
         fitted, result = trial(plan := self._plan(planner, schema))
         if result is None:
             return plan, fitted, None
-        if not result.passed and self.method == "auto" and plan.method != "triangular":
-            reason = f"{plan.method} failed the check, with {result}"
+        if not result.passed and self.method == "auto" and not plan.has_networks:
+            failed = "a flow of regressions" if plan.method == "triangular" else plan.method
+            reason = f"{failed} failed the check, with {result}"
             second = trial(other := planner.ordered(planner.best_order(), reason))[1]
             if second and second.auc < result.auc - 2 * result.stderr:
                 plan, result = other, second

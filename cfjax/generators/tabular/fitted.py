@@ -9,11 +9,11 @@ import pandas as pd
 from scipy import special
 from sklearn.linear_model import LogisticRegression
 
-from cfjax.generators.base import Generator
 from cfjax.generators.operations import MARGIN
 from cfjax.generators.tabular import stages
 from cfjax.generators.tabular.causal import Causal
 from cfjax.generators.tabular.rows import runs
+from cfjax.generators.tabular.stages import Design
 from cfjax.generators.transport import context
 from cfjax.tables.imputation import Imputer
 from cfjax.tables.rules import Columns
@@ -81,7 +81,7 @@ class Fitted:
         return encoding.expand(self.imputer.borrow(rng, x, rows.a))
 
     def fit(
-        self, generators: Sequence[Generator], rows: Rows, seed: int, progress: str | None = None
+        self, generators: Sequence[Design], rows: Rows, seed: int, progress: str | None = None
     ) -> Self:
         """The same with these stages, fitted to `rows`."""
         x = self.training_rows(rows, seed)
@@ -107,7 +107,7 @@ class Fitted:
         return any(part.affected for part in self.schema.parts)
 
     @property
-    def generators(self) -> list[Generator]:
+    def generators(self) -> list[Design]:
         """The stages without their parameters."""
         return [stage.generator for stage in self.stages]
 

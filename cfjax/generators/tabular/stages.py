@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,6 +14,8 @@ from cfjax.generators import registry
 from cfjax.generators.base import Generator
 from cfjax.generators.ild_flow import ILDFlow
 from cfjax.generators.tabular import branching, linear_ild
+from cfjax.generators.tabular.branching import Mechanisms
+from cfjax.generators.tabular.regressions import Regressions
 from cfjax.generators.tabular.rows import runs
 from cfjax.generators.transport import Transport
 from cfjax.generators.triangular import TRAINING, TriangularFlow
@@ -32,11 +33,25 @@ SMOOTH: dict[str, Callable[[Layout, int], Generator]] = {
 METHODS = tuple(SMOOTH | registry.GENERATORS)
 
 
-class Stage(NamedTuple):
+Design = Generator | Regressions
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
     """A fitted generator. Its unaffected columns may be what an earlier stage has moved."""
 
-    generator: Generator
+    generator: Design
     params: Params
+
+    @functools.cached_property
+    def mechanisms(self) -> Mechanisms | None:
+        """Those of a triangular flow that runs in NumPy."""
+        if isinstance(flow := self.generator, Regressions):
+            return flow.mechanisms(self.params)
+        discrete = any(column.discrete and column.affected for column in flow.layout.columns)
+        return (
+            Mechanisms.of(flow, self.params) if type(flow) is TriangularFlow and discrete else None
+        )
 
 
 def smooth_layout(layout: Layout) -> Layout | None:
@@ -46,10 +61,12 @@ def smooth_layout(layout: Layout) -> Layout | None:
 
 
 def flow(
-    layout: Layout, num_groups: int, order: Sequence[str], spared: Sequence[str]
-) -> TriangularFlow:
-    """A triangular flow that moves the columns in `order`, given all the others."""
+    layout: Layout, num_groups: int, order: Sequence[str], spared: Sequence[str], plain: bool
+) -> Design:
+    """A triangular flow that moves the columns in `order`. A `plain` one has no networks."""
     columns = [dataclasses.replace(c, affected=c.name in order) for c in layout.columns]
+    if plain:
+        return Regressions(Layout(columns), num_groups, tuple(order), tuple(spared))
     # The masked matrices grow with the product of these two.
     width = int(np.clip(24_000 // (len(order) * layout.size), 4, 32))
     generator = TriangularFlow(
@@ -69,7 +86,7 @@ def coordinates(layout: Layout, part: Layout) -> np.ndarray:
 
 def fit(
     seed: int,
-    generator: Generator,
+    generator: Design,
     layout: Layout,
     x: np.ndarray,
     a: np.ndarray,
@@ -77,6 +94,8 @@ def fit(
 ) -> Stage:
     """Fits a generator to its own columns of rows in `layout`."""
     x = x[:, coordinates(layout, generator.layout)]
+    if isinstance(generator, Regressions):
+        return Stage(generator, generator.fit(x, a))
     if isinstance(generator, ILDFlow) and generator.training is None and generator.sparsity:
         parts = x[:, generator.layout.affected], x[:, ~generator.layout.affected], a
         params = linear_ild.fit(np.random.default_rng(seed), *parts, generator.sparsity).params()
@@ -100,14 +119,13 @@ def move(
 ) -> np.ndarray:
     """The rows in the groups `to`. `noise` holds that of each stage in turn."""
     moved = x.copy(order="F")
-    for (generator, params), own, drawn in _shares(stages, layout, noise):
-        discrete = any(column.discrete and column.affected for column in generator.layout.columns)
-        if type(generator) is TriangularFlow and discrete and own.all():
-            branching.move(generator, params, x, a, moved, to, drawn)
+    for stage, own, drawn in _shares(stages, layout, noise):
+        if stage.mechanisms and own.all():
+            branching.move(stage.mechanisms, x, a, moved, to, drawn)
         else:
             first, run = runs(a, to, *x.T[own], *drawn.T)
-            rows = _run(generator, params, x[first][:, own], a[first], to[first], drawn[first])[0]
-            affected = generator.layout.affected
+            rows = _run(stage, x[first][:, own], a[first], to[first], drawn[first])[0]
+            affected = stage.generator.layout.affected
             moved.T[np.flatnonzero(own)[affected]] = rows.T[affected].take(run, axis=1)
     if not np.isfinite(moved).all():
         raise FloatingPointError("the generator gave values that are not finite")
@@ -120,9 +138,12 @@ def codes(
 ) -> np.ndarray:
     """The rows' codes: all of the first stage's, and the noise of what a later one moves."""
     found: list[np.ndarray] = []
-    for (generator, params), own, drawn in _shares(stages, layout, noise):
-        code = _run(generator, params, x[:, own], a, a, drawn)[1]
-        found.append(code[:, generator.layout.affected] if found else code)
+    for stage, own, drawn in _shares(stages, layout, noise):
+        if isinstance(stage.generator, Regressions):
+            code = branching.codes(stage.generator.mechanisms(stage.params), x, a, drawn)
+        else:
+            code = _run(stage, x[:, own], a, a, drawn)[1]
+        found.append(code[:, stage.generator.layout.affected] if found else code)
     if not np.isfinite(joined := np.hstack(found, dtype=float)).all():
         raise FloatingPointError("the generator gave codes that are not finite")
     return joined
@@ -137,10 +158,10 @@ def _shares(
         yield stage, coordinates(layout, stage.generator.layout), drawn
 
 
-def _run(generator: Generator, params: Params, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+def _run(stage: Stage, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
     # A narrow table needs longer chunks to keep several cores busy.
-    run = functools.partial(_move, generator, jax.device_put(params))
-    return in_chunks(run, *arrays, size=4096 if generator.layout.size <= 32 else 1024)
+    run = functools.partial(_move, stage.generator, jax.device_put(stage.params))
+    return in_chunks(run, *arrays, size=4096 if stage.generator.layout.size <= 32 else 1024)
 
 
 @functools.partial(_compilation.jit, static=1)

@@ -21,8 +21,12 @@ def listed(items: Iterable[object], between: str = ", ") -> str:
 
 
 def modelling(schema: Schema) -> list[str]:
-    """A sentence each on the missing cells, the codes and the rules, if there are any."""
-    encoding, lines = schema.encoding, []
+    """A sentence each on the bands, the missing cells, the codes and the rules, if any."""
+    encoding = schema.encoding
+    lines = [
+        f"{name!r} is continuous, and is cut into {len(bands.labels)} bands of about equal size."
+        for name, bands in schema.groups.bands.items()
+    ]
     moving = {part.name for part in schema.parts if part.affected}
     if gaps := [name for name, flag in encoding.missing.items() if encoding.roots([flag]) & moving]:
         lines.append(f"The attribute may change which cells are missing in: {listed(gaps)}.")
@@ -51,7 +55,9 @@ def merged_spellings(schema: Schema, frame: pd.DataFrame) -> dict[str, tuple]:
     """For each column that spells a label in several ways, one such label and another spelling."""
     columns = by_name(frame)
     found: dict[str, tuple] = {}
-    for field in (field for field in (*schema.groups.fields, *schema.fields) if field.labels):
+    for field in (*schema.groups.fields, *schema.fields):
+        if not field.labels or field.name in schema.groups.bands:
+            continue
         exact, folded = set(field.labels), {cells.fold(label): label for label in field.labels}
         for label in map(cells.plain, cells.dense(columns[field.name]).dropna().unique()):
             if label not in exact:
