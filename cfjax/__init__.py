@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from cfjax import datasets, effects, exom, fairness, generators, nn, proxies, scm, tables
     from cfjax._devices import sharded
     from cfjax.exom import fit_proposal
-    from cfjax.fairness.auditing import Report, audit
+    from cfjax.fairness.auditing import Explanation, Report, audit
     from cfjax.fairness.estimators import CDA, CFE, CFR, PCF
+    from cfjax.fairness.repairing import Repair
     from cfjax.generators.tabular.estimator import CounterfactualGenerator
     from cfjax.inference import Estimate, expectation, probability
     from cfjax.io import load, save
@@ -22,8 +23,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "_devices": ["sharded"],
     "exom": ["fit_proposal"],
-    "fairness.auditing": ["Report", "audit"],
+    "fairness.auditing": ["Explanation", "Report", "audit"],
     "fairness.estimators": ["CDA", "CFE", "CFR", "PCF"],
+    "fairness.repairing": ["Repair"],
     "generators.tabular.estimator": ["CounterfactualGenerator"],
     "inference": ["Estimate", "expectation", "probability"],
     "io": ["load", "save"],
@@ -39,6 +41,8 @@ __all__ = [
     "SCM",
     "CounterfactualGenerator",
     "Estimate",
+    "Explanation",
+    "Repair",
     "Report",
     "Var",
     "audit",

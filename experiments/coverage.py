@@ -15,6 +15,8 @@ from scipy import special
 
 import cfjax
 from cfjax.fairness.auditing.effect import Effect
+from cfjax.fairness.auditing.measures import Population
+from cfjax.fairness.auditing.subject import Subject
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.estimator import seed_of
@@ -109,8 +111,9 @@ def measure(design: Design, frame: pd.DataFrame, random_state: int) -> dict[str,
     generator = cfjax.CounterfactualGenerator("a", unaffected=unaffected, random_state=random_state)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         fitted = generator.fit(frame)._fitted
-    model, table = Outputs.of(design.model, frame), Table.read(fitted, frame)
-    effect = Effect.measure(seed_of(random_state), model, table, generator, fitted, fresh=True)
+    model = Subject.on(Outputs.of(design.model, frame), frame)
+    rows = Population.of(fitted, Table.read(fitted, frame))
+    effect = Effect.measure(seed_of(random_state), model, rows, generator, fitted, fresh=True)
     value, (low, high) = effect.answer(0)
     figures = {"effect": value, "low": low, "high": high, "lower_bound": effect.least(0)}
     return {"method": generator.method_, **figures}

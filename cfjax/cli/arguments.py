@@ -43,6 +43,8 @@ def _add_task(command: argparse.ArgumentParser, name: str, out: str) -> None:
     add("--sensitive", required=True, help="the attribute's columns", **_COLUMNS)
     add("--target", metavar="COLUMN", help="the label, which is kept out of the inputs")
     add("--ignore", help="other columns to keep out of the inputs", default=[], **_COLUMNS)
+    add("--columns", help="the only inputs to use, beside the attribute", **_COLUMNS)
+    add("--weights", metavar="COLUMN", help="each row's count, or its weight in a survey")
     add("--out", type=Path, default=Path(out), metavar="FILE", help=f"default: {out}")
     if name == "counterfactual":
         add(
@@ -52,10 +54,33 @@ def _add_task(command: argparse.ArgumentParser, name: str, out: str) -> None:
         add("--model", metavar="MODULE:ATTRIBUTE", help="default: trees trained on --target")
         add("--task", choices=["regression", "classification"], help="for the default model")
     if name == "predict":
-        add("--strength", type=float, default=1.0, help="from 0, no repair, to 1 (the default)")
+        _add_repair(command)
+    if name == "audit":
+        _add_audit(command)
     if name != "audit":
         add("--fit-on", type=Path, metavar="FILE", help="learn from this table instead")
     add("--quiet", action="store_true", help="show no progress")
+
+
+def _add_repair(command: argparse.ArgumentParser) -> None:
+    add = command.add_mutually_exclusive_group().add_argument
+    add("--strength", type=float, default=1.0, help="of PCF: from 0, none, to 1 (the default)")
+    add("--max-effect", type=float, metavar="X", help="repair until the total effect is at most X")
+    command.add_argument("--unaware", action="store_true", help="with --max-effect: predict "
+                         "without reading the attribute")  # fmt: skip
+
+
+def _add_audit(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("--decisions", metavar="COLUMN", help="recorded decisions or scores, in place of a model")
+    add("--threshold", type=float, metavar="X", help="the least score or probability to select")
+    add("--positive", metavar="LABEL", help="the decision that selects; default: the last")
+    add("--reference", metavar="GROUP", help="to compare the others with; default: the largest")
+    add("--json", type=Path, metavar="FILE", help="also write the figures there")
+    add("--fail-above", type=float, metavar="X", help="exit with 3 if the total effect exceeds X")
+    add = command.add_mutually_exclusive_group().add_argument
+    add("--beside", metavar="MODULE:ATTRIBUTE", help="a second model, to show beside the first")
+    add("--max-effect", type=float, metavar="X", help="show the model's repair to X beside it")
 
 
 def _add_generator(group: argparse._ArgumentGroup) -> None:

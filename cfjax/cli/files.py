@@ -64,11 +64,12 @@ def read(path: Path, options: Options, like: Source | None = None) -> Source:
 
 def _from_grid(grid: grids.Grid, options: Options, known: Habits) -> Source:
     names = list(grid.cells)
+    unused = set(names) - {resolve(name, names) for name in options.columns or names}
     options = dataclasses.replace(
         options,
         sensitive=[resolve(name, names) for name in options.sensitive],
         target=options.target and resolve(options.target, names),
-        text=[resolve(name, names) for name in options.text],
+        text=[*unused, *(resolve(name, names) for name in options.text)],
         dates=[resolve(name, names) for name in options.dates],
     )
     by_name(grid.cells, **{"--sensitive": options.sensitive})

@@ -47,7 +47,7 @@ def read_csv(path: Path, options: Options) -> Grid:
         top = list(itertools.islice(lines, options.skip_rows, options.skip_rows + _TOP_LINES))
         first, seps = options.skip_rows + 1, options.sep or ",;\t|"
         headers = {
-            sep: _find_header(list(_records(top, sep, first, strict=False)), options.sensitive)
+            sep: _find_header(list(_records(top, sep, first, strict=False)), options.headings)
             for sep in seps
         }
         # With no header, the first line is split so that an error can list its columns.
@@ -71,7 +71,7 @@ def read_workbook(path: Path, options: Options) -> Grid:
         raise ValueError(f"it is not a workbook that can be read: {error}") from error
     first = options.skip_rows + 1
     headers = {
-        name: _find_header(list(_rows(rows[: first + _TOP_LINES], first)), options.sensitive)
+        name: _find_header(list(_rows(rows[: first + _TOP_LINES], first)), options.headings)
         for name, rows in sheets.items()
     }
     found = [name for name in sheets if headers[name][0]] or list(sheets)[:1]
@@ -111,9 +111,9 @@ def _rows(rows: Sequence[Sequence[object]], first: int) -> Iterator[Record]:
             yield line, cells
 
 
-def _find_header(records: list[Record], sensitive: Sequence[str]) -> Record:
-    """The first row that names a sensitive column and is wider than a title, or else line 0."""
-    wanted, names = set(map(fold, sensitive)), [list(map(fold, cells)) for _, cells in records]
+def _find_header(records: list[Record], headings: Sequence[str]) -> Record:
+    """The first row that has one of the headings and is wider than a title, or else line 0."""
+    wanted, names = set(map(fold, headings)), [list(map(fold, cells)) for _, cells in records]
     widths = [len(row) - [bool(name) for name in reversed(row)].index(True) for row in names]
     found = [place for place, row in enumerate(names) if wanted.intersection(row)]
     wide = [place for place in found if widths[place] >= statistics.median_low(widths[place:])]

@@ -1,27 +1,18 @@
 """`cfjax audit`, `cfjax counterfactual` and `cfjax predict`."""
 
 import argparse
-import dataclasses
+import contextlib
 import io
+import itertools
 import sys
 import warnings
-from pathlib import Path
-from typing import BinaryIO
 
-import pandas as pd
-from tqdm.auto import tqdm
-
-import cfjax
 from cfjax._checks import check_share
 from cfjax._files import replacing
-from cfjax.cli import arguments, files, inputs, models, runtime
-from cfjax.cli.options import Options, resolve
-from cfjax.fairness.models import UserModel
-from cfjax.tables.cells import fold
-from cfjax.tables.groups import Groups
-from cfjax.tables.schema import by_name
+from cfjax.cli import arguments, commands, files, runtime
+from cfjax.cli.job import Job, say
 
-_LISTS = ("sensitive", "ignore", "order", "unaffected", "text", "dates")
+_FAILED = 3  # an error exits with 1, and a wrong flag with 2
 
 
 def main() -> None:
@@ -30,9 +21,9 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     flags = arguments.parser().parse_args()
     runtime.configure()
-    warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+    warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
     try:
-        run(flags)
+        failure = run(flags)
     except Exception as error:
         if notes := getattr(error, "__notes__", ()):  # the user's model raised it
             sys.exit(f"error: {error!r}. {' '.join(notes)}")
@@ -41,158 +32,49 @@ def main() -> None:
         raise
     except KeyboardInterrupt:
         sys.exit(130)
+    if failure:
+        say(f"failed: {failure}")
+        sys.exit(_FAILED)
 
 
-def run(flags: argparse.Namespace) -> None:
-    """Does one command. The output is opened before the work, and complete before any printing."""
+def run(flags: argparse.Namespace) -> str | None:
+    """Does one command, and says why the model fails the audit's limit, if it does.
+
+    The outputs are opened before the work, and complete before any printing.
+    """
+    _check(flags)
+    paths = [*filter(None, (flags.out, getattr(flags, "json", None)))]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise ValueError("--json and --out must differ")
+    for path, source in itertools.product(paths, (flags.file, getattr(flags, "fit_on", None))):
+        if source and path.exists() and source.exists() and path.samefile(source):
+            flag = "--out" if path is flags.out else "--json"
+            raise ValueError(f"{flag} would overwrite the input {source}")
+    job = Job(flags)
+    with contextlib.ExitStack() as stack:
+        opened = [stack.enter_context(replacing(path)) for path in paths]
+        summary, failure = getattr(commands, flags.command)(job, *opened)
+    print(f"{summary}\nWrote {' and '.join(map(str, paths))}")
+    return failure
+
+
+def _check(flags: argparse.Namespace) -> None:
+    """Refuses flags that cannot go together, before anything is read."""
+    given = {
+        name for name, value in vars(flags).items() if value is not None and value is not False
+    }
     if not flags.sensitive:
         raise ValueError("--sensitive must name a column")
     if flags.command != "audit":
         files.check_writable(flags.out)
-    if flags.command != "counterfactual" and not (flags.model or flags.target):
+    if flags.command != "counterfactual" and not given & {"model", "target", "decisions"}:
         raise ValueError("give a --model, or a --target to train a default one on")
+    if "decisions" in given and (needs := given & {"model", "max_effect"}):
+        flag = min(needs).replace("_", "-")
+        raise ValueError(f"--decisions stands for a model, so it cannot go with --{flag}")
+    if "unaware" in given and "max_effect" not in given:
+        raise ValueError("--unaware needs --max-effect")
+    for name in given & {"max_effect", "fail_above"}:
+        if not getattr(flags, name) >= 0:
+            raise ValueError(f"--{name.replace('_', '-')} must be 0 or more")
     check_share("--strength", getattr(flags, "strength", 1))
-    for source in filter(None, (flags.file, getattr(flags, "fit_on", None))):
-        if flags.out.exists() and source.exists() and flags.out.samefile(source):
-            raise ValueError(f"--out would overwrite the input {source}")
-    job = _Job(flags)
-    with replacing(flags.out) as file:
-        summary = getattr(job, flags.command)(file)
-    print(f"{summary}\nWrote {flags.out}")
-
-
-def _say(text: str) -> None:
-    tqdm.write(text, file=sys.stderr)
-
-
-def _predictions(fair: cfjax.PCF, rows: pd.DataFrame) -> pd.DataFrame:
-    """The decisions, and a classifier's probabilities. Several outputs are numbered from 0."""
-    found = pd.DataFrame(fair.predict(rows)).infer_objects()
-    outputs = [f"_{place}" for place in found] if found.shape[1] > 1 else [""]
-    parts = [found.set_axis(outputs, axis=1).add_prefix("fair_prediction")]
-    if hasattr(fair, "classes_"):
-        shares = fair.predict_proba(rows)
-        if isinstance(shares, list):
-            parts += [
-                pd.DataFrame(one, columns=classes).add_prefix(f"fair_probability{output}_")
-                for output, one, classes in zip(outputs, shares, fair.classes_, strict=True)
-            ]
-        else:
-            names = fair.classes_ if len(outputs) == 1 else None
-            parts.append(pd.DataFrame(shares, columns=names).add_prefix("fair_probability_"))
-    return pd.concat(parts, axis=1)
-
-
-class _Job:
-    """The tables and the generator that every command starts from."""
-
-    def __init__(self, flags: argparse.Namespace) -> None:
-        self.flags = flags
-        options = Options(**{f.name: getattr(flags, f.name) for f in dataclasses.fields(Options)})
-        options = dataclasses.replace(options, text=[*flags.text, *flags.ignore])
-        second = getattr(flags, "fit_on", None)
-        self.source = self.learned = self._read(second or flags.file, options)
-        self.table = self.training = self.source.table
-        if second:
-            self.source = self._read(flags.file, options, like=self.learned)
-            self.table = self.source.table
-        known = list(self.training)
-        for name in _LISTS:
-            if names := getattr(flags, name):
-                setattr(flags, name, [resolve(one, known) for one in names])
-        flags.target = flags.target and resolve(flags.target, known)
-        target = [flags.target] if flags.target else []
-        named = {f"--{name}": getattr(flags, name) or () for name in _LISTS} | {"--target": target}
-        by_name(self.training, **named)
-        self.left_out = [*target, *flags.ignore]
-        if both := set(self.left_out) & set(flags.sensitive):
-            raise ValueError(
-                f"the sensitive column {both.pop()!r} cannot be the target, or ignored"
-            )
-        self.generator = cfjax.CounterfactualGenerator(
-            flags.sensitive,
-            method=flags.method,
-            order=flags.order or None,
-            unaffected=flags.unaffected,
-            random_state=flags.seed,
-            progress=not flags.quiet and flags.command != "audit",
-        )
-
-    def audit(self, file: BinaryIO) -> str:
-        report = cfjax.audit(
-            self._model(),
-            self._inputs(self.table),
-            self.table[self.flags.target] if self.flags.target else None,
-            generator=self.generator,
-            random_state=self.flags.seed,
-            progress=not self.flags.quiet,
-        )
-        source = f"The table is {self.flags.file.name}, and the model is "
-        source += (
-            self.flags.model
-            or f"gradient-boosted trees trained on it to predict {self.flags.target}"
-        )
-        report = dataclasses.replace(report, notes=(f"{source}.", *report.notes))
-        file.write(report._page().encode(errors="replace"))
-        return str(report)
-
-    def counterfactual(self, file: BinaryIO) -> str:
-        to = self._group()
-        summary = self._fit()
-        self._write(self.generator.counterfactual(self.table, to), file)
-        return summary
-
-    def predict(self, file: BinaryIO) -> str:
-        fair = cfjax.PCF(self._model(), generator=self.generator, strength=self.flags.strength)
-        summary = self._fit()
-        fair.fit(self._inputs(self.training))
-        self._progress("Predicting")
-        new = _predictions(fair, self._inputs(self.table))
-        if taken := set(new.columns) & set(self.table.columns):
-            raise ValueError(f"the table already has a column {taken.pop()!r}; rename it")
-        self._write(pd.concat([self.table, new.set_axis(self.table.index)], axis=1), file)
-        return summary
-
-    def _group(self) -> tuple:
-        """The group that `--to` names, as the file spells it or as it is read."""
-        names = self.flags.sensitive
-        members = Groups.infer([self.training[name] for name in names]).members
-        labels = pd.DataFrame(members, columns=names)
-        spelt = labels.astype(str)
-        for name in labels.columns.intersection(list(self.learned.columns)):
-            spelt[name] = self.learned.columns[name].spell(labels[name]).str.strip()
-        known = dict(zip(map(",".join, spelt.to_numpy()), members, strict=True))
-        wanted = [fold(part) for part in self.flags.to.split(",")]
-        for text, member in known.items():
-            if wanted in (list(map(fold, text.split(","))), [fold(str(x)) for x in member]):
-                return member
-        raise ValueError(f"--to must be one of {', '.join(sorted(known))}; got {self.flags.to!r}")
-
-    def _read(self, path: Path, options: Options, like: files.Source | None = None) -> files.Source:
-        source = files.read(path, options, like)
-        table = source.table
-        self._progress(f"Read {len(table):,} rows and {table.shape[1]} columns from {path}")
-        return source
-
-    def _inputs(self, table: pd.DataFrame) -> pd.DataFrame:
-        return table.drop(columns=self.left_out, errors="ignore")
-
-    def _model(self) -> UserModel:
-        flags = self.flags
-        if flags.model:
-            given = list(self._inputs(self.training))
-            return inputs.adapt(models.load(flags.model), self.learned, given, flags.text)
-        self._progress(f"Training a model of {flags.target}")
-        y = self.training[flags.target]
-        return models.train(self._inputs(self.training), y, flags.sensitive, flags.task, flags.seed)
-
-    def _fit(self) -> str:
-        self._progress("Fitting the generator")
-        return str(self.generator.fit(self._inputs(self.training)).summary())
-
-    def _write(self, table: pd.DataFrame, file: BinaryIO) -> None:
-        files.write(table, self.source, file, self.flags.out)
-
-    def _progress(self, text: str) -> None:
-        if not self.flags.quiet:
-            _say(text)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
-from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from cfjax.fairness.models import UserModel
@@ -35,7 +35,12 @@ def load(reference: str) -> UserModel:
 
 
 def train(
-    frame: pd.DataFrame, y: pd.Series, sensitive: Sequence[str], task: str | None, seed: int
+    frame: pd.DataFrame,
+    y: pd.Series,
+    sensitive: Sequence[str],
+    task: str | None,
+    seed: int,
+    weights: pd.Series | None = None,
 ) -> Pipeline:
     """Gradient-boosted trees on the attribute and on every column that a generator can model."""
     if count := y.isna().sum():
@@ -72,4 +77,5 @@ def train(
         continuous = [table[name].to_numpy(float) for name in schema.groups.bands]
         return np.column_stack([*columns.values(), rows.a, *continuous])
 
-    return make_pipeline(FunctionTransformer(numbers), trees).fit(frame, np.array(y.tolist()))
+    model = Pipeline([("numbers", FunctionTransformer(numbers)), ("trees", trees)])
+    return model.fit(frame, np.array(y.tolist()), trees__sample_weight=weights)

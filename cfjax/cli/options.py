@@ -11,10 +11,14 @@ from cfjax.tables.cells import fold
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The flags of the same names. None leaves a choice to the file."""
+    """The flags of the same names. None leaves a choice to the file.
+
+    `columns` has every column that is used. The others are kept as text, whatever they hold.
+    """
 
     sensitive: Sequence[str]
     target: str | None = None
+    columns: Sequence[str] | None = None
     sep: str | None = None
     decimal: str | None = None
     thousands: str | None = None
@@ -34,6 +38,11 @@ class Options:
         if self.skip_rows < 0:
             raise ValueError(f"--skip-rows cannot be negative; got {self.skip_rows}")
         codecs.lookup(self.encoding)
+
+    @property
+    def headings(self) -> Sequence[str]:
+        """Names that tell the header from other rows."""
+        return self.sensitive or self.columns or ()
 
 
 def resolve(name: str, known: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""What PCF, CDA, CFE and CFR share as scikit-learn estimators."""
+"""What the fair estimators share as scikit-learn estimators."""
 
 import functools
 from typing import Any, Self
@@ -8,6 +8,7 @@ import pandas as pd
 from sklearn.base import BaseEstimator, clone
 from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import ClassifierTags, RegressorTags, Tags, get_tags
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from cfjax.fairness import examples, models
@@ -91,17 +92,23 @@ class Method(BaseEstimator):
 
     def _fit_generator(self, X: TableLike, weights: np.ndarray | None) -> Table:
         frame = frames.as_pandas(X)
-        self.generator_ = fitted_generator(
+        generator = fitted_generator(
             self.generator, self.sensitive, frame, weights, random_state=self.random_state
         )
-        self.n_features_in_, self._columns = frame.shape[1], frame.columns
+        self._keep(generator, frame.columns)
+        return Table.read(generator._fitted, frame)
+
+    def _keep(self, generator: CounterfactualGenerator, columns: pd.Index) -> None:
+        self.generator_, self.n_features_in_, self._columns = generator, len(columns), columns
         self.__dict__.pop("feature_names_in_", None)
-        if all(isinstance(name, str) for name in frame.columns):
-            self.feature_names_in_ = frame.columns.to_numpy(object)
-        return Table.read(self.generator_._fitted, frame)
+        if all(isinstance(name, str) for name in columns):
+            self.feature_names_in_ = columns.to_numpy(object)
+
+    def _check_fitted(self) -> None:
+        check_is_fitted(self, "_outputs")
 
     def _read(self, X: TableLike) -> Table:
-        check_is_fitted(self, "_outputs")
+        self._check_fitted()
         frame = frames.as_pandas(X)
         if not hasattr(X, "columns"):  # an array's columns are known by their places
             if frame.shape[1] != self.n_features_in_:
@@ -150,3 +157,30 @@ class Method(BaseEstimator):
         else:
             tags.estimator_type, tags.regressor_tags = "regressor", RegressorTags()
         return tags
+
+
+def _may_give_probabilities(self: "Wrapper") -> bool:
+    if hasattr(self.model, "__sklearn_tags__"):
+        return models.classifies(self.model)
+    return getattr(self, "_gives_probabilities", True)  # a function shows it in fit
+
+
+class Wrapper(Method):
+    """A method that calls a trained model, and never refits it."""
+
+    model: UserModel
+
+    @property
+    def _inner(self) -> UserModel:
+        return self.model
+
+    @available_if(_may_give_probabilities)
+    def predict_proba(self, X: TableLike) -> np.ndarray | list[np.ndarray]:
+        """In the shape of the model's own. A function's one probability stands for two classes."""
+        return self._probabilities(X)
+
+    def _study(self, X: TableLike) -> Outputs:
+        outputs = Outputs.of(self.model, X)
+        values = outputs.split(outputs(frames.as_pandas(X).iloc[:1000]))
+        self._gives_probabilities = all(map(models.are_probabilities, values))
+        return outputs

@@ -40,6 +40,12 @@ class Rule(NamedTuple):
         return cls(classes, np.eye(len(classes)))
 
     @classmethod
+    def at(cls, classes: np.ndarray, threshold: float, positive: int) -> "Rule":
+        """Decides for one of two classes when its probability reaches a threshold."""
+        cut = threshold - _LEAD
+        return cls(classes, _threshold(cut if positive else 1 - cut))
+
+    @classmethod
     def of(
         cls, model: UserModel, classes: np.ndarray, probabilities: np.ndarray, decisions: np.ndarray
     ) -> "Rule":

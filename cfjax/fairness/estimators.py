@@ -9,7 +9,7 @@ from sklearn.utils.metaestimators import available_if
 
 from cfjax._checks import check_share
 from cfjax.fairness import examples, methods, models, worlds
-from cfjax.fairness.base import Method
+from cfjax.fairness.base import Method, Wrapper
 from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Read, Table
@@ -20,13 +20,7 @@ from cfjax.tables.frames import TableLike
 from cfjax.tables.schema import Rows
 
 
-def _may_give_probabilities(self: "PCF") -> bool:
-    if hasattr(self.model, "__sklearn_tags__"):
-        return models.classifies(self.model)
-    return getattr(self, "_gives_probabilities", True)  # a function shows it in fit
-
-
-class PCF(Method):
+class PCF(Wrapper):
     """Makes a trained model fair by averaging it over each row's counterfactuals.
 
     The prediction is Σₐ P(a | unaffected columns)·E φ(x̂ₐ, a). It is as fair as the generator is
@@ -77,24 +71,13 @@ class PCF(Method):
         self.strength = strength
         self.random_state = random_state
 
-    @property
-    def _inner(self) -> UserModel:
-        return self.model
-
     def fit(self, X: TableLike, y: object = None, sample_weight: object = None) -> Self:
         """Fits the generator to rows like the model's inputs, if it needs it. `y` is ignored."""
         check_share("strength", self.strength)
-        outputs = Outputs.of(self.model, X)
+        outputs = self._study(X)
         self._fit_generator(X, examples.weights_of(X, sample_weight))
-        values = outputs.split(outputs(frames.as_pandas(X).iloc[:1000]))
-        self._gives_probabilities = all(map(models.are_probabilities, values))
         self._outputs = outputs
         return self
-
-    @available_if(_may_give_probabilities)
-    def predict_proba(self, X: TableLike) -> np.ndarray | list[np.ndarray]:
-        """In the shape of the model's own. A function's one probability stands for two classes."""
-        return self._probabilities(X)
 
     @property
     def _changes_nothing(self) -> bool:

@@ -10,6 +10,9 @@ from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import has_fit_parameter
 
+from cfjax.fairness import metrics
+from cfjax.fairness.decisions import places
+from cfjax.fairness.models import Output, Outputs
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
 
@@ -36,6 +39,46 @@ def align(table: TableLike, values: object, name: str = "y") -> np.ndarray:
     return found
 
 
+def truths(model: Outputs, y: np.ndarray) -> list[np.ndarray]:
+    """Each output's true labels, as `error` takes them."""
+    columns = y.reshape(len(y), -1).T
+    if len(columns) != len(model.parts):
+        wanted = "one label" if len(model.parts) == 1 else f"{len(model.parts)} labels"
+        raise ValueError(f"y must be {wanted} for each row, as the model gives; got {y.shape}")
+    return [*map(_truth, model.parts, columns)]
+
+
+def _truth(part: Output, y: np.ndarray) -> np.ndarray:
+    """The labels as floats, as a classifier's objects, or as places among bare probabilities."""
+    if part.is_number:
+        numbers = pd.to_numeric(y, errors="coerce").astype(float)
+        if not np.isfinite(numbers).all():
+            raise ValueError(
+                f"the model gives numbers, but y holds {y[~np.isfinite(numbers)].tolist()[0]!r}"
+            )
+        return numbers
+    if part.rule is None:
+        if len(classes := np.unique(y)) != part.size:
+            raise ValueError(
+                f"the model gives {part.size} probabilities, but y has {len(classes)} labels"
+            )
+        return places(y, classes)
+    if (unknown := places(y, part.rule.labels) < 0).any():
+        raise ValueError(
+            f"y holds {y[unknown].tolist()[0]!r}, but the model's classes are "
+            f"{part.rule.labels.tolist()}"
+        )
+    return y.astype(object)
+
+
+def error(predictions: np.ndarray, truth: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The RMSE if the truth is floats, or else the share of wrong decisions; and its stderr."""
+    if truth.dtype == float:
+        return np.array(metrics.rmse(predictions, truth, weights))
+    decisions = predictions.argmax(axis=1) if predictions.ndim == 2 else predictions
+    return np.array(metrics.mean(1.0 * (decisions.astype(object) != truth), weights))
+
+
 def weights_of(table: TableLike, sample_weight: object) -> np.ndarray | None:
     """Each row's weight, if there are any."""
     if sample_weight is None:
@@ -44,16 +87,24 @@ def weights_of(table: TableLike, sample_weight: object) -> np.ndarray | None:
     return frames.check_weights(weights, len(weights))
 
 
+def counted(weights: np.ndarray | None, rows: int) -> tuple[np.ndarray, np.ndarray | None]:
+    """The positions of the rows that count, each as often as it does, and any weights left."""
+    if weights is None:
+        return np.arange(rows), None
+    if frames.are_counts(weights):
+        return frames.repeats(weights), None
+    kept = weights[positions := np.flatnonzero(weights)]
+    return positions, kept / kept.mean()
+
+
 def copies(weights: np.ndarray, estimator: BaseEstimator) -> tuple[np.ndarray, np.ndarray | None]:
     """The positions of the rows to train on, and the weights that those still need.
 
     Whole weights repeat their rows, since each copy of a row draws its own counterfactual. Other
     weights go to the estimator if it takes them, and only heavy rows are copied.
     """
-    repeated = frames.repeats(weights)
-    exact = np.array_equal(np.bincount(repeated, minlength=len(weights)), weights)
-    if exact or not weight_arguments(estimator):
-        return repeated, None
+    if frames.are_counts(weights) or not weight_arguments(estimator):
+        return frames.repeats(weights), None
     counts = np.round(weights / weights.sum() * max(len(weights), _FEWEST_DRAWS))
     counts = np.maximum(counts, weights > 0).astype(int)
     positions = np.repeat(np.arange(len(weights)), counts)

@@ -110,9 +110,14 @@ class Outputs:
             return values
         each = [(part.rule, p) for part, p in zip(self.parts, self.split(values)) if part.rule]  # noqa: B905
         if not ask and all(rule.settles(p) for rule, p in each):
-            return np.hstack([p @ rule.utilities for rule, p in each])
+            return self.merits_by_rule(values)
         decisions = (column.to_numpy() for _, column in self._predictions(frame).items())
         return np.hstack([rule.merits(p, own) for (rule, p), own in zip(each, decisions)])  # noqa: B905
+
+    def merits_by_rule(self, values: np.ndarray) -> np.ndarray:
+        """The `merits` of any such numbers, without a word from the model."""
+        each = zip(self.parts, self.split(values), strict=True)
+        return np.hstack([x if part.rule is None else x @ part.rule.utilities for part, x in each])
 
     def decisions(self, merits: np.ndarray) -> list[np.ndarray]:
         """Each output's labels, or its numbers."""

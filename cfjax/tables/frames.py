@@ -65,6 +65,11 @@ def check_weights(sample_weight: object, count: int) -> np.ndarray:
     return weights
 
 
+def are_counts(weights: np.ndarray) -> bool:
+    """Whether `repeats` gives each row exactly as often as its weight says."""
+    return bool(np.all(weights % 1 == 0) and weights.sum() <= max(len(weights), _MOST_REPEATED))
+
+
 def repeats(weights: np.ndarray) -> np.ndarray:
     """The positions of rows, each as often as its weight says.
 

@@ -111,13 +111,19 @@ class Groups:
                     place, field.write(column, before, np.full_like(before, value)).array
                 )
 
+    def named(self, label: object) -> int:
+        """The index of the group with this label, which is a tuple for several columns."""
+        labels = label if isinstance(label, tuple | list) else [label]
+        if isinstance(label, Mapping):
+            labels = [{str(name): x for name, x in label.items()}.get(name) for name in self.names]
+        return self._index(tuple(map(cells.plain, labels)))
+
     def targets(self, to: object, a: np.ndarray) -> np.ndarray:
         """Each row's new group. A mapping changes only the columns that it names."""
         if isinstance(to, pd.Series | np.ndarray) and to.ndim:
             raise TypeError("to names one group for all the rows; got an array")
         if not isinstance(to, Mapping):
-            labels = to if isinstance(to, tuple | list) else [to]
-            return np.full_like(a, self._index(tuple(map(cells.plain, labels))))
+            return np.full_like(a, self.named(to))
         changes = {str(name): cells.plain(label) for name, label in to.items()}
         if unknown := changes.keys() - self.names:
             raise ValueError(

@@ -17,12 +17,13 @@ import numpy as np
 from scipy import stats
 
 from cfjax.fairness.auditing import conditioning
-from cfjax.fairness.auditing.measures import group_weights
+from cfjax.fairness.auditing.measures import Population
 from cfjax.fairness.models import Outputs
-from cfjax.fairness.worlds import Table
+from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.generators.tabular.fitted import Fitted
+from cfjax.tables.schema import names_of
 
-_MOST_ROWS, _FEWEST_ROWS, _DRAWS = 20_000, 5, 64
+MOST_ROWS, _FEWEST_ROWS, _DRAWS = 20_000, 5, 64
 _STEPS = -3, -2, -1, 1, 2, 3  # to a row's neighbours
 _RISK = 0.025  # that chance gives more than is allowed for, were it normal
 _OVERLAP = 0.1, 0.25  # rows fade out as a group's chance falls to these shares of its usual one
@@ -48,15 +49,27 @@ class Bound(NamedTuple):
         return effect < self.value - self.slack
 
 
+def applies(generator: CounterfactualGenerator) -> bool:
+    """Whether the groups' predictions can differ only by the effect that it measures."""
+    causal = generator._fitted.causal
+    return not names_of(generator.allowed) and (causal is None or causal.is_comparable)
+
+
 def lower_bound(
-    seed: int, model: Outputs, fitted: Fitted, table: Table, predictions: np.ndarray
+    seed: int, model: Outputs, fitted: Fitted, population: Population, predictions: np.ndarray
 ) -> Bound:
     """The distance between the groups, with the weights of the total effect, less chance."""
-    rng, weights = np.random.default_rng(seed), group_weights(table.rows.a)
-    chosen = rng.permutation(len(predictions))[:_MOST_ROWS]
+    rng, table, weights = np.random.default_rng(seed), population.table, population.others
+    chosen = rng.permutation(len(predictions))
+    if np.ptp(people := population.weights):  # thinning leaves a plain sample of the population
+        chosen = chosen[rng.random(len(chosen)) * people.max() < people[chosen]]
+    chosen = chosen[:MOST_ROWS]
     if given := conditioning.columns(fitted, table.take(chosen)):
         chosen = chosen[conditioning.side_by_side(given)]
-    table, y = table.take(chosen), predictions[chosen]
+    places = model.split(np.arange(predictions.shape[1]))  # of two classes, one says it all
+    places = np.concatenate([x[[1, 1]] if len(x) == 2 else x for x in places])
+    used, column = np.unique(places, return_inverse=True)
+    table, y = table.take(chosen), predictions[chosen][:, used]
     a, given = table.rows.a, conditioning.columns(fitted, table)
     sizes, spread = np.bincount(a, minlength=len(weights)), y.std(axis=0)
     chances = np.tile(sizes / len(a), (len(a), 1))
@@ -83,8 +96,9 @@ def lower_bound(
         excess = np.maximum(distance - chance, 0)[best]
         found += excess, chance[best] * (excess > 0), distance[0] + chance[0]
     found[0] *= found[0] > 1e-3 * spread  # less than that is the regression's error
-    value, chance, plausible = model.total(found)
-    return Bound(value, chance / 4 + value / 20 + model.total(spread) / 50, plausible, len(a))
+    value, chance, plausible = model.total(found[:, column])
+    slack = chance / 4 + value / 20 + model.total(spread[column]) / 50
+    return Bound(value, slack, plausible, len(a))
 
 
 def _distance(

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from cfjax.fairness import metrics
 from cfjax.fairness.auditing import bound, measures, uncertainty
 from cfjax.fairness.auditing.bound import Bound
-from cfjax.fairness.auditing.measures import RowEffects, Sample
-from cfjax.fairness.models import Outputs
-from cfjax.fairness.worlds import Table
-from cfjax.generators.tabular.estimator import CounterfactualGenerator, sample_to_fit
+from cfjax.fairness.auditing.measures import Population, RowEffects, Sample
+from cfjax.fairness.auditing.subject import Subject
+from cfjax.fairness.auditing.uncertainty import FitError
+from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.generators.tabular.fitted import Fitted
-from cfjax.tables.schema import names_of
 
 
 class Effect(NamedTuple):
@@ -21,12 +21,15 @@ class Effect(NamedTuple):
     Attributes:
         each: The figures for each row.
         sample: The rows on which generators are compared.
-        intervals: For each output, the effect and its interval, overall and then by group.
+        pairs: The rows on which pairs of groups are, and `changes` has how their numbers rise.
+        intervals: For each output, the effect and its interval: overall, by group, then by pair.
         bound: What no true effect is under. None where the assumptions give no bound.
     """
 
     each: RowEffects
     sample: Sample
+    pairs: Sample
+    changes: np.ndarray
     intervals: list[pd.DataFrame]
     bound: Bound | None
 
@@ -34,36 +37,47 @@ class Effect(NamedTuple):
     def measure(
         cls,
         seed: int,
-        model: Outputs,
-        table: Table,
+        model: Subject,
+        population: Population,
         generator: CounterfactualGenerator,
         fitted: Fitted,
         *,
         fresh: bool,
     ) -> "Effect":
         """Measures with the generator's own fit or a rival's. A `fresh` one saw this table."""
-        rng, own = np.random.default_rng(seed), generator._fitted
-        each = measures.row_effects(rng, model, fitted, table)
-        sample = Sample.draw(rng, fitted, table, seed)
-        rows = sample_to_fit(seed, own.schema, table.rows)
-        # A generator that was fitted to other rows is as uncertain as their number makes it.
+        rng, own, weights = np.random.default_rng(seed), generator._fitted, population.weights
+        each = measures.row_effects(rng, model, fitted, population)
+        sample = Sample.draw(rng, fitted, population, seed)
+        pairs = Sample.of_pairs(rng, population, seed)
+        rows = population.to_fit(seed, own)
+        # A generator that was fitted to other rows is as uncertain as their number makes it, and
+        # unequal weights make rows worth fewer.
         scale = (len(rows.a) / generator._rows[0]) ** 0.5 if fitted is own else 1.0
+        scale *= np.mean(weights**2) ** 0.5
         centre = fitted if fresh else fitted.refit(rows, seed)
-        reach, noise = uncertainty.fit_error(rng, sample, model, centre, rows)
-        error = uncertainty.FitError(scale * reach, scale * noise)
-        intervals = uncertainty.intervals(each.total, table.rows.a, error)
-        if names_of(generator.allowed) or (own.causal and not own.causal.is_comparable):
-            return cls(each, sample, intervals, None)
-        found = bound.lower_bound(seed, model, own, table, each.own)
+        reach, noise = uncertainty.fit_error(rng, pairs, population, model, centre, rows)
+        observed, sizes = model.observed(each.own), np.bincount(population.table.rows.a)
+        is_learned = fitted.moves and not (fitted.causal and fitted.causal.is_given)
+        spread = model.total(observed.std(axis=0)) * (is_learned or observed is not each.own)
+        reach = np.maximum(scale * reach, uncertainty.few_rows(sizes, spread))
+        changes = pairs.changes(model, fitted)
+        means = _means(population, model.total(each.size), pairs.by_pair(model.distance(changes)))
+        counts = np.r_[sizes.sum(), sizes, sizes.repeat(len(sizes))]
+        intervals = uncertainty.intervals(*means, counts, FitError(reach, scale * noise))
+        for part, interval in zip(model.parts, intervals, strict=True):
+            interval["high"] = interval["high"].clip(upper=np.inf if part.is_number else 1)
+        if not bound.applies(generator):
+            return cls(each, sample, pairs, changes, intervals, None)
+        found = bound.lower_bound(seed, model, own, population, observed)
         if (
             uncertainty.is_trained(fitted)
             and not fitted.causal
             and found.rows >= generator._rows[0]
         ):
-            # A flow's lasso drops a faint effect from every refit alike, so they cannot show it.
+            # A flow drops a faint effect from every refit alike, so they cannot show it.
             for interval, plausible in zip(intervals, found.plausible, strict=True):
                 interval.loc[0, "high"] = max(interval.loc[0, "high"], plausible)
-        return cls(each, sample, intervals, found)
+        return cls(each, sample, pairs, changes, intervals, found)
 
     def refutes(self, k: int, effect: float) -> bool:
         """Whether this effect on output `k` is clearly under the bound."""
@@ -81,3 +95,13 @@ class Effect(NamedTuple):
         if self.bound is not None and least > effect:
             return effect, (effect, max(high, float(self.bound.plausible[k])))
         return effect, (max(low, least), high)
+
+
+def _means(
+    population: Population, effects: np.ndarray, by_pair: tuple[np.ndarray, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The effects and their standard errors: overall, by group, and by pair."""
+    a, weights, count = population.table.rows.a, population.weights, len(population.others)
+    masks = [np.ones(len(a), bool), *(a == group for group in range(count))]
+    means, stderrs = np.stack([metrics.mean(effects[x], weights[x]) for x in masks], axis=1)
+    return np.vstack([means, *by_pair[0]]), np.vstack([stderrs, *by_pair[1]])

@@ -3,29 +3,77 @@
 Every figure has a last axis with one entry for each of the model's outputs.
 """
 
+import functools
+import itertools
 import math
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
-from cfjax.fairness import methods, metrics, worlds
+from cfjax.fairness import examples, methods, metrics, worlds
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Read, Table
+from cfjax.generators.tabular.estimator import sample_to_fit
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.rows import stratified
-from cfjax.tables import rules
+from cfjax.tables import frames, rules
 from cfjax.tables.schema import Rows
 
 STRENGTHS = np.linspace(0, 1, 6)
-_MOST_ROUNDS = 8
+_MOST_ROUNDS, _PAIRED_ROWS = 8, 5_000
+_MOST_LEARNED_ROWS, _MOST_LEARNED_CELLS = 50_000, 5_000_000
 
 
-def group_weights(a: np.ndarray) -> np.ndarray:
-    """How much each other group counts for a row of each group: in proportion to its size."""
-    sizes = np.bincount(a)
-    others = sizes * (1 - np.eye(len(sizes)))
-    return others / others.sum(axis=1, keepdims=True)
+class Population(NamedTuple):
+    """The audited rows.
+
+    Attributes:
+        table: The rows.
+        weights: How many people each stands for, over the mean of that.
+        others: How much each group counts for a row of each group: in proportion to its size. A
+            row's own counts only if it is a band, since a new number may fall in the same one.
+    """
+
+    table: Table
+    weights: np.ndarray
+    others: np.ndarray
+
+    @classmethod
+    def of(cls, fitted: Fitted, table: Table, weights: np.ndarray | None = None) -> "Population":
+        """By default, the rows count alike."""
+        weights = np.ones(len(table.frame)) if weights is None else weights / weights.mean()
+        sizes = np.bincount(table.rows.a, weights, fitted.num_groups)
+        others = sizes * (1 - np.eye(len(sizes)) * (not fitted.schema.groups.bands))
+        return cls(table, weights, others / (others.sum(axis=1, keepdims=True) + 1e-300))
+
+    @property
+    def pairs(self) -> np.ndarray:
+        """The share of the total effect that goes from each group to each other."""
+        sizes = np.bincount(self.table.rows.a, self.weights, len(self.others))
+        return sizes[:, None] * self.others / sizes.sum()
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """The weighted mean over the rows."""
+        return self.weights @ values / len(values)
+
+    def by_group(self, values: np.ndarray) -> np.ndarray:
+        """That of one number for each row, in each group."""
+        a = self.table.rows.a
+        return np.bincount(a, self.weights * values) / np.bincount(a, self.weights)
+
+    def to_fit(self, seed: int, fitted: Fitted) -> Rows:
+        """Rows of equal weight, as a generator would be fitted to."""
+        return sample_to_fit(
+            seed, fitted.schema, self.table.rows.take(frames.repeats(self.weights))
+        )
+
+    def to_learn(self, seed: int, fitted: Fitted) -> np.ndarray:
+        """The positions of as many rows as a regression needs, and of all in a small group."""
+        width = 4 * sum(part.column.size for part in fitted.schema.parts) + 1
+        size = min(_MOST_LEARNED_ROWS, max(_MOST_LEARNED_CELLS // width, 5_000))
+        return stratified(np.random.default_rng(seed), self.table.rows.a, size)
 
 
 def _visits(
@@ -40,37 +88,37 @@ def _visits(
 
 
 class RowEffects(NamedTuple):
-    """What happens to each row.
+    """What happens to each of the model's numbers for each row, on average over its other groups.
 
     Attributes:
-        own: The model's numbers for the row as it is.
-        elsewhere: Their mean over the other groups.
-        total: The mean distance between the two.
+        own: The number for the row as it is.
+        change: How far it rises.
+        size: How far it moves, up or down.
         direct: The same when only the attribute changes.
     """
 
     own: np.ndarray
-    elsewhere: np.ndarray
-    total: np.ndarray
+    change: np.ndarray
+    size: np.ndarray
     direct: np.ndarray
 
 
 def row_effects(
-    rng: np.random.Generator, model: Outputs, fitted: Fitted, table: Table
+    rng: np.random.Generator, model: Outputs, fitted: Fitted, population: Population
 ) -> RowEffects:
     """Moves every row. On a table that is not huge, discrete cells take 4 draws or more."""
-    weights, parts = group_weights(table.rows.a), []
+    table, parts = population.table, []
     wanted = 4 if fitted.draws > 1 and len(table.frame) <= 50_000 else 1
     draws = math.ceil(wanted / (fitted.num_groups - 1))
-    for batch in table.batches():
+    for batch in table.batches(draws + 1):
         part, terms = table.take(batch), []
-        own = model(part.frame)
-        for to, share in _visits(rng, weights, part.rows.a):
-            rows = (fitted.move(part.rows, to, rng) for _ in range(draws))
-            moved = np.array([model(part.become(fitted, new).frame) for new in rows])
-            flipped = model(part.become(fitted, Rows(part.rows.numbers, to)).frame)
-            changes = model.distance(moved - own).mean(axis=0), model.distance(flipped - own)
-            terms.append([share[:, None] * x for x in (moved.mean(axis=0), *changes)])
+        own, copies = model(part.frame), table.take(np.tile(batch, draws + 1))
+        for to, share in _visits(rng, population.others, part.rows.a):
+            moved = [fitted.move(part.rows, to, rng).numbers for _ in range(draws)]
+            rows = Rows(np.vstack([part.rows.numbers, *moved]), np.tile(to, draws + 1))
+            changes = model(copies.become(fitted, rows).frame).reshape(-1, *own.shape) - own
+            figures = changes[1:].mean(axis=0), abs(changes[1:]).mean(axis=0), abs(changes[0])
+            terms.append([share[:, None] * x for x in figures])
         parts.append((own, *map(sum, zip(*terms, strict=True))))
     return RowEffects(*(np.concatenate(values) for values in zip(*parts, strict=True)))
 
@@ -93,14 +141,40 @@ class Sample(NamedTuple):
     seed: int
 
     @classmethod
-    def draw(cls, rng: np.random.Generator, fitted: Fitted, table: Table, seed: int) -> "Sample":
+    def draw(
+        cls, rng: np.random.Generator, fitted: Fitted, population: Population, seed: int
+    ) -> "Sample":
         """Fewer rows where PCF needs more calls of the model for each."""
-        size = np.clip(150_000 // (fitted.draws * (fitted.num_groups - 1)), 1000, 10_000)
+        size = np.clip(100_000 // (fitted.draws * (fitted.num_groups - 1)), 1000, 10_000)
+        table, weights = population.table, population.weights
         positions = stratified(rng, table.rows.a, size)
-        a = table.rows.a[positions]
-        weights = (np.bincount(table.rows.a) / np.bincount(a))[a] / len(table.frame)
-        to = rules.draw(group_weights(table.rows.a)[a], rng.random(len(a)))
-        return cls(table.take(positions), positions, weights, to, seed)
+        a, own = table.rows.a[positions], weights[positions]
+        own = own * (np.bincount(table.rows.a, weights) / np.bincount(a, own))[a] / len(weights)
+        to = rules.draw(population.others[a], rng.random(len(a)))
+        return cls(table.take(positions), positions, own, to, seed)
+
+    @classmethod
+    def of_pairs(cls, rng: np.random.Generator, population: Population, seed: int) -> "Sample":
+        """Rows of every group for each other group, however small. A row may serve several."""
+        a, shares, found = population.table.rows.a, population.pairs, []
+        members = [np.flatnonzero(a == group) for group in range(len(shares))]
+        least = max(_PAIRED_ROWS // (len(shares) ** 2 - len(shares)), 8)
+        for group, to in itertools.permutations(range(len(shares)), 2):
+            count = min(max(least, round(_PAIRED_ROWS * shares[group, to])), len(members[group]))
+            weights = population.weights[rows := rng.choice(members[group], count, replace=False)]
+            found.append((rows, shares[group, to] * weights / weights.sum(), np.full(count, to)))
+        positions, weights, targets = map(np.concatenate, zip(*found, strict=True))
+        return cls(population.table.take(positions), positions, weights, targets, seed)
+
+    def by_pair(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Means and their standard errors, of shape (groups, groups, ...), and 0 with no rows."""
+        count = self.to.max() + 1
+        pair = self.table.rows.a * count + self.to
+        shares = self.weights / np.bincount(pair, self.weights)[pair]
+        mean = sparse.csr_array((shares, (pair, np.arange(len(pair)))), (count**2, len(pair)))
+        sizes, means = np.bincount(pair, minlength=count**2)[:, None].clip(2), mean @ values
+        stderrs = np.sqrt(mean.power(2) @ (values - means[pair]) ** 2 * sizes / (sizes - 1))
+        return means.reshape(count, count, -1), stderrs.reshape(count, count, -1)
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """The table's mean of some values, and its standard error, stacked."""
@@ -111,9 +185,9 @@ class Sample(NamedTuple):
         rows = fitted.move(self.table.rows, self.to, np.random.default_rng(self.seed))
         return self.table.become(fitted, rows)
 
-    def effects(self, model: Outputs, fitted: Fitted) -> np.ndarray:
-        """How far each row's prediction moves."""
-        return model.distance(model(self.moved(fitted).frame) - model(self.table.frame))
+    def changes(self, model: Outputs, fitted: Fitted) -> np.ndarray:
+        """How far each of the model's numbers rises."""
+        return model(self.moved(fitted).frame) - model(self.table.frame)
 
     def by_column(self, model: Outputs, fitted: Fitted) -> list[pd.DataFrame]:
         """Shares the effect among the columns, by Shapley values from one random order a row."""
@@ -154,7 +228,9 @@ class Sample(NamedTuple):
 
         width = sum(part.size for part in model.parts)
         own, merits = np.split(mixtures(self.table.frame, with_merits), [width], axis=-1)
-        errors = [np.transpose([*map(self._error, model.decisions(x), truth)]) for x in merits]
+        score = functools.partial(examples.error, weights=self.weights)
+        truth = [labels[self.positions] for labels in truth]
+        errors = [np.transpose([*map(score, model.decisions(x), truth)]) for x in merits]
         figures = [
             np.vstack([error, self.mean(model.distance(change))])
             for grader in graders.values()
@@ -165,11 +241,3 @@ class Sample(NamedTuple):
         index = pd.MultiIndex.from_product([[*graders], STRENGTHS], names=["graded_by", "strength"])
         columns = ["error", "error_stderr", "effect", "effect_stderr"]
         return [pd.DataFrame(x.T, index, columns).reset_index() for x in np.transpose(figures)]
-
-    def _error(self, predictions: np.ndarray, truth: np.ndarray) -> np.ndarray:
-        """The RMSE if the truth is floats, and otherwise the share of wrong decisions."""
-        truth = truth[self.positions]
-        if truth.dtype != float:
-            decisions = predictions.argmax(axis=1) if predictions.ndim == 2 else predictions
-            return self.mean(1.0 * (decisions.astype(object) != truth))
-        return np.array(metrics.rmse(predictions, truth, self.weights))

@@ -12,35 +12,44 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from cfjax.fairness.auditing import words
+
 _COLOURS, _MARKERS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7"), "osD^"
 _MOST_COLUMNS = 15
 
 
 def render(audit: dict[str, Any], parts: list[dict[str, Any]], *, show_index: bool) -> str:
     """The page, from the figures and the words of an audit, and of each of the model's outputs."""
-    loader = jinja2.PackageLoader(__package__, ".")
+    loader = jinja2.PackageLoader(__package__)
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["cell"] = _cell
+    formats = {"cell": _cell, "name": words.name, "share": words.share, "ratio": _ratio}
+    environment.filters.update(formats)
+    environment.globals.update(formats)
     return environment.get_template("page.html").render(
         audit=audit,
         parts=parts,
         show_index=show_index,
         most_columns=_MOST_COLUMNS,
+        low_overlap=words.LOW_OVERLAP,
         histogram=_histogram,
         curve=_trade_off,
     )
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, tuple):
-        return ", ".join(map(_cell, value))
+    if isinstance(value, tuple | list):
+        return ", ".join(map(_cell, value)) or "none"
     if pd.isna(value):
         return "–"
     if isinstance(value, float | np.floating):
-        return f"{value:,.6g}" if -1e6 < value < 1e6 else f"{value:,.0f}"
+        return f"{value:,.4g}" if abs(value) < 1e3 else f"{value:,.0f}"
     return str(value)
+
+
+def _ratio(value: float) -> str:
+    return "–" if np.isnan(value) else "∞" if np.isinf(value) else f"{value:.2f}"
 
 
 def _axes() -> Axes:
@@ -59,11 +68,11 @@ def _embed(axes: Axes) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def _histogram(effects: np.ndarray) -> str:
+def _histogram(effects: np.ndarray, weights: np.ndarray) -> str:
     axes, top = _axes(), 1.05 * np.quantile(effects, 0.995) or 1.0
-    weights = np.full(len(effects), 1 / len(effects))
+    weights = weights / weights.sum()
     axes.hist(np.minimum(effects, top), bins=50, range=(0, top), weights=weights, color=_COLOURS[0])
-    axes.axvline(min(effects.mean(), top), color=_COLOURS[1], label="mean")
+    axes.axvline(min(weights @ effects, top), color=_COLOURS[1], label="mean")
     axes.set(xlabel="change in a row's prediction (the last bar holds all larger ones)")
     axes.set(ylabel="share of rows")
     axes.yaxis.set_major_formatter(PercentFormatter(1))

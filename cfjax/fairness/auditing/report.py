@@ -3,20 +3,18 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from cfjax._files import replacing
+from cfjax.fairness.auditing import record, words
+from cfjax.fairness.auditing.explanation import Explainer, Explanation
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
-from cfjax.tables.schema import names_of
 
-REFUTATION = (
-    "The generator's figure is wrong: the groups' predictions lie further apart than it allows. "
-    "Either the model does not respond to the moved cells, as when it returns recorded scores, or "
-    "the generator misses a way in which the groups differ."
-)
+_SIDES = "This model", "The other"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -42,10 +40,33 @@ class Report:
         permuted_spread: Its standard deviation from one deal to the next.
         effect_range: The least and the greatest effect by the generator used and those that
             fit, or by all if none does. It is no bound.
-        by_group: The effect on each group's rows, its interval, and the mean signed change.
+        flip_rate: The share of people whose decision would differ in another group. It is None,
+            as are the next six, for numbers with no `threshold`.
+        flip_rate_interval: Its 95% interval.
+        gain_rate, loss_rate: The shares who would gain the positive decision, and lose it. They
+            are None if the generator is refuted, and `flip_rate` is then a lower bound.
+        permuted_flip_rate: The flip rate that noise alone gives.
+        positive: The decision that counts as being selected.
+        impact_reference: The group whose selection rate the impact ratios divide by.
+        threshold: Where the decision is made. None for a classifier's own rule.
+        reference: The group that `decomposition` and `changes` compare the others with.
+        error, error_kind: If `y` was given, the share "misclassified", or the "RMSE".
+        fidelity: For recorded decisions, how well the stand-in predicts rows that it has not seen:
+            `r2` for scores, and for decisions `accuracy`, `auc` and the `commonest` one's share.
+        group_metrics: For each group, as observed: `size`, `mean_prediction`, `selection_rate` and
+            `impact_ratio`, and with `y`, `true_positive_rate` and `false_positive_rate`. Each has
+            a 95% interval, in `*_low` and `*_high`.
+        decomposition: For each group but the reference, the `gap` in the mean prediction, and its
+            `direct`, `indirect` and `spurious` parts, each with `*_stderr`, `*_low` and `*_high`.
+            `overlap` is the share of the reference group that has counterparts in the group.
+        by_group: The effect on each group's rows, its interval, the mean signed change, and the
+            rates at which its decisions flip.
+        by_pair: The same for the rows of each `group` as they go `to` each other one.
         by_generator: Each generator's effect, whether it passed its check, and whether the bound
             refutes it.
         by_column: Each column's Shapley share of the effect. Shares are signed, and may cancel.
+        changes: For each affected column, the share of cells that change when the other groups'
+            rows go to the reference, and a numeric one's mean before and after.
         top_rows: The rows that change most, under X's index.
         trade_off: If `y` was given, PCF's error and effect at each strength, graded by generators
             other than its own.
@@ -55,6 +76,7 @@ class Report:
         outputs: Then a report for each, by its name or place. Otherwise it is empty.
         generator: The fitted generator, which `PCF` can reuse.
         notes: What was chosen, and anything that weakens the figures.
+        record: The versions, the settings, the row counts and the hashes of the data.
 
     Examples:
         >>> import cfjax, numpy as np, pandas as pd
@@ -74,9 +96,25 @@ class Report:
     permuted_effect: float
     permuted_spread: float
     effect_range: tuple[float, float]
+    flip_rate: float | None
+    flip_rate_interval: tuple[float, float] | None
+    gain_rate: float | None
+    loss_rate: float | None
+    permuted_flip_rate: float | None
+    positive: object
+    impact_reference: Hashable
+    threshold: float | None
+    reference: Hashable
+    error: float | None
+    error_kind: str | None
+    fidelity: dict[str, float] | None
+    group_metrics: pd.DataFrame
+    decomposition: pd.DataFrame
     by_group: pd.DataFrame
+    by_pair: pd.DataFrame
     by_generator: pd.DataFrame
     by_column: pd.DataFrame
+    changes: pd.DataFrame
     top_rows: pd.DataFrame
     trade_off: pd.DataFrame | None
     row_effects: pd.Series
@@ -84,30 +122,95 @@ class Report:
     outputs: dict[Hashable, "Report"] = dataclasses.field(default_factory=dict)
     generator: CounterfactualGenerator
     notes: tuple[str, ...]
+    record: dict[str, Any]
     _classes: list
     _has_bound: bool
     _spread: float
+    _weights: np.ndarray
+    _explainer: Explainer | None
 
-    def to_html(self, path: str | os.PathLike[str], *, show_index: bool = False) -> None:
-        """Writes one page that needs no other file, and that shows no cell of the table.
+    @property
+    def summary(self) -> str:
+        """Three plain sentences: what would change, what is seen, and how far to trust it."""
+        return " ".join(words.sentences(self))
+
+    def explain(self, row: object, to: object = None) -> Explanation:
+        """What one person would have been in another group, and the model's prediction for both.
+
+        Args:
+            row: A label in X's index; or the cells, as a Series, a dict or a table of one row.
+            to: The other group. By default the reference, or for its own rows the largest other.
+        """
+        if self._explainer is None:
+            raise ValueError("a pickled report holds no model and no table, so it cannot explain")
+        return self._explainer(row, to)
+
+    def beside(self, other: "Report", names: Sequence[str] = _SIDES) -> pd.DataFrame:
+        """The main figures of two audits of one table, in a column each.
+
+        Args:
+            other: The audit of another model, or of this one once repaired.
+            names: The columns' names.
+        """
+        if len(set(names)) != 2:
+            raise ValueError(f"names must be two different names; got {names!r}")
+        for what, own in self._basis.items():
+            if own != other._basis[what]:
+                raise ValueError(f"the two audits differ in {what}, so they cannot be compared")
+        theirs = other.outputs.get(self.output, other)
+        return pd.DataFrame(
+            dict(zip(names, (self._main_figures, theirs._main_figures), strict=True))
+        )
+
+    def to_html(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        show_index: bool = False,
+        beside: "Report | None" = None,
+        names: Sequence[str] = _SIDES,
+    ) -> None:
+        """Writes one page that needs no other file, and that shows no row of the table.
 
         Args:
             path: Where to write it.
             show_index: Names the `top_rows` by their index labels, which may identify people.
+            beside: Another audit of the same table, whose main figures stand beside these.
+            names: What the page calls the two.
         """
-        text = self._page(show_index=show_index)
+        text = self._page(show_index=show_index, beside=beside, names=names)
         with replacing(path) as file:
             file.write(text.encode())
 
-    def _page(self, *, show_index: bool = False) -> str:
+    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The figures and the record as JSON, with no row of the table. A `path` gets it too."""
+        text = record.as_json(self)
+        if path is not None:
+            with replacing(path) as file:
+                file.write(text.encode())
+        return text
+
+    def _page(
+        self,
+        *,
+        show_index: bool = False,
+        beside: "Report | None" = None,
+        names: Sequence[str] = _SIDES,
+    ) -> str:
         from cfjax.fairness.auditing import page  # matplotlib is slow to import
 
-        nested = "outputs", "generator", "_words"
-        audit, *parts = (
-            {k.lstrip("_"): x for k, x in vars(one).items() if k not in nested} | one._words
-            for one in (self, *self._each)
-        )
-        return page.render(audit, parts, show_index=show_index)
+        def figures(one: Report) -> dict[str, Any]:
+            found = {
+                field.name.lstrip("_"): getattr(one, field.name)
+                for field in dataclasses.fields(one)
+            }
+            found |= one._words | {"sentences": words.sentences(one), "beside": None}
+            if beside is not None:
+                other = beside.outputs.get(one.output, beside)
+                found |= {"beside": one.beside(other, names), "other": other}
+            return found
+
+        return page.render(figures(self), [*map(figures, self._each)], show_index=show_index)
 
     @property
     def _each(self) -> list["Report"]:
@@ -115,83 +218,38 @@ class Report:
 
     @functools.cached_property
     def _words(self) -> dict[str, Any]:
-        """What the text and the page both say. A `figure` gives the total effect three digits."""
-        size = max(self.total_effect, self._spread / 100)
-        decimals = max(0, 2 - int(f"{size:e}".split("e")[1])) if size else 3
-        figure, allowed = f"{{:z,.{decimals}f}}", names_of(self.generator.allowed)
-        attribute = self.generator._fitted.schema.groups.title
-        title = "Path-specific effect" if allowed else "Total effect"
-        subject = "the predicted class probabilities" if self._classes else "the prediction"
-        if len(self._classes) == 2:
-            subject = f"the predicted probability of {self._classes[1]!r}"
-        subject += f" for output {self.output!r}" * (self.output is not None)
-        headline = f"{title} of {attribute} on {subject}: "
-        headline += "at least " * self.refuted + figure.format(self.total_effect)
-        if self.left_out:
-            headline += f" (incomplete: the model depends on {'; and on '.join(self.left_out)})"
-        fit = self.by_generator["fits"].any()
-        among = "the generators that fit" if fit else "generators (none fits)"
-        among = "generators (unchecked)" if self.by_generator["auc"].isna().all() else among
+        return words.shared(self)
+
+    @property
+    def _basis(self) -> dict[str, object]:
+        """What two audits must share for their figures to answer one question."""
+        settings, hashes = self.record["settings"], self.record["sha256"]
         return {
-            "figure": figure,
-            "attribute": attribute,
-            "unaffected": self.generator.unaffected_,
-            "allowed": allowed,
-            "title": title,
-            "subject": subject,
-            "headline": headline,
-            "range_title": f"Over {among}",
-            "refutation": REFUTATION,
+            "their tables": hashes["X"],
+            "their weights": hashes.get("sample_weight"),
+            "the attribute": sorted(settings["sensitive"]),
+            "the columns held fixed": settings["unaffected"],
+            "the positive decision": self.positive,
         }
+
+    @property
+    def _main_figures(self) -> pd.Series:
+        names = "flip_rate", "total_effect", "direct_effect", "lower_bound", "error"
+        figures = {}
+        for name in names:
+            figures[name] = getattr(self, name)
+            if interval := getattr(self, f"{name}_interval", None):
+                figures |= {f"{name}_low": interval[0], f"{name}_high": interval[1]}
+        for name in (
+            ("selection_rate", "impact_ratio")
+            if self.flip_rate is not None
+            else ("mean_prediction",)
+        ):
+            figures |= {f"{name}: {group}": x for group, x in self.group_metrics[name].items()}
+        return pd.Series(figures, dtype=float).dropna()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_explainer": None}  # it holds the model and every cell
 
     def __repr__(self) -> str:
-        words = self._words
-        given = ", except through the columns held fixed" if words["unaffected"] else ""
-        lines = [
-            *(line for report in self._each for line in report._figures()),
-            f"Assumes that every association with {words['attribute']} is its effect{given}.",
-            f"Held fixed: {', '.join(words['unaffected']) or 'no column'}.",
-            *(f"Leaves out the allowed effect through {name}." for name in words["allowed"]),
-        ]
-        for report in self._each:
-            lines += [] if report.refuted else report._tables()
-        return "\n".join([*lines, "", *self.notes])
-
-    def _figures(self) -> list[str]:
-        show, figures = self._words["figure"].format, {}
-        if not self.refuted:
-            figures["95% interval"] = " to ".join(map(show, self.total_effect_interval))
-            if self._has_bound:
-                figures["lower bound, by no generator"] = show(self.lower_bound)
-            figures["with the attribute permuted"] = (
-                f"{show(self.permuted_effect)} ± {show(self.permuted_spread)}"
-            )
-            figures[self._words["range_title"].lower()] = " to ".join(map(show, self.effect_range))
-        figures["direct effect (attribute only)"] = show(self.direct_effect)
-        return [
-            self._words["headline"],
-            *[f"  {REFUTATION}"] * self.refuted,
-            *(f"  {name + ':':33}{figure}" for name, figure in figures.items()),
-        ]
-
-    def _tables(self) -> list[str]:
-        top = self.top_rows.head(5)
-        tables = {
-            "By group": self.by_group,
-            "By generator": self.by_generator,
-            "Columns that carry most of it": self.by_column.head(8),
-            "Rows that change most, by rank": top.set_axis(range(1, len(top) + 1)),
-        }
-        if self.trade_off is not None:
-            effects = self.trade_off.pivot(
-                index=["strength", "error"], columns="graded_by", values="effect"
-            )
-            title = "At each strength, PCF's error, and the effect that other generators find left"
-            tables[title] = effects.rename_axis(columns=None).reset_index("error")
-        exact, lines = dict.fromkeys(("auc", "error"), "{:.4g}".format), []
-        for title, table in tables.items():
-            text = table.rename_axis(index=[None] * table.index.nlevels).to_string(
-                float_format=self._words["figure"].format, formatters=exact
-            )
-            lines += ["", title + f" (output {self.output!r})" * (self.output is not None), text]
-        return lines
+        return words.text(self)

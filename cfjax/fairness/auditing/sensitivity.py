@@ -6,7 +6,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from cfjax.fairness import metrics
+from cfjax.fairness.auditing.effect import Effect
+from cfjax.fairness.auditing.measures import Population
+from cfjax.fairness.auditing.subject import Subject
 from cfjax.fairness.decisions import UserModel, layers
 from cfjax.generators.tabular import check
 from cfjax.generators.tabular.causal import Causal
@@ -15,7 +20,7 @@ from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.tables.schema import Rows
 
-_TRANSPORTS = ("shift", "quantile", "gaussian", "transport")
+TRANSPORTS = ("shift", "quantile", "gaussian", "transport")
 
 
 class Candidate(NamedTuple):
@@ -34,7 +39,7 @@ class Candidate(NamedTuple):
         """Generators of one family can give the very same cells, so none can grade another."""
         if len(self.fitted.stages) > 1:
             return "staged"  # they share the flow that gives the discrete columns
-        return "transport" if self.method in _TRANSPORTS else self.method
+        return "transport" if self.method in TRANSPORTS else self.method
 
     @property
     def fits(self) -> bool:
@@ -62,6 +67,34 @@ def graders(candidates: list[Candidate], spent: set[str]) -> list[Candidate]:
     """Those that fit and that no repair has used; or failing that, the nearest to fitting."""
     fresh = [c for c in candidates if c.family not in spent] or candidates[-1:]
     return [c for c in fresh if c.fits] or [min(fresh, key=lambda c: c.check.auc if c.check else 0)]
+
+
+def compare(
+    effect: Effect,
+    model: Subject,
+    population: Population,
+    candidates: list[Candidate],
+    spent: set[str],
+    chosen: Candidate,
+) -> list[pd.DataFrame]:
+    """For each output, every generator's effect."""
+    shown, sample = [c for c in candidates if c is chosen or c.family not in spent], effect.sample
+    figures = [
+        metrics.mean(model.total(effect.each.size), population.weights)
+        if c is chosen
+        else sample.mean(model.distance(sample.changes(model, c.fitted)))
+        for c in shown
+    ]
+    index = pd.Index([c.method for c in shown], name="generator")
+    return [
+        pd.DataFrame({"effect": means, "stderr": stderrs}, index).assign(
+            auc=pd.array([c.check.auc if c.check else None for c in shown], "Float64"),
+            fits=[c.fits for c in shown],
+            refuted=[effect.refutes(k, mean) for mean in means],
+            used=[c is chosen for c in shown],
+        )
+        for k, (means, stderrs) in enumerate(np.transpose(figures))
+    ]
 
 
 def _plans(fitted: Fitted, rows: Rows, seed: int) -> Iterator[Plan]:

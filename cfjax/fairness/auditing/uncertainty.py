@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from cfjax.fairness.auditing.measures import Sample
+from cfjax.fairness.auditing.measures import Population, Sample
+from cfjax.fairness.auditing.subject import Subject
 from cfjax.fairness.models import Outputs
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.regressions import Regressions
@@ -15,6 +16,7 @@ from cfjax.generators.tabular.rows import resample
 from cfjax.tables.rules import draw
 from cfjax.tables.schema import Rows
 
+FEW_ROWS = 30
 _REFITS, _PERMUTATIONS = (30, 5), (10, 3)  # for a fit in closed form, and for a trained one
 
 
@@ -25,14 +27,14 @@ def is_trained(fitted: Fitted) -> bool:
 
 
 class FitError(NamedTuple):
-    """What chance in a generator's fit does to the effect, overall and then in each group.
+    """What chance in a generator's fit does to the effect: overall, by group, and then by pair.
 
     The effect is a mean of absolute changes, which misleads a plain bootstrap twice. Near 0, refits
     whose changes differ in sign give like effects, so their spread is too small. And noise in the
     changes never cancels, so the effect is too large: about √(true effect² + noise²).
 
     Attributes:
-        reach: Half the width of a 95% interval, of shape (1 + groups, outputs).
+        reach: Half the width of a 95% interval, of shape (1 + groups + groups², outputs).
         noise: The effect that the fit's noise would give by itself.
     """
 
@@ -41,33 +43,51 @@ class FitError(NamedTuple):
 
 
 def fit_error(
-    rng: np.random.Generator, sample: Sample, model: Outputs, fitted: Fitted, rows: Rows
+    rng: np.random.Generator,
+    pairs: Sample,
+    population: Population,
+    model: Subject,
+    fitted: Fitted,
+    rows: Rows,
 ) -> FitError:
     """From generators fitted to bootstrap samples of the `rows` that `fitted` was fitted to."""
-    a, own = sample.table.rows.a, model(sample.table.frame)
 
     def means(values: np.ndarray) -> np.ndarray:
-        by_group = (values[a == group].mean(axis=0) for group in range(fitted.num_groups))
-        return np.array([sample.mean(values)[0], *by_group])
+        each = pairs.by_pair(values)[0]
+        overall = np.tensordot(population.pairs, each, 2)
+        return np.vstack([overall, np.einsum("gh,ghk->gk", population.others, each), *each])
 
-    change = model(sample.moved(fitted).frame) - own
-    usual = pd.DataFrame(change).groupby([a, sample.to]).transform("mean").to_numpy()
+    own = model(pairs.table.frame)
+    change = model(pairs.moved(fitted).frame) - own
+    usual = pairs.by_pair(change)[0][pairs.table.rows.a, pairs.to]
     direction, results = np.sign(np.where(change == 0, usual, change)), []
-    for seed in rng.integers(2**30, size=_REFITS[is_trained(fitted)]):
+    is_slow = is_trained(fitted) or model.resampled(rng) is not model
+    for seed in rng.integers(2**30, size=_REFITS[is_slow]):
         refit = fitted.refit(rows.take(resample(rng, rows.a)), int(seed))
-        new = model(sample.moved(refit).frame) - own
+        other = model.resampled(rng)
+        new = other(pairs.moved(refit).frame) - (
+            own if other is model else other(pairs.table.frame)
+        )
         results.append([means(model.distance(new)), means(model.total(new * direction))])
     spread = np.std(results, axis=0, ddof=1).max(axis=0)
     excess = np.mean(results, axis=0)[0] ** 2 - means(model.distance(change)) ** 2
     return FitError(spread * stats.t.ppf(0.975, len(results) - 1), np.maximum(excess, 0) ** 0.5)
 
 
-def intervals(effects: np.ndarray, a: np.ndarray, error: FitError) -> list[pd.DataFrame]:
-    """For each output, 95% intervals for the chance in the rows and in the fit."""
-    parts = [effects, *(effects[a == group] for group in range(a.max() + 1))]
-    means = np.array([part.mean(axis=0) for part in parts])
-    by_rows = np.array([stats.sem(part) * stats.t.ppf(0.975, len(part) - 1) for part in parts])
-    reach = np.hypot(by_rows, error.reach)
+def few_rows(sizes: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """The least reach, by group and by pair, for predictions with this standard deviation.
+
+    Resampling a few rows cannot show what a group is like, so its mean may lie anywhere near.
+    """
+    own = np.where(sizes < FEW_ROWS, stats.t.ppf(0.975, sizes) / sizes**0.5, 0)
+    return np.outer(np.r_[0, own, np.hypot.outer(own, own).ravel()], spread)
+
+
+def intervals(
+    means: np.ndarray, stderrs: np.ndarray, sizes: np.ndarray, error: FitError
+) -> list[pd.DataFrame]:
+    """For each output, 95% intervals for the chance in so many rows and in the fit."""
+    reach = np.hypot(stderrs * stats.t.ppf(0.975, sizes - 1)[:, None], error.reach)
     low = np.sqrt(np.maximum(means - reach, error.noise) ** 2 - error.noise**2)
     figures = np.transpose([means, low, means + reach])
     return [pd.DataFrame(x, columns=["effect", "low", "high"]) for x in figures]

@@ -135,6 +135,14 @@ class Fitted:
         x = self.schema.encoding.encode(self.schema.parts_of(rows))
         return self.schema.encoding.expand(self.imputer.fill(x, rows.a))
 
+    def blind_coordinates(self, rows: Rows) -> np.ndarray:
+        """The same, with stand-ins for missing cells that do not depend on the row's group."""
+        return (
+            self.coordinates(Rows(rows.numbers, np.zeros_like(rows.a)))
+            if self.schema.parts
+            else rows.numbers
+        )
+
     def move(self, rows: Rows, to: np.ndarray, draw: Draw) -> Rows:
         """What the rows would have been in the groups `to`.
 

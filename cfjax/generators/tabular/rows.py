@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 
-def _places(rng: np.random.Generator, a: np.ndarray) -> np.ndarray:
+def places_in_group(rng: np.random.Generator, a: np.ndarray) -> np.ndarray:
     """Each row's place in a random order of its group."""
     return pd.Series(rng.random(len(a))).groupby(a).rank(method="first").to_numpy() - 1
 
@@ -13,12 +13,12 @@ def stratified(rng: np.random.Generator, a: np.ndarray, size: int) -> np.ndarray
     """The positions of about `size` rows, or of all. Small groups keep more than their share."""
     counts = np.bincount(a)
     quotas = np.maximum(counts * size / len(a), size / (4 * len(counts)))
-    return np.flatnonzero(_places(rng, a) < quotas[a])
+    return np.flatnonzero(places_in_group(rng, a) < quotas[a])
 
 
 def held_out(rng: np.random.Generator, a: np.ndarray, size: int) -> np.ndarray:
     """A mask of at most `size` rows, with the same share of each group."""
-    return _places(rng, a) < (np.bincount(a) * size // len(a))[a]
+    return places_in_group(rng, a) < (np.bincount(a) * size // len(a))[a]
 
 
 def resample(rng: np.random.Generator, a: np.ndarray) -> np.ndarray:

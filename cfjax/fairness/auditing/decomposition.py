@@ -1,0 +1,184 @@
+"""Why the groups' predictions differ, in the standard fairness model of Plečko and Bareinboim.
+
+The attribute acts on the prediction directly, and through the affected columns W. The unaffected
+columns Z go with it for other reasons. With r the reference group and g another,
+
+    direct            = E[ E[Y | g, Z, W] − Y | r ]
+    direct + indirect = E[ E[Y | g, Z] − Y | r ]
+
+and the rest of the gap is spurious. These need no coupling of worlds, and so no generator. Each
+inner mean is a cross-fitted regression, corrected by its residuals in g, weighted to look like r.
+That is right if either the regression or the weights are. A model at hand gives the first exactly.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from cfjax.fairness.auditing.learners import CrossFitted, Inputs
+from cfjax.fairness.auditing.measures import Population
+from cfjax.fairness.auditing.subject import Subject
+from cfjax.fairness.worlds import Table
+from cfjax.generators.tabular.fitted import Fitted
+from cfjax.tables.schema import Rows
+
+PARTS = "gap", "direct", "indirect", "spurious"
+
+_LEAST_CAP = 10  # on a row's weight, as a multiple of its group's usual one
+
+
+class _Mean(NamedTuple):
+    """An estimate, each row's influence on it, and how far a lack of overlap leaves it unknown."""
+
+    value: float
+    influence: np.ndarray
+    unknown: float = 0.0
+
+    def __sub__(self, other: "_Mean") -> "_Mean":
+        unknown = self.unknown + other.unknown
+        return _Mean(self.value - other.value, self.influence - other.influence, unknown)
+
+
+def confounders(fitted: Fitted) -> list[str]:
+    """The columns that the attribute does not reach. An allowed one is reached, though it stays."""
+    reached: list[str] = []
+    if fitted.causal:
+        reached = fitted.causal.replay.abduction.graph.descendants(fitted.schema.groups.names)
+    return [f.name for f in fitted.schema.fields if not f.affected and f.name not in reached]
+
+
+def decompose(
+    seed: int,
+    subject: Subject,
+    fitted: Fitted,
+    population: Population,
+    observed: np.ndarray,
+    reference: int,
+) -> list[pd.DataFrame]:
+    """For each of the model's outputs, a row for each group but the reference, by their indices."""
+    study = _Study(seed, subject, fitted, population, observed, reference)
+    groups = [group for group in range(fitted.num_groups) if group != reference]
+    each = zip(*map(study.compare, groups), strict=True)
+    return [pd.DataFrame(list(records), groups) for records in each]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Study:
+    seed: int
+    subject: Subject
+    fitted: Fitted
+    population: Population
+    observed: np.ndarray
+    reference: int
+
+    def compare(self, group: int) -> list[dict[str, float]]:
+        """The parts of a group's gap in each output."""
+        subject, chosen, a = self.subject, self._chosen, self.population.table.rows.a
+        ours, theirs = (chosen[a[chosen] == g] for g in (self.reference, group))
+        switched = subject.as_if(self.fitted, self.population.table, ours, group)
+        balance = self._balance(self._given, group) if self._given.cells.size else None
+        if (unexplained := subject.unexplained()) is not None:
+            whole_balance = self._balance(Inputs.of(self.fitted, self._table.rows), group)
+        found, overlap = [], 1.0
+        for k in range(len(subject.base.parts)):
+            y = subject.shown(self.observed, k)
+            own, other = (np.flatnonzero(a == g) for g in (self.reference, group))
+            gap = self._mean(other, y[other]) - self._mean(own, y[own])
+            direct = self._mean(ours, subject.shown(switched, k) - y[ours])
+            spurious = _Mean(0.0, np.zeros(len(a)))
+            if unexplained is not None:
+                left = subject.shown(unexplained, k)[theirs]
+                direct = self._corrected(direct, theirs, left, whole_balance, y.std())
+                overlap = min(overlap, whole_balance[1])
+            if balance is not None:
+                expected = self._expected(k, group)
+                both = self._mean(ours, expected[chosen.searchsorted(ours)])
+                left = y[theirs] - expected[chosen.searchsorted(theirs)]
+                both = self._corrected(both, theirs, left, balance, y.std())
+                spurious = self._mean(theirs, y[theirs]) - both
+                overlap = min(overlap, balance[1])
+            parts = gap, direct, gap - direct - spurious, spurious
+            uncertain = True, unexplained is not None, True, balance is not None
+            figures = self._figures(parts, uncertain, y, min(len(own), len(other)))
+            found.append(figures | {"overlap": overlap})
+        return found
+
+    def _figures(
+        self, parts: tuple[_Mean, ...], uncertain: tuple[bool, ...], y: np.ndarray, size: int
+    ) -> dict[str, float]:
+        """A few rows may agree by chance, so two typical ones join the `uncertain` parts."""
+        found = {name: part.value for name, part in zip(PARTS, parts, strict=True)}
+        for name, part, few in zip(PARTS, parts, uncertain, strict=True):
+            variance = part.influence @ part.influence + few * 2 * y.var() / size**2
+            found[f"{name}_stderr"] = stderr = np.hypot(variance**0.5, part.unknown)
+            reach = stderr * stats.t.ppf(0.975, size + 1)
+            found |= {f"{name}_low": part.value - reach, f"{name}_high": part.value + reach}
+        return found
+
+    def _mean(self, rows: np.ndarray, values: np.ndarray, scale: np.ndarray | float = 1) -> _Mean:
+        """The weighted mean of some rows' values. A row's influence is what leaving it out does."""
+        shares = self.population.weights[rows] * scale
+        shares, influence = shares / shares.sum(), np.zeros(len(self.observed))
+        influence[rows] = shares * (values - shares @ values) / np.maximum(1 - shares, 0.1)
+        return _Mean(shares @ values, influence)
+
+    def _corrected(
+        self,
+        plain: _Mean,
+        rows: np.ndarray,
+        residuals: np.ndarray,
+        balance: tuple[np.ndarray, float],
+        spread: float,
+    ) -> _Mean:
+        """Adds a group's mean residual, as it would be among the reference group's rows."""
+        odds, overlap = balance
+        value, influence, _ = self._mean(rows, residuals, odds)
+        more = plain.value + overlap * value, plain.influence + overlap * influence
+        return _Mean(*more, (1 - overlap) * spread)
+
+    def _balance(self, inputs: Inputs, group: int) -> tuple[np.ndarray, float]:
+        """Weights that make a group like the reference, and the share of that which they reach.
+
+        They are capped, so that no one row speaks for a region that its group hardly visits.
+        """
+        a, weights = self._table.rows.a, self.population.weights[self._chosen]
+        pair = np.flatnonzero((a == group) | (a == self.reference))
+        inputs, weights, side = inputs.take(pair), weights[pair], 1 * (a[pair] == group)
+        chances = CrossFitted(self.seed, inputs, np.eye(2)[side], weights, side)(inputs)
+        odds = np.divide(*(chances.clip(1e-9) / np.bincount(side, weights)).T)
+        cap = max(_LEAST_CAP, side.sum() ** 0.5)
+        reached = np.average(np.minimum(cap / odds, 1), weights=weights * (1 - side))
+        return np.minimum(odds, cap)[side == 1], float(reached)
+
+    def _expected(self, k: int, group: int) -> np.ndarray:
+        """Each chosen row's mean output given its unaffected columns, were it in the group."""
+        table = self._table
+        return self._regressions[k](self._in_groups(np.full_like(table.rows.a, group)))[:, 0]
+
+    def _in_groups(self, a: np.ndarray) -> Inputs:
+        table = self._table
+        moved = table.become(self.fitted, Rows(table.rows.numbers, a), centred=True)
+        return self._given.with_attribute(self.fitted, moved)
+
+    @functools.cached_property
+    def _chosen(self) -> np.ndarray:
+        return self.population.to_learn(self.seed, self.fitted)
+
+    @functools.cached_property
+    def _table(self) -> Table:
+        return self.population.table.take(self._chosen)
+
+    @functools.cached_property
+    def _given(self) -> Inputs:
+        return Inputs.of(self.fitted, self._table.rows, confounders(self.fitted))
+
+    @functools.cached_property
+    def _regressions(self) -> list[CrossFitted]:
+        a, weights = self._table.rows.a, self.population.weights[self._chosen]
+        inputs, outputs = self._in_groups(a), range(len(self.subject.base.parts))
+        targets = (self.subject.shown(self.observed, k)[self._chosen, None] for k in outputs)
+        return [CrossFitted(self.seed, inputs, y, weights, a) for y in targets]

@@ -1,0 +1,252 @@
+"""What a report says in words, on its page and when it is printed."""
+
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from cfjax.fairness.auditing.decomposition import PARTS
+from cfjax.fairness.auditing.uncertainty import FEW_ROWS
+from cfjax.tables.schema import names_of
+
+if TYPE_CHECKING:
+    from cfjax.fairness.auditing.report import Report
+
+REFUTATION = (
+    "The generator's figure is wrong: the groups' predictions lie further apart than it allows. "
+    "Either the model does not respond to the moved cells, as when it looks up recorded scores, "
+    "or the generator misses a way in which the groups differ."
+)
+_RESTING = (
+    "The flip rate, the total and direct effects and their tables rest on that stand-in. The "
+    "figures by group, the gap and the lower bound come from the records themselves, and the "
+    "gap's parts use the stand-in but correct it by the records."
+)
+LOW_OVERLAP = 0.9
+_MOST_PAIRS = 12
+
+
+def name(label: object) -> str:
+    """A group or a decision, as a sentence has it."""
+    return f"“{', '.join(map(str, label)) if isinstance(label, tuple) else label}”"
+
+
+def share(value: float) -> str:
+    """A percentage."""
+    return "–" if pd.isna(value) else f"{value:.1%}"
+
+
+def shared(report: "Report") -> dict[str, Any]:
+    """What the text and the page both say. A `figure` gives the total effect three digits."""
+    size = max(report.total_effect, report._spread / 100)
+    decimals = max(0, 2 - int(f"{size:e}".split("e")[1])) if size else 3
+    figure, allowed = f"{{:z,.{decimals}f}}", names_of(report.generator.allowed)
+    attribute = report.generator._fitted.schema.groups.title
+    title = "Path-specific effect" if allowed else "Total effect"
+    number = "the recorded score" if report.fidelity else "the prediction"
+    if report._classes:
+        chance = "the chance" if report.fidelity else "the predicted probability"
+        number = f"{chance} of {report.positive!r}"
+    subject = "the predicted class probabilities" if len(report._classes) > 2 else number
+    subject, number = (
+        x + f" for output {report.output!r}" * (report.output is not None)
+        for x in (subject, number)
+    )
+    headline = f"{title} of {attribute} on {subject}: "
+    headline += "at least " * report.refuted + figure.format(report.total_effect)
+    if report.left_out:
+        headline += f" (incomplete: the model depends on {'; and on '.join(report.left_out)})"
+    among = (
+        "the generators that fit" if report.by_generator["fits"].any() else "generators (none fits)"
+    )
+    among = "generators (unchecked)" if report.by_generator["auc"].isna().all() else among
+    return {
+        "figure": figure,
+        "attribute": attribute,
+        "unaffected": report.generator.unaffected_,
+        "allowed": allowed,
+        "title": title,
+        "subject": subject,
+        "number": number,
+        "headline": headline,
+        "range_title": f"Over {among}",
+        "refutation": REFUTATION,
+        "selected": _selected(report),
+        "stand_in": report.fidelity and f"{_fidelity(report.fidelity)} {_RESTING}",
+        "fits": bool(report.by_generator.loc[report.by_generator["used"], "fits"].all()),
+        "pairs": _pairs(report),
+    }
+
+
+def sentences(report: "Report") -> tuple[str, str, str]:
+    """What would change, what is seen, and how far to trust it."""
+    return _change(report), _gap(report), _trust(report)
+
+
+def _selected(report: "Report") -> str:
+    """The positive decision."""
+    if report.flip_rate is None:
+        return ""
+    if report._classes or report.threshold == 0.5:
+        return f"the decision {name(report.positive)}"
+    return (
+        f"a score of {report.threshold:g} or more"
+        if report.positive
+        else f"a score under {report.threshold:g}"
+    )
+
+
+def _pairs(report: "Report") -> pd.DataFrame:
+    """The pairs to show: all, or if they are many, each group's move to the reference."""
+    pairs = report.by_pair
+    to_reference = [to == report.reference for _, to in pairs.index]
+    return pairs if len(pairs) <= _MOST_PAIRS else pairs[to_reference]
+
+
+def _fidelity(found: dict[str, float]) -> str:
+    facts = []
+    if "r2" in found:
+        facts.append(f"explains {max(found['r2'], 0):.0%} of the scores' variance")
+    if "accuracy" in found:
+        facts.append(
+            f"gets {share(found['accuracy'])} of the decisions right, where the commonest decision "
+            f"would get {share(found['commonest'])}"
+            + (f" (AUC {found['auc']:.2f})" if "auc" in found else "")
+        )
+    return (
+        "No model was at hand, so a stand-in was learned from the records. On rows that it had not "
+        f"seen, it {', and '.join(facts)}."
+    )
+
+
+def _change(report: "Report") -> str:
+    words, show = report._words, report._words["figure"].format
+    start = f"Had their {words['attribute']} been different, "
+    if report.flip_rate is None or report.flip_rate_interval is None:
+        size, (low, high) = show(report.total_effect), map(show, report.total_effect_interval)
+        size = f"at least {size}" if report.refuted else f"{size} (95% interval {low} to {high})"
+        return f"{start}{words['subject']} would change by {size} for the average person."
+    rate, (low, high) = share(report.flip_rate), map(share, report.flip_rate_interval)
+    if report.gain_rate is None or report.loss_rate is None:
+        return f"{start}at least {rate} of people would get a different decision."
+    return (
+        f"{start}{rate} of people would get a different decision (95% interval {low} to {high}): "
+        f"{share(report.gain_rate)} would newly get {words['selected']}, and "
+        f"{share(report.loss_rate)} would no longer get it."
+    )
+
+
+def _gap(report: "Report") -> str:
+    words, show, table = report._words, report._words["figure"].format, report.decomposition
+    sizes = dict(report.group_metrics["size"].items())
+    enough = [sizes[label] >= FEW_ROWS for label in table.index]
+    table = table[enough] if any(enough) else table
+    place = (table["gap"].abs() - 2 * table["gap_stderr"]).to_numpy().argmax()
+    group, row = table.index[place], table.iloc[place]
+    sign, way = (1, "higher") if row["gap"] >= 0 else (-1, "lower")
+    sentence = (
+        f"On average {words['number']} is {show(abs(row['gap']))} {way} for {name(group)} than "
+        f"for {name(report.reference)}"
+    )
+    if row["gap_low"] <= 0 <= row["gap_high"]:
+        return f"{sentence}, which chance alone could give."
+    parts = [
+        f"{show(sign * row['direct'])} comes from {words['attribute']} itself",
+        f"{show(sign * row['indirect'])} from the columns that it affects",
+        *[f"{show(sign * row['spurious'])} from those held fixed"] * bool(row["spurious_stderr"]),
+    ]
+    doubt = ", though the groups overlap too little to be sure" * bool(row["overlap"] < LOW_OVERLAP)
+    return f"{sentence}, of which {', '.join(parts[:-1])} and {parts[-1]}{doubt}."
+
+
+def _trust(report: "Report") -> str:
+    words = report._words
+    if report.refuted:
+        return (
+            "The estimate of what people would have been in another group proved wrong, so only "
+            "the figures that do not need it are given."
+        )
+    basis = "an estimate of what each person would have been in another group"
+    if not words["fits"]:
+        basis += ", which failed its check against real rows"
+    elif report.by_generator.loc[report.by_generator["used"], "auc"].notna().all():
+        basis += ", which passed its check against real rows but cannot be proved"
+    else:
+        basis += ", which could not be checked"
+    basis += ", and on a stand-in for the model" * bool(report.fidelity)
+    basis += "; it is incomplete, as the model reads cells that cannot be moved" * bool(
+        report.left_out
+    )
+    return f"The first figure rests on {basis}."
+
+
+def text(report: "Report") -> str:
+    """The printout."""
+    words = report._words
+    given = ", except through the columns held fixed" if words["unaffected"] else ""
+    lines = [
+        *(line for part in report._each for line in _figures(part)),
+        f"Assumes that every association with {words['attribute']} is its effect{given}.",
+        f"Held fixed: {', '.join(words['unaffected']) or 'no column'}.",
+        *(f"Leaves out the allowed effect through {name}." for name in words["allowed"]),
+        *filter(None, [words["stand_in"]]),
+        *(line for part in report._each for line in _tables(part)),
+    ]
+    return "\n".join([*lines, "", *report.notes])
+
+
+def _figures(report: "Report") -> list[str]:
+    show, figures = report._words["figure"].format, {}
+    if not report.refuted:
+        figures["95% interval"] = " to ".join(map(show, report.total_effect_interval))
+        if report._has_bound:
+            figures["lower bound, by no generator"] = show(report.lower_bound)
+        figures["with the attribute permuted"] = (
+            f"{show(report.permuted_effect)} ± {show(report.permuted_spread)}"
+        )
+        figures[report._words["range_title"].lower()] = " to ".join(map(show, report.effect_range))
+    figures["direct effect (attribute only)"] = show(report.direct_effect)
+    if report.flip_rate is not None and report.flip_rate_interval:
+        rate, (low, high) = share(report.flip_rate), map(share, report.flip_rate_interval)
+        figures["decisions that would differ"] = f"at least {rate}"
+        if report.gain_rate is not None and report.loss_rate is not None:
+            figures["decisions that would differ"] = f"{rate} ({low} to {high})"
+            figures["  to and from the positive one"] = (
+                f"{share(report.gain_rate)} and {share(report.loss_rate)}"
+            )
+    return [
+        report._words["headline"],
+        *[f"  {REFUTATION}"] * report.refuted,
+        *(f"  {name + ':':33}{figure}" for name, figure in figures.items()),
+    ]
+
+
+def _tables(report: "Report") -> list[str]:
+    show, parts, top = report._words["figure"].format, report.decomposition, report.top_rows.head(5)
+    errors = {x: parts[x].map(show) + " ± " + parts[f"{x}_stderr"].map(show) for x in PARTS}
+    tables = {
+        "As observed": report.group_metrics.filter(regex="(?<!_low)(?<!_high)$"),
+        f"The gap to {report.reference!r}": pd.DataFrame(errors).assign(overlap=parts["overlap"]),
+    }
+    if not report.refuted:
+        tables |= {
+            "By group": report.by_group.drop(columns=["flip_low", "flip_high"], errors="ignore"),
+            "By generator": report.by_generator,
+            "Columns that carry most of it": report.by_column.head(8),
+            "Rows that change most, by rank": top.set_axis(range(1, len(top) + 1)),
+        }
+    if report.trade_off is not None and not report.refuted:
+        effects = report.trade_off.pivot(
+            index=["strength", "error"], columns="graded_by", values="effect"
+        )
+        title = "At each strength, PCF's error, and the effect that other generators find left"
+        tables[title] = effects.rename_axis(columns=None).reset_index("error")
+    lines = []
+    for title, table in tables.items():
+        formats = dict.fromkeys(("auc", "error"), "{:.4g}".format) | {
+            "impact_ratio": "{:.2f}".format
+        }
+        formats |= dict.fromkeys(table.filter(regex="_rate$|^overlap$"), share)
+        shown = table.rename_axis(index=[None] * table.index.nlevels)
+        lines += ["", title + f" (output {report.output!r})" * (report.output is not None)]
+        lines.append(shown.to_string(float_format=show, formatters=formats))
+    return lines

@@ -1,0 +1,63 @@
+"""Generators that fit a table alike, and differ in what they make of an individual.
+
+A repair that knew one generator would learn its accidents. So it trains on some of these, and is
+graded by others, which have other orders and couplings, and are fitted to resampled rows.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from cfjax.fairness.auditing import sensitivity
+from cfjax.generators.tabular import regressions
+from cfjax.generators.tabular.choice import Planner
+from cfjax.generators.tabular.estimator import CounterfactualGenerator
+from cfjax.generators.tabular.fitted import Fitted
+from cfjax.generators.tabular.regressions import Regressions
+from cfjax.generators.tabular.rows import resample, stratified
+from cfjax.tables.schema import Rows
+
+
+def teachers_and_graders(
+    seed: int, generator: CounterfactualGenerator, rows: Rows
+) -> tuple[list[Fitted], dict[str, Fitted]]:
+    """The generators to train on, and by their names, those to be graded by."""
+    own, rng = generator._fitted, np.random.default_rng(seed)
+    if not own.moves or (own.causal and own.causal.is_given):
+        return [own], {"the truth as given": own}
+    graders = {"the generator, refitted": own.refit(rows.take(resample(rng, rows.a)), seed)}
+    if own.causal:
+        rivals = [] if own.causal.is_comparable else sensitivity.candidates(generator, rows, seed)
+        return [own], graders | {rival.method: rival.fitted for rival in rivals[1:]}
+
+    rows = rows.take(stratified(rng, rows.a, regressions.MOST_ROWS - 200))
+    planner = Planner(seed, own.schema.layout, own.training_rows(rows, seed), rows.a)
+    first, discrete = own.generators[0], planner.discrete
+    order = list(getattr(first, "order", None) or [*planner.names, *discrete])
+    # The smooth columns stay with a stage of their own, or in their order.
+    staged = len(own.stages) > 1
+    smooth = [] if staged else [name for name in order if name not in discrete]
+
+    def fit(order: Sequence[str], coupling: str, *, grades: bool, whole: bool = False) -> Fitted:
+        (flow,) = planner.ordered(order, "", plain=planner.is_small).generators
+        if isinstance(flow, Regressions):
+            flow = dataclasses.replace(flow, coupling=coupling)
+        stages = [first, flow] if staged and not whole else [flow]
+        return own.fit(stages, rows.take(resample(rng, rows.a)) if grades else rows, seed)
+
+    def shuffled() -> list[str]:
+        return [*smooth, *rng.permutation(discrete).tolist()]
+
+    teachers = [own]
+    if discrete and generator.order is not None:  # only the coupling is left open
+        teachers.append(fit(order, "ordered", grades=False))
+        graders["ordered categories"] = fit(order, "ordered", grades=True)
+    elif discrete:
+        teachers += [fit(shuffled(), coupling, grades=False) for coupling in ("ordered", "gumbel")]
+        graders["another order"] = fit(shuffled(), "ordered", grades=True)
+        graders["the reverse order"] = fit([*smooth, *discrete[::-1]], "gumbel", grades=True)
+    if planner.names and len(order) > 1 and generator.method_ in sensitivity.TRANSPORTS:
+        # Transport is taken where the data single out no structure, so any order may be right.
+        graders["every column in reverse"] = fit(order[::-1], "gumbel", grades=True, whole=True)
+    return teachers, graders

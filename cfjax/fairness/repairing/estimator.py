@@ -1,0 +1,162 @@
+"""`Repair`: the most accurate predictor found whose total effect is within a limit."""
+
+import numbers
+import warnings
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from cfjax.fairness import examples
+from cfjax.fairness.auditing import omissions
+from cfjax.fairness.auditing.measures import Population, Sample
+from cfjax.fairness.base import Wrapper
+from cfjax.fairness.decisions import UserModel
+from cfjax.fairness.repairing import fitting
+from cfjax.fairness.repairing.predictors import MODEL, NAMES
+from cfjax.fairness.worlds import Table
+from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState, seed_of
+from cfjax.scm import SCM
+from cfjax.tables import frames
+from cfjax.tables.frames import TableLike
+
+
+class Repair(Wrapper):
+    """Brings a trained model's total effect (TE) within a limit, with the least change found.
+
+    PCF cannot remove an effect that runs through discrete cells, since those hide their noise. So
+    small networks are also trained, to stay near the model and to change little between a row and
+    its counterfactuals. The repair is the mixture of the model, PCF and those networks that stays
+    nearest to the model on held-out rows, while every grader finds its TE within the limit. The
+    graders are generators with other orders and couplings, on which nothing was trained.
+
+    Args:
+        model: A trained estimator, or a function from a table to predictions. It is never refitted.
+        sensitive: The sensitive column's name, or several. A `generator` brings its own.
+        max_effect: The greatest TE to allow, in the predictions' units, or for a classifier as a
+            probability. It holds for each of several outputs.
+        generator: Used as it is if fitted, and otherwise cloned and fitted. An SCM will also serve.
+        unaware: Never reads the attribute after `fit`, so later tables need not have it.
+        random_state: Fixes every random choice.
+
+    Attributes:
+        effect_: The TE that it reached: the greatest by any grader, or by the audit's lower bound.
+        results_: On the held-out rows, for the model, PCF and the repair: the `effect`, a
+            classifier's `flip_rate`, the root mean square `departure` from the model, and with `y`,
+            the `error`. An unaware repair also lists the aware one, which shows its cost.
+        generator_: The fitted generator.
+        classes_: A classifier's own labels.
+        feature_names_in_: The columns seen in `fit`, if their names are text.
+
+    Examples:
+        >>> import cfjax, numpy as np, pandas as pd
+        >>> rng = np.random.default_rng(0)
+        >>> group = rng.integers(2, size=400)
+        >>> X = pd.DataFrame({"group": group, "owner": group + rng.normal(size=400) > 0.5})
+        >>> fair = cfjax.Repair(lambda rows: 2.0 * rows["owner"], "group", max_effect=0.1).fit(X)
+        >>> 0.08 < fair.effect_ <= 0.1
+        True
+    """
+
+    def __init__(
+        self,
+        model: UserModel,
+        sensitive: Names = None,
+        *,
+        max_effect: float,
+        generator: CounterfactualGenerator | SCM | None = None,
+        unaware: bool = False,
+        random_state: RandomState = 0,
+    ) -> None:
+        self.model = model
+        self.sensitive = sensitive
+        self.max_effect = max_effect
+        self.generator = generator
+        self.unaware = unaware
+        self.random_state = random_state
+
+    def fit(self, X: TableLike, y: object = None, sample_weight: object = None) -> Self:
+        """Fits to rows like the model's inputs, with the attribute. `y` only measures the cost."""
+        if not (isinstance(self.max_effect, numbers.Real) and self.max_effect >= 0):
+            raise ValueError(f"max_effect must be a number, 0 or more; got {self.max_effect!r}")
+        if (count := len(frames.as_pandas(X))) < fitting.FEWEST_ROWS:
+            raise ValueError(f"a repair needs {fitting.FEWEST_ROWS} rows or more; got {count}")
+        labels, weights = (
+            None if y is None else examples.align(X, y),
+            examples.weights_of(X, sample_weight),
+        )
+        outputs = self._study(X)
+        truths = None if labels is None else examples.truths(outputs, labels)
+        table, fitted = self._fit_generator(X, weights), self.generator_._fitted
+        positions, weights = examples.counted(weights, count)
+        population = Population.of(fitted, table.take(positions), weights)
+        truths, seed = truths and [truth[positions] for truth in truths], seed_of(self.random_state)
+
+        self._mixture, self.results_, self._graders = fitting.fit(
+            seed, outputs, self.generator_, population, truths, float(self.max_effect), self.unaware
+        )
+        self.effect_ = float(np.max(self.results_.loc["repair", "effect"]))
+        sample = Sample.draw(np.random.default_rng(seed), fitted, population, seed)
+        found = omissions.find(seed, outputs, fitted, population.table, sample)
+        self._left_out = tuple(dict.fromkeys(what for each in found for what in each))
+        self._limit, self._outputs, self._stand_in = float(self.max_effect), outputs, None
+        if self.unaware:
+            first = table.take(np.arange(1))
+            frame = first.become(fitted, first.rows, centred=True).frame.reset_index(drop=True)
+            self._stand_in = frame.loc[:, frame.columns.map(str).isin(fitted.schema.groups.names)]
+        for caveat in self._caveats():
+            warnings.warn(caveat, stacklevel=2)
+        return self
+
+    def summary(self) -> str:
+        """What it reached, what that cost, and what it is made of."""
+        self._check_fitted()
+        lines = [
+            f"The total effect is {self.effect_:.3g}, within the limit of {self._limit:g}. On "
+            "held-out rows:",
+            self.results_.rename_axis([None] * self.results_.index.nlevels).to_string(
+                float_format="{:.4g}".format
+            ),
+            f"Each effect is the greatest by these graders: {'; '.join(self._graders)}.",
+        ]
+        for weights in self._mixture.weights:
+            names = (
+                NAMES
+                if self._stand_in is None
+                else ("the model without the attribute",) * 2 + NAMES[2:]
+            )
+            shares = (f"{weights[k]:.0%} {names[k]}" for k in np.argsort(-weights) if weights[k])
+            lines.append(f"The repair is {' and '.join(shares)}.")
+        return "\n".join([*lines, *self._caveats()])
+
+    def _caveats(self) -> list[str]:
+        return [
+            f"The effect that is reached is incomplete: the model depends on {what}."
+            for what in self._left_out
+        ]
+
+    def predict(self, X: TableLike) -> np.ndarray:
+        """The repaired predictions, or a classifier's decisions on them by its own rule."""
+        table, outputs = self._read(X), self._outputs
+        if self._stand_in is None and np.all(self._mixture.weights[:, MODEL] == 1):
+            return outputs.decide(outputs.merits(table.frame, ask=True))
+        return outputs.decide(outputs.merits_by_rule(self._mixture(table)))
+
+    def _probabilities(self, X: TableLike) -> np.ndarray | list[np.ndarray]:
+        table = self._read(X)
+        return self._outputs.probabilities(self._mixture(table))
+
+    def _read(self, X: TableLike) -> Table:
+        self._check_fitted()
+        if (self._limit, self._stand_in is not None) != (self.max_effect, bool(self.unaware)):
+            raise ValueError("max_effect or unaware has changed since fit: fit again")
+        if self._stand_in is None:
+            return super()._read(X)
+        frame, names = frames.as_pandas(X), self._stand_in.columns
+        if not hasattr(X, "columns"):  # an array may have the attribute's columns, or lack them
+            known = (
+                self._columns if frame.shape[1] >= len(self._columns) else self._columns.drop(names)
+            )
+            frame = frame.set_axis(known, axis=1) if frame.shape[1] == len(known) else frame
+        same = self._stand_in.iloc[np.zeros(len(frame), int)].set_axis(frame.index)
+        return super()._read(pd.concat([frame.drop(columns=names, errors="ignore"), same], axis=1))
