@@ -6,6 +6,8 @@ The public names are those listed here, and in the `__all__` of the packages lis
 import importlib
 from typing import TYPE_CHECKING
 
+from cfjax._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from cfjax import datasets, effects, exom, fairness, generators, nn, proxies, scm, tables
     from cfjax._devices import sharded
@@ -66,7 +68,6 @@ __all__ = [
     "sharded",
     "tables",
 ]
-__version__ = "0.1.0"
 
 
 def __dir__() -> list[str]:

@@ -80,7 +80,7 @@ def _trial(run: Settings, task: str, name: str, seed: int) -> Iterator[dict]:
     model = make_pipeline(make_column_transformer(labels, remainder="passthrough"), trees)
 
     def numbers(fitted: cfjax.PCF | cfjax.Repair) -> parity.Predictor:
-        return (lambda rows: fitted.predict_proba(rows)[:, 1]) if classifies else fitted.predict  # type: ignore[call-overload]
+        return (lambda rows: fitted.predict_proba(rows)[:, 1]) if classifies else fitted.predict
 
     def everywhere(predict: parity.Predictor) -> np.ndarray:
         return np.array([predict(world) for world in test.worlds])

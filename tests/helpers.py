@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 
@@ -32,3 +33,27 @@ def assert_right(estimate, exact, within=0.05):
     error, size = np.abs(estimate.value - np.asarray(exact)), np.abs(exact)
     assert np.all(error <= 4 * estimate.stderr + 1e-6 * size), (estimate, exact)
     assert np.all(estimate.stderr <= within * np.where(size, size, 1) / 2), estimate
+
+
+def like_compas(count):
+    """Simulated rows with the columns of ProPublica's file, which the repository does not hold."""
+    rng = np.random.default_rng(0)
+    other, age = rng.random(count) < 0.65, rng.integers(18, 70, count)
+    counts = {
+        f"juv_{kind}_count": rng.poisson(0.1 + 0.1 * other) for kind in ("fel", "misd", "other")
+    }
+    priors = rng.poisson(np.exp(0.7 + 0.6 * other + 0.5 * rng.normal(size=count)))
+    risk = np.log1p(priors) + 0.2 * other - age / 40
+    return pd.DataFrame(
+        {
+            "name": [f"person {i}" for i in range(count)],
+            "race": np.where(other, "African-American", "Caucasian"),
+            "sex": rng.choice(["Male", "Female"], count),
+            "age": age,
+            **counts,
+            "priors_count": priors,
+            "c_charge_degree": rng.choice(["F", "M"], count),
+            "decile_score": 1 + pd.qcut(risk + rng.normal(size=count) / 2, 10, labels=False),
+            "two_year_recid": 1 * (risk + rng.normal(size=count) > 0.5),
+        }
+    )

@@ -12,6 +12,7 @@ from cfjax.cli import arguments
 from experiments._common import flags
 from launch import __main__ as launch
 from launch import sweep
+from tests.helpers import like_compas
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -22,7 +23,9 @@ PAGES = {
 
 @pytest.mark.long
 @pytest.mark.parametrize("page", [name for name, (_, text) in PAGES.items() if "```python" in text])
-def test_examples_run(page):
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    like_compas(1000).to_csv("compas-scores-two-years.csv", index=False)
     examples = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page][1], re.DOTALL))
     assert "assert " in examples
     exec(compile(examples, page, "exec"), {"__name__": __name__})

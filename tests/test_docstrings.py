@@ -11,6 +11,7 @@ from tests.helpers import long
 
 ROOT = Path(cfjax.__file__).parents[1]
 SLOW = ["cfjax.exom.amortized.fit", "cfjax.exom.paper.fit", "cfjax.io"]
+SLOW += ["cfjax.fairness.repairing.estimator"]
 
 
 def modules_with(text):

@@ -63,8 +63,8 @@ class Job:
                 named[f"--{name}"] = getattr(flags, name)
         left_out = [*flags.ignore]
         for role in _ROLES:
-            if name := getattr(flags, role, None):
-                setattr(flags, role, name := resolve(name, known))
+            if given := getattr(flags, role, None):
+                setattr(flags, role, name := resolve(given, known))
                 named[f"--{role}"] = [name]
                 left_out.append(name)
         by_name(self.training, **named)
@@ -117,7 +117,7 @@ class Job:
             spelt[name] = self.learned.columns[name].spell(labels[name]).str.strip()
         for place, (name, part) in enumerate(zip(names, wanted, strict=False)):
             if name in groups.bands and pd.notna(number := pd.to_numeric(part, errors="coerce")):
-                numbers[place], wanted[place] = number, groups.bands[name].label(number)
+                numbers[place], wanted[place] = number, str(groups.bands[name].label(number))
         known = dict(zip(map(",".join, spelt.to_numpy()), groups.members, strict=True))
         for spelling, member in known.items():
             if wanted in (

@@ -107,12 +107,18 @@ class Outputs:
         """
         values = self(frame) if values is None else values
         if not self.decides:
-            return values
-        each = [(part.rule, p) for part, p in zip(self.parts, self.split(values)) if part.rule]  # noqa: B905
+            return self.merits_by_rule(values)
+        each = [
+            (part.rule, p)
+            for part, p in zip(self.parts, self.split(values), strict=True)
+            if part.rule
+        ]
         if not ask and all(rule.settles(p) for rule, p in each):
             return self.merits_by_rule(values)
         decisions = (column.to_numpy() for _, column in self._predictions(frame).items())
-        return np.hstack([rule.merits(p, own) for (rule, p), own in zip(each, decisions)])  # noqa: B905
+        return np.hstack(
+            [rule.merits(p, own) for (rule, p), own in zip(each, decisions, strict=True)]
+        )
 
     def merits_by_rule(self, values: np.ndarray) -> np.ndarray:
         """The `merits` of any such numbers, without a word from the model."""

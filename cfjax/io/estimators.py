@@ -54,9 +54,9 @@ def take_apart(fair: PCF | Repair) -> tuple[dict, dict]:
         header["results"] = fair.results_.reset_index().to_dict("list")
         tree |= {"weights": fair._mixture.weights, "scale": predictors.scale._asdict()}
         tree["networks"] = predictors.networks._asdict()  # type: ignore[union-attr]
-        if fair._stand_in is not None:
+        if fair._filler is not None:
             tree["shares"] = predictors.shares
-            tree["attribute"] = _stream(pa.Table.from_pandas(fair._stand_in.rename(columns=str)))
+            tree["attribute"] = _stream(pa.Table.from_pandas(fair._filler.rename(columns=str)))
     generator, tree["generator"] = generators.take_apart(fair.generator_)
     return {name: to_json(value) for name, value in header.items()} | {"generator": generator}, tree
 
@@ -76,7 +76,7 @@ def put_together(header: dict, tree: dict, model: UserModel) -> PCF | Repair:
             raise ValueError(f"the model's {what} must be as in fit, {saved!r}; got {given!r}")
     fair = KINDS[header["kind"]](**header["settings"] | {"model": model, "generator": generator})
     fair._keep(generator, pd.Index(header["columns"]))
-    vars(fair).update(header["findings"])
+    fair.__dict__.update(header["findings"])
     template: Any = pd.DataFrame() if header["dtype"] is None else np.empty((0, 0), header["dtype"])
     if "polars" in tree:
         import polars
@@ -89,10 +89,10 @@ def put_together(header: dict, tree: dict, model: UserModel) -> PCF | Repair:
         fair.results_ = results.set_index([x for x in ("predictor", "output") if x in results])
         learned = Scale(**tree["scale"]), tree.get("shares"), Networks(**tree["networks"])
         predictors = Predictors(fair._outputs, generator._fitted, *learned)
-        fair._mixture, fair._stand_in = Mixture(predictors, tree["weights"]), None
+        fair._mixture, fair._filler = Mixture(predictors, tree["weights"]), None
         if "attribute" in tree:
             names = {str(name): name for name in fair._columns}
-            fair._stand_in = _table(tree["attribute"]).to_pandas().rename(columns=names)
+            fair._filler = _table(tree["attribute"]).to_pandas().rename(columns=names)
     return fair
 
 

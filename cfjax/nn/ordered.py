@@ -37,10 +37,10 @@ class Curves(NamedTuple):
         shapes: The power and the tilt of g, of shape (columns, groups, 2).
     """
 
-    knots: jax.Array
-    last: jax.Array
-    heights: jax.Array
-    shapes: jax.Array
+    knots: Array
+    last: Array
+    heights: Array
+    shapes: Array
 
     def take(self, columns: ArrayLike) -> "Curves":
         """The curves of one column, or of some."""

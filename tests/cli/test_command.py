@@ -1,9 +1,11 @@
 """The command, on a table whose answers are known."""
 
 import io
+import json
 import re
 import sys
 import types
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +36,7 @@ def truth(rows):
 
 
 def command(*argv):
-    main.run(arguments.parser().parse_args([*argv, "--sensitive=a", "--quiet"]))
+    return main.run(arguments.parser().parse_args([*argv, "--sensitive=a", "--quiet"]))
 
 
 @pytest.fixture
@@ -253,3 +255,64 @@ def test_bad_commands_are_named_and_write_nothing(folder, argv, message):
     with pytest.raises((ValueError, OSError), match=message):
         command(*argv.split())
     assert [path.name for path in folder.iterdir()] == ["rows.csv"]
+
+
+@pytest.fixture
+def levels(folder):
+    """A table with no smooth column to compile for, and a column that could not be read."""
+    rows = pd.DataFrame({"a": A, "level": np.digitize(A + U[:, 0], [0, 1]), "n": 1 + (U[:, 1] > 1)})
+    rows = rows.assign(outcome=np.where(rows["level"] + U[:, 2] > 1, "Grant", "Refuse"))[:600]
+    rows.assign(price=["$5", *range(599)]).to_csv("rows.csv", index=False)
+    return rows
+
+
+def by_level(rows):
+    return rows["level"]
+
+
+def test_recorded_decisions_can_fail_a_build(levels, monkeypatch, capsys):
+    line = "cfjax audit rows.csv --sensitive=a --columns=Level --decisions=outcome --positive=grant"
+    line += " --weights=n --reference=0 --json=audit.json --fail-above=0.01 --quiet"
+    monkeypatch.setattr(sys, "argv", line.split())
+    monkeypatch.setattr(main.runtime, "configure", lambda: None)
+    monkeypatch.setattr(warnings, "showwarning", warnings.showwarning)
+    with pytest.raises(SystemExit, match="3"):
+        main.main()
+    assert "is above 0.01" in capsys.readouterr().err
+    found = json.loads(Path("audit.json").read_text())
+    granted = np.average(levels["outcome"] == "Grant", weights=levels["n"] * (levels["a"] == 0))
+    assert found["group_metrics"][0]["selection_rate"] == pytest.approx(granted)
+    assert (found["reference"], found["record"]["columns"]) == (0, ["a", "level"])
+    assert "stand-in" in Path("audit.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.long
+def test_the_command_repairs_to_a_limit(levels):
+    options = "--columns=level", f"--model={__name__}:by_level", "--max-effect=0.1"
+    levels.drop(columns="a").to_csv("new.csv", index=False)
+    command("predict", "new.csv", "--fit-on=rows.csv", "--unaware", *options)
+    fair = cfjax.Repair(by_level, "a", max_effect=0.1, unaware=True).fit(levels[["a", "level"]])
+    np.testing.assert_allclose(
+        pd.read_csv("predictions.csv")["fair_prediction"], fair.predict(levels)
+    )
+    assert command("audit", "rows.csv", "--fail-above=5", *options) is None
+    assert "Side by side" in Path("audit.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("audit --decisions=outcome --model=m:m", "cannot go with --model"),
+        ("audit --decisions=outcome --json=rows.csv", "--json would overwrite"),
+        (
+            "audit --decisions=outcome --columns=level --reference=2",
+            "--reference must be one of 0, 1",
+        ),
+        ("audit --decisions=outcome --columns=levl", "no column 'levl', which --columns"),
+        ("audit --target=n --fail-above=nan", "0 or more"),
+        ("predict --target=n --unaware", "needs --max-effect"),
+    ],
+)
+def test_flags_that_do_not_go_together_are_named(levels, line, message):
+    with pytest.raises(ValueError, match=message):
+        command(*line.split(), "rows.csv")

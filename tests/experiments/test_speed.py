@@ -24,7 +24,7 @@ def test_the_benchmark_reports_an_answer_beside_its_speed(tmp_path, key, monkeyp
 
 
 def test_table_speed_fits_the_chosen_table_alone(tmp_path):
-    table_speed.main(table_speed.Settings((100,), ("continuous",), str(tmp_path)))
+    table_speed.main(table_speed.Settings((100,), ("continuous",), out=str(tmp_path)))
     (row,) = pd.read_csv(tmp_path / "results.csv").itertuples()
     assert (row.job, row.table, row.rows, row.method) == ("fit", "continuous", 100, "transport")
     assert row.peak_mib > 100  # JAX alone takes more, so the unit is right

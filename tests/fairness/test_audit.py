@@ -16,7 +16,8 @@ from sklearn.multioutput import MultiOutputClassifier
 
 import cfjax
 from cfjax import _compilation
-from cfjax.fairness.auditing import bound, sensitivity, uncertainty
+from cfjax.fairness.auditing import bound
+from cfjax.fairness.auditing.measures import Population
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Table
 from experiments import coverage
@@ -28,19 +29,6 @@ SHIFT = cfjax.CounterfactualGenerator("a", method="shift")
 @pytest.fixture(scope="module")
 def generator():
     return cfjax.CounterfactualGenerator("a").fit(X)
-
-
-@pytest.fixture
-def _no_rivals(monkeypatch):
-    """Other generators take most of an audit's time."""
-    monkeypatch.setattr(sensitivity, "_plans", lambda *_: ())
-
-
-@pytest.fixture
-def _quick(_no_rivals, monkeypatch):
-    """Refits take most of the rest, and only the interval and the permuted effect need them."""
-    monkeypatch.setattr(uncertainty, "_REFITS", (2, 2))
-    monkeypatch.setattr(uncertainty, "_PERMUTATIONS", (2, 2))
 
 
 def page_of(report, folder, **settings):
@@ -102,7 +90,9 @@ def test_the_page_is_whole_and_keeps_text_as_text(report, tmp_path):
     assert [found["src"][:14] for tag, found in tags if tag == "img"] == ["data:image/svg"] * 2
     assert "&lt;b&gt;q" in text
     assert not re.search(r"<b>q|<script|https?:|\bnan\b", re.sub(r'src="[^"]*"', "", text))
-    assert re.findall("<h2>(.*?)</h2>", text)[0] == "Assumptions"
+    opening = re.findall("<p>(.*?)</p>", text, re.DOTALL)[:3]
+    assert html.unescape(" ".join(opening)) == report.summary
+    assert report.record["sha256"]["X"] in text
 
 
 @pytest.mark.usefixtures("_quick")
@@ -172,7 +162,9 @@ def test_the_bound_holds_given_the_unaffected_columns(holding, logit, x, model, 
     a = (stats.norm.cdf(U[:, 1]) < special.expit(logit)).astype(int)
     rows = pd.DataFrame({"a": a, "x": x(a), "z": Z, "w": W, "kind": W > 0})
     outputs, table = Outputs.of(model, rows), Table.read(holding._fitted, rows)
-    found = bound.lower_bound(0, outputs, holding._fitted, table, outputs(rows))
+    found = bound.lower_bound(
+        0, outputs, holding._fitted, Population.of(holding._fitted, table), outputs(rows)
+    )
     assert 0.7 * exact <= found.value[0] <= exact
 
 

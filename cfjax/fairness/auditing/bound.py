@@ -66,8 +66,8 @@ def lower_bound(
     chosen = chosen[:MOST_ROWS]
     if given := conditioning.columns(fitted, table.take(chosen)):
         chosen = chosen[conditioning.side_by_side(given)]
-    places = model.split(np.arange(predictions.shape[1]))  # of two classes, one says it all
-    places = np.concatenate([x[[1, 1]] if len(x) == 2 else x for x in places])
+    each = model.split(np.arange(predictions.shape[1]))  # of two classes, one says it all
+    places = np.concatenate([x[[1, 1]] if len(x) == 2 else x for x in each])
     used, column = np.unique(places, return_inverse=True)
     table, y = table.take(chosen), predictions[chosen][:, used]
     a, given = table.rows.a, conditioning.columns(fitted, table)

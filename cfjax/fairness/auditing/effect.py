@@ -83,6 +83,10 @@ class Effect(NamedTuple):
         """Whether this effect on output `k` is clearly under the bound."""
         return self.bound is not None and bool(self.bound.refutes(np.asarray(effect))[k])
 
+    def is_refuted(self, k: int) -> bool:
+        """Whether the generator's own is."""
+        return self.refutes(k, self.intervals[k].iloc[0, 0])
+
     def least(self, k: int) -> float:
         """The bound for output `k`."""
         return 0.0 if self.bound is None else float(self.bound.value[k])

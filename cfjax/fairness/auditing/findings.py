@@ -15,7 +15,7 @@ from cfjax.fairness.auditing.measures import Population
 from cfjax.fairness.auditing.recorded import StandIn
 from cfjax.fairness.auditing.report import Report
 from cfjax.fairness.auditing.sensitivity import Candidate
-from cfjax.fairness.auditing.subject import Subject
+from cfjax.fairness.auditing.subject import Subject, are_bits
 from cfjax.fairness.auditing.uncertainty import FEW_ROWS
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
 
@@ -46,10 +46,11 @@ class Findings:
         """The report on one output."""
         subject, effect, part = self.subject, self.effect, self.subject.parts[k]
         (total, interval), each = effect.answer(k), self._by_row(k)
-        refuted = effect.refutes(k, self.population.mean(each["effect"].to_numpy()))
+        refuted = effect.is_refuted(k)
         (metrics, base), (by_group, by_pair) = self._group_metrics(k), self._by_groups(k)
         decision, own = subject.decided.get(k), effect.each.own
         classes = np.arange(part.size) if part.classes is None else part.classes
+        error, error_kind = self._error(k, self.truths[k]) if self.truths else (None, None)
         return Report(
             total_effect=total,
             total_effect_interval=interval,
@@ -65,8 +66,8 @@ class Findings:
             positive=decision and decision.label,
             reference=self._labels[self.reference],
             impact_reference=None if base is None else self._labels[base],
-            error=self._error(k),
-            error_kind=self.truths and ("misclassified" if self._is_classified(k) else "RMSE"),
+            error=error,
+            error_kind=error_kind,
             fidelity=subject.fidelity if isinstance(subject, StandIn) else None,
             group_metrics=self._labelled(metrics),
             decomposition=self._labelled(self.decompositions[k]),
@@ -118,7 +119,7 @@ class Findings:
         if (flips := self.subject.flips(k)) is None:
             return dict.fromkeys(names)
         effect = self.effect
-        if refuted or effect.refutes(flips, effect.intervals[flips].iloc[0, 0]):
+        if refuted or effect.is_refuted(flips):
             least = effect.least(flips)
             return dict.fromkeys(names) | {"flip_rate": least, "flip_rate_interval": (least, 1.0)}
         rate, (low, high) = effect.answer(flips)
@@ -169,26 +170,20 @@ class Findings:
         observed = subject.observed(self.effect.each.own)
         if (flips := subject.flips(k)) is not None:
             selected = subject.shown(observed, flips) == 1
-            should = self.truths and subject.decided[k].should_select(self.truths[k])
+            should = subject.decided[k].should_select(self.truths[k]) if self.truths else None
         base = self.reference if self.is_named and flips is not None else None
         a, weights = self.population.table.rows.a, self.population.weights
         return rates.group_metrics(a, weights, subject.shown(observed, k), selected, should, base)
 
-    def _error(self, k: int) -> float | None:
-        if self.truths is None:
-            return None
-        subject, truth = self.subject, self.truths[k]
+    def _error(self, k: int, truth: np.ndarray) -> tuple[float, str]:
+        """The share of wrong decisions if the truth is a decision, and otherwise the RMSE."""
+        subject = self.subject
         observed = subject.split(subject.observed(self.effect.each.own))
-        found = observed[k][:, 0]
-        if self._is_classified(k):
-            found = subject.decided[k].labels[observed[subject.flips(k)].argmax(axis=1)]  # type: ignore[index]
-            truth = truth.astype(object)
-        return float(examples.error(found, truth, self.population.weights)[0])
-
-    def _is_classified(self, k: int) -> bool:
-        """Whether the error is a share of wrong decisions, and no RMSE."""
-        truth = self.truths[k]  # type: ignore[index]
-        return k in self.subject.decided and (truth.dtype != float or np.isin(truth, (0, 1)).all())
+        found, kind, flips = observed[k][:, 0], "RMSE", subject.flips(k)
+        if flips is not None and (truth.dtype != float or are_bits(truth)):
+            found = subject.decided[k].labels[observed[flips].argmax(axis=1)]
+            truth, kind = truth.astype(object), "misclassified"
+        return float(examples.error(found, truth, self.population.weights)[0]), kind
 
     @functools.cached_property
     def _notes(self) -> tuple[str, ...]:

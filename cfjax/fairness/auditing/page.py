@@ -44,7 +44,7 @@ def _cell(value: object) -> str:
     if pd.isna(value):
         return "–"
     if isinstance(value, float | np.floating):
-        return f"{value:,.4g}" if abs(value) < 1e3 else f"{value:,.0f}"
+        return f"{value:,.4g}" if -1e3 < value < 1e3 else f"{value:,.0f}"
     return str(value)
 
 

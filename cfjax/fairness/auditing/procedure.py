@@ -17,6 +17,7 @@ from cfjax.fairness.auditing import (
     recorded,
     sensitivity,
     uncertainty,
+    words,
 )
 from cfjax.fairness.auditing.effect import Effect
 from cfjax.fairness.auditing.findings import Findings
@@ -25,7 +26,6 @@ from cfjax.fairness.auditing.recorded import StandIn
 from cfjax.fairness.auditing.report import Report
 from cfjax.fairness.auditing.sensitivity import Candidate
 from cfjax.fairness.auditing.subject import Subject
-from cfjax.fairness.auditing.words import REFUTATION
 from cfjax.fairness.base import fitted_generator
 from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.estimators import PCF
@@ -137,11 +137,13 @@ def audit(
         begin("Done")
 
     settings = {"threshold": threshold, "positive": positive, "reference": reference}
-    made = record.of(model, given, findings, settings | {"random_state": random_state})
+    settings["random_state"] = random_state
+    rows = {"audited": len(frame), "sample": len(findings.effect.sample.positions)}
+    made = record.of(model, generator, given, settings, rows)
     reports = [findings.report(k, made) for k in range(len(outputs.parts))]
     for report in reports:
         if report.refuted:
-            warnings.warn(f"{report._words['headline']}. {REFUTATION}", stacklevel=2)
+            warnings.warn(f"{words.shared(report)['headline']}. {words.REFUTATION}", stacklevel=2)
     if len(reports) == 1:
         return reports[0]
     largest = max(reports, key=lambda report: report.total_effect)
@@ -191,7 +193,9 @@ def _find(
     begin("Finding what carries it")
     reference = int(population.pairs.sum(axis=1).argmax()) if named is None else named
     rng, observed = np.random.default_rng(seed + 2), subject.observed(effect.each.own)
-    left_out = [()] if is_recorded else omissions.find(seed, subject.base, fitted, table, sample)
+    left_out: list[tuple[str, ...]] = [()]
+    if not is_recorded:
+        left_out = omissions.find(seed, subject.base, fitted, table, sample)
     measured = {
         "by_column": sample.by_column(subject if is_recorded else subject.base, fitted),
         "by_generator": sensitivity.compare(effect, subject, population, candidates, spent, chosen),
@@ -218,7 +222,7 @@ def _find(
         left_out=left_out,
         decompositions=parts,
         trade_offs=trade_offs,
-        **measured,  # type: ignore[arg-type]
+        **measured,
     )
 
 

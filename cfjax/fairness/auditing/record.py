@@ -6,18 +6,17 @@ import importlib.metadata
 import json
 import math
 import platform
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-import cfjax
+from cfjax._version import __version__
+from cfjax.fairness.auditing import words
+from cfjax.fairness.auditing.figures import Figures
+from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.tables import cells, frames
 from cfjax.tables.schema import names_of
-
-if TYPE_CHECKING:
-    from cfjax.fairness.auditing.findings import Findings
-    from cfjax.fairness.auditing.report import Report
 
 SCHEMA = 1
 _LIBRARIES = "jax", "numpy", "pandas", "scikit-learn", "scipy"
@@ -25,16 +24,20 @@ _UNSHARED = "top_rows", "row_effects", "generator", "outputs", "record", "notes"
 
 
 def of(
-    model: object, given: dict[str, Any], findings: "Findings", settings: dict
+    model: object,
+    generator: CounterfactualGenerator,
+    given: dict[str, Any],
+    settings: dict,
+    rows: dict[str, int],
 ) -> dict[str, Any]:
     """The versions, settings, row counts and hashes of an audit of the `given` data."""
-    generator, weights = findings.generator, given["sample_weight"]
+    weights = given["sample_weight"]
     name = getattr(model, "__qualname__", type(model).__qualname__)
     causal = generator._fitted.causal
     weighting = "counts" if weights is not None and frames.are_counts(weights) else "survey"
     return plain(
         {
-            "versions": {"cfjax": cfjax.__version__, "python": platform.python_version()}
+            "versions": {"cfjax": __version__, "python": platform.python_version()}
             | {library: importlib.metadata.version(library) for library in _LIBRARIES},
             "settings": {
                 "model": "recorded decisions" if "decisions" in given else name,
@@ -48,12 +51,7 @@ def of(
                 "allowed": names_of(generator.allowed) or None,
                 "edges": causal and [" → ".join(x) for x in causal.replay.abduction.graph.edges],
             },
-            "rows": {
-                "given": len(given["X"]),
-                "audited": len(findings.population.weights),
-                "generator": generator._rows[0],
-                "sample": len(findings.effect.sample.positions),
-            },
+            "rows": {"given": len(given["X"]), "generator": generator._rows[0], **rows},
             "columns": [*map(str, given["X"].columns)],
             "sha256": {name: digest(x) for name, x in given.items() if x is not None},
         }
@@ -75,13 +73,13 @@ def digest(table: pd.DataFrame | np.ndarray) -> str:
     return found.hexdigest()
 
 
-def as_json(report: "Report") -> str:
+def as_json(report: Figures) -> str:
     """The figures of every output, and no cell or row of the table."""
     fields = [field.name for field in dataclasses.fields(report)]
-    names = ["summary", *(x for x in fields if x not in _UNSHARED and not x.startswith("_"))]
+    names = [name for name in fields if name not in _UNSHARED and not name.startswith("_")]
 
-    def figures(one: "Report") -> dict[str, Any]:
-        return {name: getattr(one, name) for name in names}
+    def figures(one: Figures) -> dict[str, Any]:
+        return {"summary": " ".join(words.sentences(one))} | {x: getattr(one, x) for x in names}
 
     found = {
         "schema": SCHEMA,

@@ -84,7 +84,7 @@ class StandIn(Subject):
             raise ValueError(
                 "every row has the same recorded decision, so there is nothing to audit"
             )
-        more = {"fitted": fitted, "population": population, "records": records, "seed": seed}
+        more: dict = {"fitted": fitted, "population": population, "records": records, "seed": seed}
         return cls(**vars(subject), **more, chosen=population.to_learn(seed, fitted))
 
     def __call__(self, frame: pd.DataFrame) -> np.ndarray:

@@ -1,24 +1,22 @@
 """What an audit found."""
 
 import dataclasses
-import functools
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from cfjax._files import replacing
 from cfjax.fairness.auditing import record, words
 from cfjax.fairness.auditing.explanation import Explainer, Explanation
-from cfjax.generators.tabular.estimator import CounterfactualGenerator
+from cfjax.fairness.auditing.figures import Figures
 
 _SIDES = "This model", "The other"
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
-class Report:
+class Report(Figures):
     """The result of `audit`. Effects are in the predictions' units, or are probabilities.
 
     Attributes:
@@ -87,46 +85,6 @@ class Report:
         >>> report.to_html("audit.html")
     """
 
-    total_effect: float
-    total_effect_interval: tuple[float, float]
-    direct_effect: float
-    lower_bound: float
-    refuted: bool
-    left_out: tuple[str, ...]
-    permuted_effect: float
-    permuted_spread: float
-    effect_range: tuple[float, float]
-    flip_rate: float | None
-    flip_rate_interval: tuple[float, float] | None
-    gain_rate: float | None
-    loss_rate: float | None
-    permuted_flip_rate: float | None
-    positive: object
-    impact_reference: Hashable
-    threshold: float | None
-    reference: Hashable
-    error: float | None
-    error_kind: str | None
-    fidelity: dict[str, float] | None
-    group_metrics: pd.DataFrame
-    decomposition: pd.DataFrame
-    by_group: pd.DataFrame
-    by_pair: pd.DataFrame
-    by_generator: pd.DataFrame
-    by_column: pd.DataFrame
-    changes: pd.DataFrame
-    top_rows: pd.DataFrame
-    trade_off: pd.DataFrame | None
-    row_effects: pd.Series
-    output: Hashable
-    outputs: dict[Hashable, "Report"] = dataclasses.field(default_factory=dict)
-    generator: CounterfactualGenerator
-    notes: tuple[str, ...]
-    record: dict[str, Any]
-    _classes: list
-    _has_bound: bool
-    _spread: float
-    _weights: np.ndarray
     _explainer: Explainer | None
 
     @property
@@ -204,21 +162,13 @@ class Report:
                 field.name.lstrip("_"): getattr(one, field.name)
                 for field in dataclasses.fields(one)
             }
-            found |= one._words | {"sentences": words.sentences(one), "beside": None}
+            found |= words.shared(one) | {"sentences": words.sentences(one), "beside": None}
             if beside is not None:
                 other = beside.outputs.get(one.output, beside)
                 found |= {"beside": one.beside(other, names), "other": other}
             return found
 
         return page.render(figures(self), [*map(figures, self._each)], show_index=show_index)
-
-    @property
-    def _each(self) -> list["Report"]:
-        return [*self.outputs.values()] or [self]
-
-    @functools.cached_property
-    def _words(self) -> dict[str, Any]:
-        return words.shared(self)
 
     @property
     def _basis(self) -> dict[str, object]:

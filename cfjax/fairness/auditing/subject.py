@@ -35,7 +35,7 @@ class Decision(NamedTuple):
 
     def should_select(self, truth: np.ndarray) -> np.ndarray:
         """Whether each row's true label is the positive one."""
-        if truth.dtype == float and not _are_bits(truth):
+        if truth.dtype == float and not are_bits(truth):
             truth = truth >= self.threshold
         return places(truth, self.labels) == self.positive
 
@@ -72,7 +72,7 @@ class Subject(Outputs):
         values = base.split(base(frame if has_numbers else frame.iloc[:1000]))
         decided, parts = {}, list(base.parts)
         for k, (part, own) in enumerate(zip(base.parts, values, strict=True)):
-            if decision := _decision(part, own, truths and truths[k], threshold, positive):
+            if decision := _decision(part, own, truths[k] if truths else None, threshold, positive):
                 decided[k] = decision
                 if threshold is not None and not part.is_number:
                     parts[k] = part._replace(
@@ -137,10 +137,10 @@ def _decision(
 ) -> Decision | None:
     if part.is_number:
         stands_for_class = (
-            truth is not None and _are_bits(truth) and models.are_probabilities(values)
+            truth is not None and are_bits(truth) and models.are_probabilities(values)
         )
         threshold = (
-            0.5 if threshold is None and (stands_for_class or _are_bits(values)) else threshold
+            0.5 if threshold is None and (stands_for_class or are_bits(values)) else threshold
         )
         if threshold is None:
             if positive is not None:
@@ -149,8 +149,6 @@ def _decision(
     elif threshold is not None:
         if part.size != 2:
             raise ValueError(f"threshold needs a number or two classes; there are {part.size}")
-        if part.rule is not None and _are_bits(values) and not 0 < threshold <= 1:
-            raise ValueError("threshold needs scores or probabilities, and these are labels")
         if not 0 <= threshold <= 1:
             raise ValueError(f"threshold must be a probability, from 0 to 1; got {threshold}")
     classes = np.arange(max(part.size, 2)) if part.classes is None else part.classes
@@ -161,5 +159,6 @@ def _decision(
     return Decision(labels, int(place), None if threshold is None else float(threshold))
 
 
-def _are_bits(values: np.ndarray) -> bool:
+def are_bits(values: np.ndarray) -> bool:
+    """Whether every value is 0 or 1."""
     return bool(np.isin(values, (0, 1)).all())

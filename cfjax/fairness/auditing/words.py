@@ -1,15 +1,13 @@
 """What a report says in words, on its page and when it is printed."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from cfjax.fairness.auditing.decomposition import PARTS
+from cfjax.fairness.auditing.figures import Figures
 from cfjax.fairness.auditing.uncertainty import FEW_ROWS
 from cfjax.tables.schema import names_of
-
-if TYPE_CHECKING:
-    from cfjax.fairness.auditing.report import Report
 
 REFUTATION = (
     "The generator's figure is wrong: the groups' predictions lie further apart than it allows. "
@@ -35,7 +33,7 @@ def share(value: float) -> str:
     return "–" if pd.isna(value) else f"{value:.1%}"
 
 
-def shared(report: "Report") -> dict[str, Any]:
+def shared(report: Figures) -> dict[str, Any]:
     """What the text and the page both say. A `figure` gives the total effect three digits."""
     size = max(report.total_effect, report._spread / 100)
     decimals = max(0, 2 - int(f"{size:e}".split("e")[1])) if size else 3
@@ -45,7 +43,9 @@ def shared(report: "Report") -> dict[str, Any]:
     number = "the recorded score" if report.fidelity else "the prediction"
     if report._classes:
         chance = "the chance" if report.fidelity else "the predicted probability"
-        number = f"{chance} of {report.positive!r}"
+        number = (
+            f"{chance} of {'class ' * (not isinstance(report.positive, str))}{report.positive!r}"
+        )
     subject = "the predicted class probabilities" if len(report._classes) > 2 else number
     subject, number = (
         x + f" for output {report.output!r}" * (report.output is not None)
@@ -77,12 +77,12 @@ def shared(report: "Report") -> dict[str, Any]:
     }
 
 
-def sentences(report: "Report") -> tuple[str, str, str]:
+def sentences(report: Figures) -> tuple[str, str, str]:
     """What would change, what is seen, and how far to trust it."""
     return _change(report), _gap(report), _trust(report)
 
 
-def _selected(report: "Report") -> str:
+def _selected(report: Figures) -> str:
     """The positive decision."""
     if report.flip_rate is None:
         return ""
@@ -95,7 +95,7 @@ def _selected(report: "Report") -> str:
     )
 
 
-def _pairs(report: "Report") -> pd.DataFrame:
+def _pairs(report: Figures) -> pd.DataFrame:
     """The pairs to show: all, or if they are many, each group's move to the reference."""
     pairs = report.by_pair
     to_reference = [to == report.reference for _, to in pairs.index]
@@ -118,8 +118,8 @@ def _fidelity(found: dict[str, float]) -> str:
     )
 
 
-def _change(report: "Report") -> str:
-    words, show = report._words, report._words["figure"].format
+def _change(report: Figures) -> str:
+    show = (words := shared(report))["figure"].format
     start = f"Had their {words['attribute']} been different, "
     if report.flip_rate is None or report.flip_rate_interval is None:
         size, (low, high) = show(report.total_effect), map(show, report.total_effect_interval)
@@ -135,8 +135,8 @@ def _change(report: "Report") -> str:
     )
 
 
-def _gap(report: "Report") -> str:
-    words, show, table = report._words, report._words["figure"].format, report.decomposition
+def _gap(report: Figures) -> str:
+    show, table = (words := shared(report))["figure"].format, report.decomposition
     sizes = dict(report.group_metrics["size"].items())
     enough = [sizes[label] >= FEW_ROWS for label in table.index]
     table = table[enough] if any(enough) else table
@@ -158,8 +158,8 @@ def _gap(report: "Report") -> str:
     return f"{sentence}, of which {', '.join(parts[:-1])} and {parts[-1]}{doubt}."
 
 
-def _trust(report: "Report") -> str:
-    words = report._words
+def _trust(report: Figures) -> str:
+    words = shared(report)
     if report.refuted:
         return (
             "The estimate of what people would have been in another group proved wrong, so only "
@@ -179,9 +179,9 @@ def _trust(report: "Report") -> str:
     return f"The first figure rests on {basis}."
 
 
-def text(report: "Report") -> str:
+def text(report: Figures) -> str:
     """The printout."""
-    words = report._words
+    words = shared(report)
     given = ", except through the columns held fixed" if words["unaffected"] else ""
     lines = [
         *(line for part in report._each for line in _figures(part)),
@@ -194,8 +194,8 @@ def text(report: "Report") -> str:
     return "\n".join([*lines, "", *report.notes])
 
 
-def _figures(report: "Report") -> list[str]:
-    show, figures = report._words["figure"].format, {}
+def _figures(report: Figures) -> list[str]:
+    show, figures = shared(report)["figure"].format, {}
     if not report.refuted:
         figures["95% interval"] = " to ".join(map(show, report.total_effect_interval))
         if report._has_bound:
@@ -203,7 +203,7 @@ def _figures(report: "Report") -> list[str]:
         figures["with the attribute permuted"] = (
             f"{show(report.permuted_effect)} ± {show(report.permuted_spread)}"
         )
-        figures[report._words["range_title"].lower()] = " to ".join(map(show, report.effect_range))
+        figures[shared(report)["range_title"].lower()] = " to ".join(map(show, report.effect_range))
     figures["direct effect (attribute only)"] = show(report.direct_effect)
     if report.flip_rate is not None and report.flip_rate_interval:
         rate, (low, high) = share(report.flip_rate), map(share, report.flip_rate_interval)
@@ -214,14 +214,18 @@ def _figures(report: "Report") -> list[str]:
                 f"{share(report.gain_rate)} and {share(report.loss_rate)}"
             )
     return [
-        report._words["headline"],
+        shared(report)["headline"],
         *[f"  {REFUTATION}"] * report.refuted,
         *(f"  {name + ':':33}{figure}" for name, figure in figures.items()),
     ]
 
 
-def _tables(report: "Report") -> list[str]:
-    show, parts, top = report._words["figure"].format, report.decomposition, report.top_rows.head(5)
+def _tables(report: Figures) -> list[str]:
+    show, parts, top = (
+        shared(report)["figure"].format,
+        report.decomposition,
+        report.top_rows.head(5),
+    )
     errors = {x: parts[x].map(show) + " ± " + parts[f"{x}_stderr"].map(show) for x in PARTS}
     tables = {
         "As observed": report.group_metrics.filter(regex="(?<!_low)(?<!_high)$"),

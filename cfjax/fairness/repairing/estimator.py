@@ -58,6 +58,14 @@ class Repair(Wrapper):
         True
     """
 
+    effect_: float
+    results_: pd.DataFrame
+    _mixture: fitting.Mixture
+    _graders: list[str]
+    _left_out: tuple[str, ...]
+    _limit: float
+    _filler: pd.DataFrame | None  # the attribute that an unaware repair gives every row
+
     def __init__(
         self,
         model: UserModel,
@@ -99,11 +107,11 @@ class Repair(Wrapper):
         sample = Sample.draw(np.random.default_rng(seed), fitted, population, seed)
         found = omissions.find(seed, outputs, fitted, population.table, sample)
         self._left_out = tuple(dict.fromkeys(what for each in found for what in each))
-        self._limit, self._outputs, self._stand_in = float(self.max_effect), outputs, None
+        self._limit, self._outputs, self._filler = float(self.max_effect), outputs, None
         if self.unaware:
             first = table.take(np.arange(1))
             frame = first.become(fitted, first.rows, centred=True).frame.reset_index(drop=True)
-            self._stand_in = frame.loc[:, frame.columns.map(str).isin(fitted.schema.groups.names)]
+            self._filler = frame.loc[:, frame.columns.map(str).isin(fitted.schema.groups.names)]
         for caveat in self._caveats():
             warnings.warn(caveat, stacklevel=2)
         return self
@@ -122,7 +130,7 @@ class Repair(Wrapper):
         for weights in self._mixture.weights:
             names = (
                 NAMES
-                if self._stand_in is None
+                if self._filler is None
                 else ("the model without the attribute",) * 2 + NAMES[2:]
             )
             shares = (f"{weights[k]:.0%} {names[k]}" for k in np.argsort(-weights) if weights[k])
@@ -138,7 +146,7 @@ class Repair(Wrapper):
     def predict(self, X: TableLike) -> np.ndarray:
         """The repaired predictions, or a classifier's decisions on them by its own rule."""
         table, outputs = self._read(X), self._outputs
-        if self._stand_in is None and np.all(self._mixture.weights[:, MODEL] == 1):
+        if self._filler is None and np.all(self._mixture.weights[:, MODEL] == 1):
             return outputs.decide(outputs.merits(table.frame, ask=True))
         return outputs.decide(outputs.merits_by_rule(self._mixture(table)))
 
@@ -148,15 +156,15 @@ class Repair(Wrapper):
 
     def _read(self, X: TableLike) -> Table:
         self._check_fitted()
-        if (self._limit, self._stand_in is not None) != (self.max_effect, bool(self.unaware)):
+        if (self._limit, self._filler is not None) != (self.max_effect, bool(self.unaware)):
             raise ValueError("max_effect or unaware has changed since fit: fit again")
-        if self._stand_in is None:
+        if self._filler is None:
             return super()._read(X)
-        frame, names = frames.as_pandas(X), self._stand_in.columns
+        frame, names = frames.as_pandas(X), self._filler.columns
         if not hasattr(X, "columns"):  # an array may have the attribute's columns, or lack them
             known = (
                 self._columns if frame.shape[1] >= len(self._columns) else self._columns.drop(names)
             )
             frame = frame.set_axis(known, axis=1) if frame.shape[1] == len(known) else frame
-        same = self._stand_in.iloc[np.zeros(len(frame), int)].set_axis(frame.index)
+        same = self._filler.iloc[np.zeros(len(frame), int)].set_axis(frame.index)
         return super()._read(pd.concat([frame.drop(columns=names, errors="ignore"), same], axis=1))

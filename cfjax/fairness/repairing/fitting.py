@@ -33,7 +33,7 @@ class Mixture(NamedTuple):
 
     def __call__(self, table: Table) -> np.ndarray:
         sizes = [part.size for part in self.predictors.model.parts]
-        weights, needed = self.weights.T.repeat(sizes, axis=1), self.weights.any(axis=0)
+        weights, needed = self.weights.T.repeat(sizes, axis=1), self.weights.sum(axis=0) > 0
         parts = (self.predictors(table.take(batch), needed) for batch in table.batches(len(NAMES)))
         return np.concatenate([np.einsum("cw,crw->rw", weights, values) for values in parts])
 

@@ -7,7 +7,7 @@ each draw. The rows are those of the flow's own `abduct` and `generate`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -42,7 +42,7 @@ class Mechanisms(NamedTuple):
     layout: Layout
     num_groups: int
     curves: Curves
-    networks: dict[str, Callable[[np.ndarray], np.ndarray]]
+    networks: Mapping[str, Callable[[np.ndarray], np.ndarray]]
     coupling: str = "gumbel"
 
     @classmethod
@@ -77,8 +77,9 @@ def move(
     columns = {c.name: (c, span) for c, span in zip(layout.columns, layout.slices, strict=True)}
     ordinal = [name for name, (column, _) in columns.items() if column.kind == "continuous"]
     for name, knots in zip(ordinal, curves.knots, strict=True):
-        if (column := columns[name])[0].edges:
-            cells[column[1].start] = knots[1:-1].searchsorted(x[:, column[1].start], "right")
+        column, span = columns[name]
+        if column.edges:
+            cells[span.start] = knots[1:-1].searchsorted(x[:, span.start], "right")
     roots, root = runs(a, to, *cells, *moved.T[~layout.affected])
     old = inputs(layout, flow.num_groups, curves, x[roots], a[roots])
     new = inputs(layout, flow.num_groups, curves, moved[roots], to[roots])
