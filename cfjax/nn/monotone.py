@@ -22,7 +22,7 @@ def ends(points: Array, index: Array) -> tuple[Array, Array]:
         index[..., None] + np.arange(2),
     )
     if module_of(points, index) is np:
-        pair = np.take_along_axis(points, places, axis=-1)
+        pair: Array = np.take_along_axis(points, places, axis=-1)
     else:  # clipping spares a check of the bounds
         pair = jnp.take_along_axis(points, places, axis=-1, mode="clip")
     return pair[..., 0], pair[..., 1]

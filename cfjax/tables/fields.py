@@ -164,6 +164,6 @@ class Field:
         if self.form == "label":
             if isinstance(dtype, pd.StringDtype) and all(isinstance(x, str) for x in self.labels):
                 return pd.array(self.labels, dtype).take(numbers.astype(int))
-            if all(type(x) in (int, bool) and abs(x) < 2**53 for x in self.labels):
+            if all(isinstance(x, int) and abs(x) < 2**53 for x in self.labels):
                 return cells.exactly(np.array(self.labels)[numbers.astype(int)], dtype)
         return cells.exactly(numbers, dtype) if self.form == "number" else None

@@ -22,7 +22,8 @@ def quantiles(predict: Predictor, frame: pd.DataFrame) -> Predictor:
             ranks[chosen] = (
                 (own.searchsorted(here) + own.searchsorted(here, "right")) / 2 / len(own)
             )
-        return sum(len(own) / len(frame) * np.quantile(own, ranks) for own in known.values())
+        each = [np.quantile(own, ranks) for own in known.values()]
+        return np.average(each, axis=0, weights=[*map(len, known.values())])
 
     return matched
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from cfjax import _compilation
+from cfjax._arrays import Array
 from cfjax._chunks import in_chunks
 from cfjax._devices import full_precision
 from cfjax.nn.mlp import MLP
@@ -90,7 +91,7 @@ class Networks(NamedTuple):
         return found.swapaxes(0, 1).astype(float)
 
 
-def _all(network: _Network, params: Params, masks: jax.Array, x: jax.Array) -> jax.Array:
+def _all(network: _Network, params: Params, masks: jax.Array, x: jax.Array) -> Array:
     return jax.vmap(network.apply, out_axes=1)(params, x * masks[:, None])
 
 

@@ -42,7 +42,7 @@ class Mechanisms(NamedTuple):
     layout: Layout
     num_groups: int
     curves: Curves
-    networks: Mapping[str, Callable[[np.ndarray], np.ndarray]]
+    networks: Mapping[str, Callable[..., np.ndarray]]
     coupling: str = "gumbel"
 
     @classmethod
