@@ -103,7 +103,7 @@ def test_other_groups_count_by_their_sizes(strays):
     exact = shares[1] + np.sum(np.delete(shares * shares[1] / (1 - shares), 1))
     report = cfjax.audit(lambda rows: 1.0 * (rows["a"] == 1), rows, sensitive="a")
     assert report.total_effect == pytest.approx(exact, abs=1e-9 if strays == 1 else 0.003)
-    assert report.direct_effect == report.total_effect
+    assert report.direct_effect == pytest.approx(report.total_effect)
     assert report.by_column["effect"].sum() == pytest.approx(exact, abs=0.01)
     assert exact - 0.07 < report.lower_bound <= exact
 

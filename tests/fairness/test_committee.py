@@ -183,9 +183,8 @@ def test_one_person_is_explained(report):
     assert person.counterfactual_prediction == pytest.approx(person.prediction - 1)
     for row in (X.loc[label], X.loc[[label]], X.loc[label].to_dict()):
         assert str(report.explain(row)) == str(person)
-    assert report.changes.loc["level", "mean_after"] == pytest.approx(
-        X["level"][A == 0].mean(), abs=4 * STDERR
-    )
+    rise = (world(0)["level"] - X["level"])[A != 0].mean()
+    assert report.changes.loc["level", "mean_change"] == pytest.approx(rise, abs=4 * STDERR)
     with pytest.raises(KeyError, match="no row labelled"):
         report.explain("nobody")
     with pytest.raises(ValueError, match="pickled"):

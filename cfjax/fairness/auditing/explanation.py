@@ -188,13 +188,9 @@ def changes(fitted: Fitted, pairs: Sample, reference: int) -> pd.DataFrame:
     )
     for field, old, new, differs in each:
         if field.affected:
-            known = ~np.isnan(new - old) * weights
-            means = (
-                np.nan_to_num([old, new]) @ known / known.sum()
-                if field.form == "number" and known.any()
-                else (np.nan, np.nan)
-            )
-            records[field.name] = weights @ differs, *means
-    columns = ["share_changed", "mean_before", "mean_after"]
+            known = ~np.isnan(new - old) * weights * (field.form == "number")
+            rise = np.nan_to_num(new - old) @ known / known.sum() if known.any() else np.nan
+            records[field.name] = weights @ differs, rise
+    columns = ["share_changed", "mean_change"]
     table = pd.DataFrame.from_dict(records, "index", float, columns).rename_axis("column")
     return table.sort_values("share_changed", ascending=False, kind="stable")

@@ -64,7 +64,7 @@ class Report(Figures):
             refutes it.
         by_column: Each column's Shapley share of the effect. Shares are signed, and may cancel.
         changes: For each affected column, the share of cells that change when the other groups'
-            rows go to the reference, and a numeric one's mean before and after.
+            rows go to the reference, and a numeric one's mean change.
         top_rows: The rows that change most, under X's index.
         trade_off: If `y` was given, PCF's error and effect at each strength, graded by generators
             other than its own.

@@ -7,8 +7,7 @@ each draw. The rows are those of the flow's own `abduct` and `generate`.
 """
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -42,7 +41,7 @@ class Mechanisms(NamedTuple):
     layout: Layout
     num_groups: int
     curves: Curves
-    networks: Mapping[str, Callable[..., np.ndarray]]
+    networks: dict[str, Any]
     coupling: str = "gumbel"
 
     @classmethod
