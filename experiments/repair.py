@@ -24,7 +24,7 @@ from experiments._common.job import start
 from experiments._problems import discrete, tables
 
 TASKS = "regression", "classification"
-SUMMARY = output.Summary(("task", "table", "method"), ("te", "error"))
+SUMMARY = output.Summary(("task", "table", "method"), ("te", "rmse"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +53,14 @@ def _score(values: np.ndarray, test: tables.Simulated, y: np.ndarray, decides: b
     def gap(own: np.ndarray, among: np.ndarray | slice = np.s_[:]) -> float:
         return float(np.ptp(pd.Series(own[among]).groupby(a[among]).mean()))
 
-    found = {"te": _effect(values, a)}
+    found = {"te": _effect(values, a), "rmse": np.sqrt(np.mean((values[a, rows] - y) ** 2))}
     if y.dtype != bool:
-        error = np.sqrt(np.mean((values[a, rows] - y) ** 2))
-        return found | {"error": error, "gap": gap(values[a, rows])}
+        return found | {"gap": gap(values[a, rows])}
     chosen = values if decides else 1.0 * (values > 0.5)
     own = chosen[a, rows]
     return found | {
         "flip_rate": _effect(chosen, a),
-        "error": np.mean(abs(own - y)),
+        "wrong": np.mean(abs(own - y)),
         "gap": gap(own),
         "odds_gap": max(gap(own, y), gap(own, ~y)),
     }
@@ -122,7 +121,7 @@ def main(run: Settings) -> None:
         output.write_settings(job.folder, run, {})
         for task, runs in results.groupby("task", sort=False):
             figures = runs.dropna(axis=1).filter(
-                ["te_over_limit", "flip_rate", "error", "gap", "odds_gap"]
+                ["te_over_limit", "rmse", "flip_rate", "wrong", "gap", "odds_gap"]
             )
             print(f"\n{task}\n{output.summary(runs, ['table', 'method'], list(figures))}")
             means = figures.groupby(runs["method"], sort=False).mean()

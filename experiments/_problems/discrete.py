@@ -100,18 +100,84 @@ def tenants(g: np.ndarray, u: Noise) -> Columns:
     return columns | {"guarantor": guarantor}, mean
 
 
+def hiring(g: np.ndarray, u: Noise) -> Columns:
+    """A degree, a field of five, internships and two flags, in a table of 2,000."""
+    degree = np.digitize(0.5 * g + u(), [-0.4, 0.9])
+    logits = [0, 0.7 * g - 0.3, 0.2 * degree, -0.5 * g, 0.4 * g + 0.3 * degree - 0.8]
+    field = category("arts tech law care finance", logits, u)
+    placements = count(np.exp(-0.4 + 0.3 * degree + 0.35 * g), u)
+    referred = 0.6 * g + 0.3 * np.minimum(placements, 2) + u() > 1
+    pause = -0.7 * g + u() > 0.5
+    pays = 0.9 * (field == "tech") + 0.7 * (field == "finance") + 0.4 * (field == "law")
+    mean = 0.4 * degree + pays + 0.25 * placements + 0.7 * referred - 0.6 * pause + 0.2 * g
+    columns = {"degree": degree, "field": field, "placements": placements}
+    return columns | {"referred": referred, "pause": pause}, mean
+
+
+def drivers(g: np.ndarray, u: Noise) -> Columns:
+    """Overdispersed claims, a car and a mileage band, and an age that the group does not change."""
+    age = np.round(18 + 60 * special.ndtr(u()))
+    car = _in_turn("small family van sports", [0.5 - 0.6 * g, 0.6, 0.5 * g - 0.6, 0.8 * g - 1], u)
+    miles = np.digitize(0.5 * g + 0.6 * (car == "van") + u(), [-0.8, 0, 0.8, 1.6])
+    rate = np.exp(-1 + 0.2 * miles + 0.5 * (car == "sports") + 0.2 * g + 0.5 * (age < 25))
+    claims = stats.nbinom.ppf(special.ndtr(u()), 2, 2 / (2 + rate)).astype(int)
+    points = 0.6 * g + 0.4 * (claims > 0) + u() > 1.1
+    mean = 0.5 * np.minimum(claims, 4) + 0.2 * miles + 0.8 * (car == "sports") + 0.7 * points
+    columns = {"age": age, "car": car, "miles": miles, "claims": claims, "points": points}
+    return columns, mean + 15 / age
+
+
+def benefits(g: np.ndarray, u: Noise) -> Columns:
+    """Eight flags with two hidden common causes, and a label that needs some together."""
+    need, access = 0.7 * g + u(), -0.5 * g + u()
+    needs = [0.8 * need + u() > cut for cut in (0, 0.4, 0.8, 1.2)]
+    means = [0.8 * access - 0.3 * needs[0] + u() > cut for cut in (-0.9, -0.4, 0, 0.5)]
+    mean = 0.4 * sum(needs) - 0.35 * sum(means) + 0.7 * (needs[1] & ~means[1])
+    return {f"flag{k}": x for k, x in enumerate([*needs, *means])}, mean
+
+
+def pupils(g: np.ndarray, u: Noise) -> Columns:
+    """Four groups, a track, grades, absences, and a test score that is continuous."""
+    shift = np.array([0, 0.6, -0.6, -0.2])[g]
+    meals = -0.8 * shift + u() > 0.5
+    track = category("basic general academic", [0.5 * meals, 0.3, 0.9 * shift], u)
+    absences = count(np.exp(1 + 0.4 * meals - 0.25 * shift), u)
+    grade = np.digitize(
+        0.4 * shift + 0.6 * (track == "academic") - 0.1 * absences + u(), [-1.2, -0.4, 0.4, 1.2]
+    )
+    test = 0.3 * grade + 0.2 * shift + u()
+    mean = 0.4 * grade + 0.3 * test + 0.7 * (track == "academic") - 0.1 * absences - 0.4 * meals
+    columns = {"meals": meals, "track": track, "absences": absences, "grade": grade}
+    return columns | {"test": test}, mean
+
+
+def accounts(g: np.ndarray, u: Noise) -> Columns:
+    """A small table with a minority of a fifth: cards, an overdraft, tenure and a channel."""
+    tenure = np.digitize(-0.6 * g + u(), [-1, 0, 1])
+    cards = stats.binom.ppf(special.ndtr(u()), 4, special.expit(0.4 * tenure - 0.7 * g - 0.6))
+    overdrawn = 0.7 * g - 0.2 * tenure + u() > 0.4
+    channel = category("branch web phone", [0.8 * g, 0.3 * cards, -0.3], u)
+    mean = 0.45 * tenure + 0.3 * cards - 1.1 * overdrawn + 0.5 * (channel == "web") - 0.3 * g
+    return {"tenure": tenure, "cards": cards, "overdrawn": overdrawn, "channel": channel}, mean
+
+
 # `Repair` was tuned on these.
 TUNING = {
     "flags": Recipe(flags, 4_000, (0.5, 0.5), "graph"),
     "arrests": Recipe(arrests, 6_000, (0.4, 0.6), "latent"),
     "jobs": Recipe(jobs, 3_000, (0.5, 0.3, 0.2), "graph"),
-}
-# These were first run once it was fixed.
-HELD_OUT = {
     "loans": Recipe(loans, 1_500, (0.7, 0.3), "graph"),
     "ratings": Recipe(ratings, 5_000, (0.55, 0.45), "latent"),
     "clinic": Recipe(clinic, 8_000, (0.6, 0.4), "graph"),
     "admissions": Recipe(admissions, 4_000, (0.5, 0.3, 0.2), "graph"),
     "tenants": Recipe(tenants, 3_000, (0.75, 0.25), "graph"),
+}
+# These were written once it was fixed.
+HELD_OUT = {
+    "hiring": Recipe(hiring, 2_000, (0.45, 0.55), "graph"),
+    "drivers": Recipe(drivers, 8_000, (0.5, 0.5), "graph"),
+    "benefits": Recipe(benefits, 5_000, (0.65, 0.35), "latent"),
+    "pupils": Recipe(pupils, 4_000, (0.4, 0.25, 0.2, 0.15), "graph"),
+    "accounts": Recipe(accounts, 1_500, (0.8, 0.2), "graph"),
 }
 TABLES = TUNING | HELD_OUT

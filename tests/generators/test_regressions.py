@@ -6,7 +6,7 @@ import pytest
 from scipy import optimize, special
 
 import cfjax
-from cfjax.generators.tabular import stages
+from cfjax.generators.tabular import couplings, stages
 from cfjax.generators.tabular.likelihoods import Levels, Steps
 from cfjax.generators.tabular.regressions import Regressions
 from cfjax.tables import Column, Layout
@@ -85,3 +85,14 @@ def test_smooth_columns_follow_their_causes():
     assert np.all(
         abs(moved - world(1 - A)).mean(axis=0) < 0.15 * abs(world(1) - world(0)).mean(axis=0)
     )
+
+
+@pytest.mark.parametrize("coupling", [couplings.gumbel, couplings.ordered, couplings.hurdle])
+@pytest.mark.parametrize("seed", range(4))
+def test_every_coupling_gives_the_new_law_and_rests_where_nothing_changes(coupling, seed):
+    rng = np.random.default_rng(seed)
+    p, q = rng.dirichlet(np.ones(4), 2)[..., None].repeat(20_000, axis=-1)
+    own = rng.choice(4, p.shape[1], p=p[:, 0])
+    noise = rng.random(p.shape if coupling is couplings.gumbel else p.shape[1])
+    assert_mean(np.eye(4)[coupling(p, q, own, noise)], q[:, 0])
+    np.testing.assert_array_equal(coupling(p, p, own, noise), own)

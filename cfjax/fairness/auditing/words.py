@@ -16,8 +16,8 @@ REFUTATION = (
 )
 _RESTING = (
     "The flip rate, the total and direct effects and their tables rest on that stand-in. The "
-    "figures by group, the gap and the lower bound come from the records themselves, and the "
-    "gap's parts use the stand-in but correct it by the records."
+    "groups' observed rates, the gap and the lower bound come from the records themselves. The "
+    "gap's parts use the stand-in, and correct it by the records."
 )
 LOW_OVERLAP = 0.9
 _MOST_PAIRS = 12

@@ -10,8 +10,8 @@ import pandas as pd
 from cfjax.fairness.auditing import bound
 from cfjax.fairness.auditing.measures import Population
 from cfjax.fairness.models import Outputs
-from cfjax.fairness.repairing import couplings
 from cfjax.fairness.repairing.choice import Exam
+from cfjax.fairness.repairing.graders import teachers_and_graders
 from cfjax.fairness.repairing.predictors import MODEL, NAMES, PCF, Predictors, Scale
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
@@ -49,9 +49,7 @@ def fit(
 ) -> tuple[Mixture, pd.DataFrame, list[str]]:
     """The repair; its figures on held-out rows beside the model's and PCF's; and its graders."""
     rng, fitted, table = np.random.default_rng(seed), generator._fitted, population.table
-    teachers, graders = couplings.teachers_and_graders(
-        seed, generator, population.to_fit(seed, fitted)
-    )
+    teachers, graders = teachers_and_graders(seed, generator, population.to_fit(seed, fitted))
     is_graded = held_out(rng, table.rows.a, min(2 * len(table.frame) // 5, _MOST_GRADED))
     taught, graded = (
         np.flatnonzero(mask)[frames.repeats(population.weights[mask])]

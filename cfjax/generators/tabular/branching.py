@@ -15,6 +15,7 @@ from scipy import special
 
 from cfjax import _compilation
 from cfjax._chunks import in_chunks
+from cfjax.generators.tabular import couplings
 from cfjax.generators.tabular.rows import runs
 from cfjax.generators.triangular import TriangularFlow
 from cfjax.nn import causal, monotone, ordered
@@ -22,7 +23,6 @@ from cfjax.nn.masked import Weights
 from cfjax.nn.ordered import Curves
 from cfjax.nn.training import Params
 from cfjax.tables import Layout
-from cfjax.tables.rules import draw
 
 _INSIDE = 1e-3  # keeps a value off the edges of its step
 _MOST_NATS = 80  # a share beyond this would overflow
@@ -35,14 +35,17 @@ class Mechanisms(NamedTuple):
         layout, num_groups: The flow's.
         curves: Those of the ordered columns.
         networks: For each affected column, causes first, a function from `inputs` to its heads.
-        coupling: "gumbel" or "ordered", for the categories.
+        orders: The categories that keep their ranks, with the order of each one's levels. The
+            others keep their Gumbel noise.
+        hurdles: The columns in steps that are hurdles. The others keep their ranks.
     """
 
     layout: Layout
     num_groups: int
     curves: Curves
     networks: dict[str, Any]
-    coupling: str = "gumbel"
+    orders: dict[str, np.ndarray]
+    hurdles: tuple[str, ...]
 
     @classmethod
     def of(cls, flow: TriangularFlow, params: Params) -> "Mechanisms":
@@ -50,7 +53,7 @@ class Mechanisms(NamedTuple):
         curves, weights = jax.tree.map(_on_host, _unpack(flow, params))
         order = flow.order or [column.name for column in flow.layout.columns if column.affected]
         networks = {name: Weights(*(x[k] for x in weights)) for k, name in enumerate(order)}
-        return cls(flow.layout, flow.num_groups, curves, networks)
+        return cls(flow.layout, flow.num_groups, curves, networks, {}, ())
 
 
 def inputs(layout: Layout, groups: int, curves: Curves, x: np.ndarray, a: np.ndarray) -> np.ndarray:
@@ -89,12 +92,21 @@ def move(
         before, after, at = network(old), network(new), span.start
         if column.kind != "continuous":
             p, q = (_chances(heads[:, : column.size]) for heads in (before, after))
-            found = _level(flow.coupling, p, q, root, branch, x[:, span], noise[:, span])
+            chances = p.take(root, 1), q.take(branch, 1)
+            found = _level(*chances, x[:, span], noise[:, span], flow.orders.get(name))
             moved[:, span] = (found == np.arange(len(p))[-column.size :, None]).T
         else:
             curve = Curves(*(leaf[ordinal.index(name)] for leaf in curves))
             rows = cells[at][leaders], a[leaders], before[root[leaders]], to[leaders], after
-            if column.edges:
+            if name in flow.hurdles:
+                p, q = (
+                    _step_chances(curve, a[roots], before),
+                    _step_chances(curve, to[leaders], after),
+                )
+                moved[:, at], found = _jump(
+                    curve, p.take(root, 1), q.take(branch, 1), x[:, at], cells[at]
+                )
+            elif column.edges:
                 moved[:, at], found = _step(curve, _cuts(curve, *rows), branch, x[:, at], cells[at])
             else:
                 moved[:, at], found = _smooth(curve, *rows)[branch], 0 * branch
@@ -136,26 +148,36 @@ def _chances(logits: np.ndarray) -> np.ndarray:
 
 
 def _level(
-    coupling: str,
-    p: np.ndarray,
-    q: np.ndarray,
-    root: np.ndarray,
-    branch: np.ndarray,
-    x: np.ndarray,
-    noise: np.ndarray,
+    p: np.ndarray, q: np.ndarray, x: np.ndarray, noise: np.ndarray, order: np.ndarray | None
 ) -> np.ndarray:
-    """Each draw's new level, where its root had the chances `p`, and its branch has `q`."""
+    """Each draw's new level, from its cell `x`. A category with an `order` keeps its rank."""
     if x.shape[1] == 1:
-        own = (x[:, 0] > 0.5).astype(int)
-        return own ^ (noise[:, 0] * p[own, root] > q[own, branch])
-    own = x.argmax(axis=1)
-    if coupling == "ordered":
-        return draw(q.T[branch], p.cumsum(axis=0)[own, root] - noise[:, 0] * p[own, root])
-    # Gumbel-max is a race of exponential clocks, in which the row's own level came first.
-    times = -np.log(noise.T)
-    first = times[own, draws := np.arange(len(own))]
-    times[own, draws] = 0
-    return ((p.take(root, 1) * first + times) / q.take(branch, 1)).argmin(axis=0)
+        return couplings.flag(p, q, 1 * (x[:, 0] > 0.5), noise[:, 0])
+    if order is None:
+        return couplings.gumbel(p, q, x.argmax(axis=1), noise.T)
+    return order[couplings.ordered(p[order], q[order], x[:, order].argmax(axis=1), noise[:, 0])]
+
+
+def _step_chances(curve: Curves, a: np.ndarray, heads: np.ndarray) -> np.ndarray:
+    """Of shape (steps, rows)."""
+    z = _noise(curve, curve.heights.T[1 : curve.last + 1].take(a, 1), a, heads)
+    return np.diff(special.expit(z), axis=0, prepend=0, append=1)
+
+
+def _jump(
+    curve: Curves, p: np.ndarray, q: np.ndarray, x: np.ndarray, old: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `_step`, for a hurdle."""
+    knots, widths = curve.knots, np.diff(curve.knots)
+    share = ((x - knots[old]) / widths[old]).clip(_INSIDE, 1 - _INSIDE)
+    step = couplings.hurdle(p, q, old.clip(max=curve.last), share)
+    return knots[step] + share * widths[step], step
+
+
+def _noise(curve: Curves, heights: np.ndarray, a: np.ndarray, heads: np.ndarray) -> np.ndarray:
+    """The noise at which rows of the groups `a` reach some heights, with the rows last."""
+    standard = (heights - heads[:, 0]) / ordered.scale(heads[:, 1])
+    return monotone.skew(standard, *curve.shapes.T.take(a, 1))[0].clip(-_MOST_NATS, _MOST_NATS)
 
 
 def _step(
@@ -181,14 +203,9 @@ def _cuts(
     The old step runs from 0 to 1. A draw's place in any step is linear in its share. The shape is
     (edges, branches).
     """
-
-    def noise(heights: np.ndarray, a: np.ndarray, heads: np.ndarray) -> np.ndarray:
-        standard = (heights - heads[:, 0]) / ordered.scale(heads[:, 1])
-        return monotone.skew(standard, *curve.shapes.T.take(a, 1))[0].clip(-_MOST_NATS, _MOST_NATS)
-
-    low, high = noise(curve.heights[a, step + np.arange(2)[:, None]], a, old)
+    low, high = _noise(curve, curve.heights[a, step + np.arange(2)[:, None]], a, old)
     low, high = np.where(step == 0, -np.inf, low), np.where(step >= curve.last, np.inf, high)
-    z = noise(curve.heights.T[: curve.last + 2].take(to, 1), to, new)
+    z = _noise(curve, curve.heights.T[: curve.last + 2].take(to, 1), to, new)
     z[0], z[-1] = -np.inf, np.inf
     side = np.where(low > 0, -1, 1)  # chances near 1 are taken from the other end, for precision
     start, end = special.expit(side * low), special.expit(side * np.maximum(high, low + 1e-6))

@@ -4,6 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 from threadpoolctl import threadpool_limits
 
 from cfjax.generators.tabular import branching
@@ -16,7 +17,7 @@ from cfjax.nn.training import Params
 from cfjax.tables import Layout
 
 MOST_ROWS, MOST_COORDINATES = 10_000, 200  # beyond these, networks are as quick
-_SEGMENTS = 32
+_SEGMENTS, _OFTEN = 32, 0.4
 
 
 class _Regression(NamedTuple):
@@ -33,8 +34,9 @@ class Regressions:
 
     Attributes:
         layout, num_groups, order, spared: As for a `TriangularFlow`.
-        coupling: How an individual's category carries over: by Gumbel noise for each level, or by
-            one uniform number and the levels in their order. No data can tell the two apart.
+        coupling: "gumbel" is a `TriangularFlow`'s. By "ordered", a category keeps its rank, with
+            its levels in the order of the groups that they go with. By "hurdle", a count that is
+            often at its least first passes that or not. See `couplings`.
     """
 
     layout: Layout
@@ -73,16 +75,21 @@ class Regressions:
             terms, weights, extras = select(inputs, causes, likelihood, name in self.spared)
             if isinstance(likelihood, Steps):
                 curve.heights[:], weights = likelihood.in_flow(extras, weights, curve.knots)
-            found.append({"terms": terms._asdict(), "weights": weights})
+            found.append({"terms": terms._asdict(), "weights": weights, "order": _order(cells, a)})
             causes.append(sources[place])
         return {"curves": curves._asdict(), "columns": tuple(found)}
 
     def mechanisms(self, params: Params) -> Mechanisms:
         """The parameters as `branching` runs them."""
-        networks = [_Regression(Terms(**x["terms"]), x["weights"]) for x in params["columns"]]
-        named = dict(zip(self.order, networks, strict=True))
+        fits = dict(zip(self.order, params["columns"], strict=True))
+        networks = {
+            name: _Regression(Terms(**x["terms"]), x["weights"]) for name, x in fits.items()
+        }
+        orders = {name: x["order"] for name, x in fits.items() if self.coupling == "ordered"}
+        stepped = (c for c in self.layout.columns if c.edges and self.coupling == "hurdle")
+        hurdles = tuple(column.name for column in stepped if special.ndtr(column.edges[1]) > _OFTEN)
         curves = Curves(**params["curves"])
-        return Mechanisms(self.layout, self.num_groups, curves, named, self.coupling)
+        return Mechanisms(self.layout, self.num_groups, curves, networks, orders, hurdles)
 
     def _bare_curves(self, x: np.ndarray) -> Curves:
         """Each ordered column's knots: the edges of its steps, or quantiles. Noise is logistic."""
@@ -98,3 +105,13 @@ class Regressions:
         last = np.array([len(column.edges) - 2 for column in columns], int)
         heights = np.repeat(knots[:, None], self.num_groups, axis=1)
         return Curves(knots, last, heights, np.tile([1.0, 0.0], (*heights.shape[:2], 1)))
+
+
+def _order(cells: np.ndarray, a: np.ndarray) -> np.ndarray:
+    """A category's levels, along the first axis on which their mixes of groups differ."""
+    if cells.shape[1] == 1:
+        return np.arange(2)
+    counts = cells.T @ np.eye(a.max() + 1)[a] + 0.5
+    sizes = counts.sum(axis=1, keepdims=True)
+    mixes = counts / sizes - counts.sum(axis=0) / counts.sum()
+    return np.argsort(mixes @ np.linalg.svd(mixes * sizes**0.5, full_matrices=False)[2][0])

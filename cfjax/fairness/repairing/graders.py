@@ -18,6 +18,8 @@ from cfjax.generators.tabular.regressions import Regressions
 from cfjax.generators.tabular.rows import resample, stratified
 from cfjax.tables.schema import Rows
 
+_COUPLINGS = "ordered", "hurdle"  # beside the generator's own
+
 
 def teachers_and_graders(
     seed: int, generator: CounterfactualGenerator, rows: Rows
@@ -47,15 +49,15 @@ def teachers_and_graders(
         return own.fit(stages, rows.take(resample(rng, rows.a)) if grades else rows, seed)
 
     def shuffled() -> list[str]:
-        return [*smooth, *rng.permutation(discrete).tolist()]
+        """An order that was given leaves only the coupling open."""
+        return [*smooth, *rng.permutation(discrete).tolist()] if generator.order is None else order
 
     teachers = [own]
-    if discrete and generator.order is not None:  # only the coupling is left open
-        teachers.append(fit(order, "ordered", grades=False))
-        graders["ordered categories"] = fit(order, "ordered", grades=True)
-    elif discrete:
-        teachers += [fit(shuffled(), coupling, grades=False) for coupling in ("ordered", "gumbel")]
-        graders["another order"] = fit(shuffled(), "ordered", grades=True)
+    if discrete:
+        teachers += [fit(shuffled(), coupling, grades=False) for coupling in _COUPLINGS]
+        for coupling in _COUPLINGS:
+            graders[f"the {coupling} coupling"] = fit(shuffled(), coupling, grades=True)
+    if discrete and generator.order is None:
         graders["the reverse order"] = fit([*smooth, *discrete[::-1]], "gumbel", grades=True)
     if planner.names and len(order) > 1 and generator.method_ in sensitivity.TRANSPORTS:
         # Transport is taken where the data single out no structure, so any order may be right.
