@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import os
 import tempfile
@@ -37,6 +38,14 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def key():
     return jax.random.key(0)
+
+
+@pytest.fixture
+def _brief_repairs(monkeypatch):
+    """For tests of what a repair promises, and not of its accuracy."""
+    from cfjax.fairness.repairing import network
+
+    monkeypatch.setattr(network, "TRAINING", dataclasses.replace(network.TRAINING, epochs=3))
 
 
 @pytest.fixture(scope="module")

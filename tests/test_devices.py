@@ -133,11 +133,13 @@ def test_a_tpu_leaves_float64_to_its_host(monkeypatch):
 
 
 @pytest.mark.long
-def test_the_main_job_agrees_on_one_device_on_four_and_in_two_processes(tmp_path):
+def test_the_main_job_agrees_on_one_device_on_four_and_in_two_processes(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
     means = []
     for place, (devices, processes) in enumerate([(1, [()]), (4, [()]), (1, joined(2))]):
         out = tmp_path / str(place)
-        command = "experiments.pcf", "--sensitive=sex", "--generator=ild", f"--out={out}"
+        command = "experiments.pcf --dataset=toy_linear --generator=ild --method=erm,pcf --seeds=3"
+        command = *command.split(), f"--out={out}"
         finish(*(start(devices, *command, *own) for own in processes))
         assert json.loads((out / "settings.json").read_text())["devices"] == devices * len(
             processes

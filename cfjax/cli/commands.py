@@ -20,16 +20,19 @@ def audit(job: Job, page: BinaryIO, json: BinaryIO | None = None) -> Outcome:
     rows, y = job.inputs(table), table[flags.target] if flags.target else None
     reference = flags.reference and job.group(flags.reference, "--reference")
     model = table[flags.decisions] if flags.decisions else job.model(flags.model)
+    positive = flags.positive and _label(flags.positive, model, y)
     other = flags.beside and job.model(flags.beside)
 
-    def run(model: UserModel, generator: cfjax.CounterfactualGenerator, name: str) -> cfjax.Report:
+    def run(
+        model: UserModel, generator: cfjax.CounterfactualGenerator, name: str, positive: object
+    ) -> cfjax.Report:
         report = cfjax.audit(
             model,
             rows,
             y,
             generator=generator,
             threshold=flags.threshold,
-            positive=flags.positive and _label(flags.positive, model, y),
+            positive=positive,
             reference=reference,
             sample_weight=job.weights,
             random_state=flags.seed,
@@ -40,17 +43,26 @@ def audit(job: Job, page: BinaryIO, json: BinaryIO | None = None) -> Outcome:
 
     name = flags.model or f"gradient-boosted trees, trained on this table to predict {flags.target}"
     name = f"as recorded in {flags.decisions}" if flags.decisions else name
-    report, second, names = run(model, job.generator, name), None, ("The model", "Repaired")
+    report, second, names = (
+        run(model, job.generator, name, positive),
+        None,
+        ("The model", "Repaired"),
+    )
     text = str(report)
     if flags.max_effect is not None:
         job.progress("Repairing")
         other = cfjax.Repair(
             model, max_effect=flags.max_effect, generator=report.generator, random_state=flags.seed
         )
-        text += f"\n\n{other.fit(rows, y, job.weights).summary()}"
+        other.fit(rows, sample_weight=job.weights)
     if other is not None:
         names = names if flags.beside is None else ("The model", flags.beside)
-        second = run(other, report.generator, names[1])
+        second = run(
+            other,
+            report.generator,
+            names[1],
+            report.positive if len(report._classes) > 2 else positive,
+        )
         text += f"\n\n{report.beside(second, names).to_string(float_format='{:.4g}'.format)}"
     page.write(report._page(beside=second, names=names).encode(errors="replace"))
     if json:

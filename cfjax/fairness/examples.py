@@ -16,7 +16,7 @@ from cfjax.fairness.models import Output, Outputs
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
 
-_FEWEST_DRAWS = 2000
+_FEWEST_DRAWS, _FEWEST_SURVEYED = 2000, 500
 
 
 def align(table: TableLike, values: object, name: str = "y") -> np.ndarray:
@@ -39,16 +39,16 @@ def align(table: TableLike, values: object, name: str = "y") -> np.ndarray:
     return found
 
 
-def truths(model: Outputs, y: np.ndarray) -> list[np.ndarray]:
-    """Each output's true labels, as `error` takes them."""
+def truths(model: Outputs, y: np.ndarray, positive: object = None) -> list[np.ndarray]:
+    """Each output's true labels, as `error` takes them. 1 may stand for a `positive` class."""
     columns = y.reshape(len(y), -1).T
     if len(columns) != len(model.parts):
         wanted = "one label" if len(model.parts) == 1 else f"{len(model.parts)} labels"
         raise ValueError(f"y must be {wanted} for each row, as the model gives; got {y.shape}")
-    return [*map(_truth, model.parts, columns)]
+    return [_truth(part, own, positive) for part, own in zip(model.parts, columns, strict=True)]
 
 
-def _truth(part: Output, y: np.ndarray) -> np.ndarray:
+def _truth(part: Output, y: np.ndarray, positive: object) -> np.ndarray:
     """The labels as floats, as a classifier's objects, or as places among bare probabilities."""
     if part.is_number:
         numbers = pd.to_numeric(y, errors="coerce").astype(float)
@@ -63,10 +63,15 @@ def _truth(part: Output, y: np.ndarray) -> np.ndarray:
                 f"the model gives {part.size} probabilities, but y has {len(classes)} labels"
             )
         return places(y, classes)
-    if (unknown := places(y, part.rule.labels) < 0).any():
+    labels = part.rule.labels
+    if (unknown := places(y, labels) < 0).any():
+        bits, (place,) = places(y, np.arange(2)), places(np.array([positive], object), labels)
+        if len(labels) == 2 and place >= 0 and bits.min() >= 0:
+            return labels[np.where(bits, place, 1 - place)].astype(object)
         raise ValueError(
-            f"y holds {y[unknown].tolist()[0]!r}, but the model's classes are "
-            f"{part.rule.labels.tolist()}"
+            f"y holds {y[unknown].tolist()[0]!r}, but the model's classes are {labels.tolist()}"
+            + ". An audit also takes a y of 1 where the decision should be `positive`, and else 0"
+            * (len(labels) == 2)
         )
     return y.astype(object)
 
@@ -93,6 +98,12 @@ def counted(weights: np.ndarray | None, rows: int) -> tuple[np.ndarray, np.ndarr
         return np.arange(rows), None
     if frames.are_counts(weights):
         return frames.repeats(weights), None
+    if rows < _FEWEST_SURVEYED and np.all(weights % 1 == 0):
+        raise ValueError(
+            f"{rows} rows have whole weights that sum to {weights.sum():,.0f}. If they count "
+            "people, scale and round them to sum to 200,000 or less; if they are a survey's, "
+            "divide them by their mean"
+        )
     kept = weights[positions := np.flatnonzero(weights)]
     return positions, kept / kept.mean()
 

@@ -148,8 +148,8 @@ class Outputs:
         return found if self.lists else np.column_stack([x[:, 1] for x in found])
 
     def split(self, values: np.ndarray) -> list[np.ndarray]:
-        """Each output's own numbers."""
-        return np.hsplit(values, np.cumsum([part.size for part in self.parts])[:-1])
+        """Each output's own numbers, which lie in the last axis."""
+        return np.split(values, np.cumsum([part.size for part in self.parts])[:-1], axis=-1)
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Sums over each output's numbers. What one class gains another loses, so those halve."""

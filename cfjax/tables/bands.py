@@ -27,8 +27,8 @@ class Bands:
     quantiles: tuple[float, ...]
 
     @classmethod
-    def infer(cls, column: pd.Series, most: int) -> "Bands | None":
-        """At `most` so many bands. None if the cells are labels, or may be codes for groups."""
+    def infer(cls, column: pd.Series, most: int, fewer: int = 0) -> "Bands | None":
+        """At `most` so many bands, less `fewer`. None for labels, or for what may be codes."""
         if cells.form_of(column) != "number":
             return None
         name, numbers = str(column.name), cells.read_numbers(column, "number")
@@ -40,7 +40,7 @@ class Bands:
             return None
         ranks = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
         quantiles = np.quantile(numbers, ranks, method="inverted_cdf")
-        count = np.clip(len(numbers) // _ROWS_EACH, 3, most)
+        count = max(np.clip(len(numbers) // _ROWS_EACH, 3, most) - fewer, 2)
         if not len(higher := quantiles[quantiles > quantiles[0]]):
             return None
         # A lowest value that is very common has a band to itself.

@@ -31,7 +31,7 @@ class Groups:
     bands: dict[str, Bands] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def infer(cls, columns: list[pd.Series], *, banded: bool = True) -> "Groups":
+    def infer(cls, columns: list[pd.Series], fewer_bands: int | None = 0) -> "Groups":
         """Numbers the groups as they first appear, so that their labels make no difference."""
         for column in columns:
             _check_whole(column)
@@ -42,7 +42,8 @@ class Groups:
                 )
         names = tuple(str(column.name) for column in columns)
         most = _BANDS if len(columns) == 1 else _CROSSED_BANDS
-        bands = {str(c.name): x for c in columns if banded and (x := Bands.infer(c, most))}
+        cut = () if fewer_bands is None else (Bands.infer(c, most, fewer_bands) for c in columns)
+        bands = {name: own for name, own in zip(names, cut, strict=False) if own}
         members, a = _combinations([*map(_one_spelling, _labelled(columns, bands))])
         what = " and ".join(map(repr, names))
         if not 2 <= len(members) <= MOST_GROUPS:
@@ -99,12 +100,26 @@ class Groups:
             found[field.name] = field.write(column, before, after)
         return found
 
+    def scaled_numbers(self, columns: dict[str, pd.Series]) -> list[np.ndarray]:
+        """Each continuous column, standardised."""
+        return [
+            (_numeric(name).read(columns[name]) - np.mean(x.quantiles)) / np.std(x.quantiles)
+            for name, x in self.bands.items()
+        ]
+
     def set_numbers(self, frame: pd.DataFrame, to: object) -> None:
         """Gives each continuous column the very number that `to` names, if it names one."""
         labels = to if isinstance(to, tuple | list) else [to]
-        values = to if isinstance(to, Mapping) else dict(zip(self.names, labels, strict=True))
+        values: Mapping = (
+            to if isinstance(to, Mapping) else dict(zip(self.names, labels, strict=True))
+        )
         for name, value in values.items():
             if str(name) in self.bands and not isinstance(value, str):
+                low, *_, high = self.bands[str(name)].quantiles
+                if not low - (high - low) / 4 <= value <= high + (high - low) / 4:
+                    raise ValueError(
+                        f"{value} is far beyond the usual {name!r}, {low:g} to {high:g}"
+                    )
                 place, field = [*map(str, frame.columns)].index(str(name)), _numeric(str(name))
                 before = field.read(column := frame.iloc[:, place])
                 frame.isetitem(

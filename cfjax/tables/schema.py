@@ -57,7 +57,7 @@ class Schema:
         unaffected: Collection[str] | None,
         quantities: Collection[str] = (),
         distinct: np.ndarray | None = None,
-        banded: bool = True,
+        fewer_bands: int | None = 0,
     ) -> "Schema":
         """Learns a table's columns, but not yet its rules.
 
@@ -67,7 +67,7 @@ class Schema:
             unaffected: The columns that it cannot change. None means those set at birth.
             quantities: Columns whose numbers are known to be no codes.
             distinct: The table's `distinct_rows`, if they are at hand.
-            banded: Whether a continuous attribute is cut into bands.
+            fewer_bands: Than usual, for a continuous attribute. None leaves it uncut.
         """
         columns = by_name(frame, sensitive=sensitive, unaffected=unaffected or ())
         check_size(*frame.shape)
@@ -76,7 +76,7 @@ class Schema:
         if both := set(sensitive) & set(unaffected or ()):
             raise ValueError(f"{both.pop()!r} cannot be both sensitive and unaffected")
         attribute = [columns[name] for name in sensitive]
-        groups = Groups.infer(attribute, banded=banded)
+        groups = Groups.infer(attribute, fewer_bands)
         a = groups.read(attribute)
         distinct = distinct_rows(frame) if distinct is None else distinct
 

@@ -270,6 +270,7 @@ def by_level(rows):
     return rows["level"]
 
 
+@pytest.mark.long
 def test_recorded_decisions_can_fail_a_build(levels, monkeypatch, capsys):
     line = "cfjax audit rows.csv --sensitive=a --columns=Level --decisions=outcome --positive=grant"
     line += " --weights=n --reference=0 --json=audit.json --fail-above=0.01 --quiet"
@@ -287,6 +288,7 @@ def test_recorded_decisions_can_fail_a_build(levels, monkeypatch, capsys):
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("_brief_repairs")
 def test_the_command_repairs_to_a_limit(levels):
     options = "--columns=level", f"--model={__name__}:by_level", "--max-effect=0.1"
     levels.drop(columns="a").to_csv("new.csv", index=False)

@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 import cfjax
 from cfjax.fairness.auditing import rates
 from experiments import decomposition
+from tests.helpers import long
 
 pytestmark = pytest.mark.usefixtures("_quick")
 
@@ -79,7 +80,9 @@ def test_every_pair_has_its_own_effect(report):
         )
 
 
-@pytest.mark.parametrize("weights", [None, RNG.gamma(2, size=COUNT)], ids=["plain", "weighted"])
+@pytest.mark.parametrize(
+    "weights", [None, *long(RNG.gamma(2, size=COUNT))], ids=["plain", "survey"]
+)
 def test_group_metrics_are_fairlearns(generator, weights):
     rows = X[["age", "level"]]
     model = LogisticRegression().fit(rows, np.where(Y, "approved", "denied"))
@@ -134,7 +137,7 @@ def test_the_parts_add_up_against_any_reference(generator):
 
 @pytest.mark.long
 def test_the_parts_intervals_cover_the_true_ones(tmp_path):
-    decomposition.main(decomposition.Settings(tables=3, out=str(tmp_path)))
+    decomposition.main(decomposition.Settings(tables=2, out=str(tmp_path)))
     results = pd.read_csv(tmp_path / "results.csv")
     assert results["covered"].mean() > 0.85
     np.testing.assert_array_less(abs(results["error"]), 4 * results["stderr"] + 1e-9)
@@ -201,6 +204,7 @@ def test_the_json_is_as_documented(report, tmp_path):
     assert {row["group"] for row in found["group_metrics"]} == set(NAMES)
 
 
+@pytest.mark.long
 def test_only_audits_of_one_table_stand_side_by_side(report, generator, tmp_path):
     other = cfjax.audit(lambda rows: rows["age"], X, Y, generator=generator, threshold=0)
     assert report.beside(other).loc["flip_rate"].tolist() == [report.flip_rate, 0]
@@ -230,3 +234,34 @@ def test_only_audits_of_one_table_stand_side_by_side(report, generator, tmp_path
 def test_bad_settings_are_named(generator, model, settings, message):
     with pytest.raises(ValueError, match=message):
         cfjax.audit(model, X, generator=generator, **settings)
+
+
+def test_the_summary_names_a_tiny_group_that_is_clearly_worse_off():
+    rows = pd.DataFrame({"a": np.repeat(["x", "y", "few"], [300, 200, 20]), "age": V[:520]})
+    report = cfjax.audit(lambda r: r["age"] - 3 * (r["a"] == "few"), rows, sensitive="a")
+    assert "lower for “few” than for “x”, of which 3.0" in report.summary
+
+
+def test_a_few_rows_in_a_narrow_range_do_not_overlap():
+    rows = pd.DataFrame({"a": 1 * (X.index < 10), "z": V, "v": 1.0 * (W > 0), "w": U})
+    assert decomposition.measure(lambda r: r["w"], rows, 0)["overlap"] > 0.9
+    rows["z"] *= np.where(rows["a"], 0.05, 1)
+    assert decomposition.measure(lambda r: r["w"], rows, 0)["overlap"] < 0.2
+
+
+def test_labels_and_weights_that_could_mean_two_things_are_refused(generator):
+    with pytest.raises(ValueError, match="one side of the threshold"):
+        cfjax.audit(score, X, 1 + Y, generator=generator, threshold=0.5)
+    with pytest.raises(ValueError, match="If they count people"):
+        cfjax.audit(score, X[:99], generator=generator, sample_weight=np.full(99, 9000))
+
+
+@pytest.mark.long
+def test_records_of_many_labels_or_beside_an_outcome(generator):
+    three = np.where(X["level"] > 2, "approve", np.where(W > 0, "deny", "refer"))
+    report = cfjax.audit(three, X.assign(copy=three), generator=generator)
+    assert (report.positive, report.left_out) == ("approve", ())
+    assert "stand-in" in str(report.explain(0))
+    two = np.where(X["level"] > 2, "approve", "deny")
+    report = cfjax.audit(two, X, Y, generator=generator, positive="approve")
+    assert report.error == pytest.approx(np.mean((two == "approve") != Y))

@@ -84,6 +84,7 @@ def test_the_best_mixture_is_found_exactly():
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("_brief_repairs")
 def test_the_limits_at_both_ends(generator):
     fair = cfjax.Repair(score, max_effect=10, generator=generator)
     np.testing.assert_array_equal(fair.fit(X).predict(X), score(X))
@@ -93,6 +94,7 @@ def test_the_limits_at_both_ends(generator):
 
 
 @pytest.mark.long
+@pytest.mark.usefixtures("_brief_repairs")
 def test_an_unaware_classifier_never_reads_the_attribute(generator, tmp_path):
     labels = np.where(Y > 1.5, "yes", "no")
     model = FixedThresholdClassifier(LogisticRegression(), threshold=0.3).fit(X, labels)
@@ -108,6 +110,7 @@ def test_an_unaware_classifier_never_reads_the_attribute(generator, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*carried")
+@pytest.mark.usefixtures("_brief_repairs")
 def test_an_effect_that_the_generators_miss_is_bounded_and_named():
     rows = X.assign(note=[f"{'xy'[a]}{i}" for i, a in enumerate(A)])
 
@@ -144,7 +147,8 @@ def test_bad_settings_are_named(limit, rows, message):
 
 
 @pytest.mark.long
-@pytest.mark.filterwarnings("ignore:Setting a value on a Series")  # in Fairlearn
+@pytest.mark.filterwarnings("ignore:Setting an? (value|item)")  # pandas, of Fairlearn
+@pytest.mark.usefixtures("_brief_repairs")
 def test_the_benchmark_sets_fairlearn_beside_the_repair(tmp_path):
     repair.main(
         repair.Settings(
@@ -154,3 +158,11 @@ def test_the_benchmark_sets_fairlearn_beside_the_repair(tmp_path):
     results = pd.read_csv(tmp_path / "results.csv", index_col="method")
     assert results.loc["Repair", "te_over_limit"] < 1.3 < results.loc["PCF", "te_over_limit"]
     assert results.loc[["reduction", "thresholds"], "gap"].max() < results.loc["model", "gap"] / 2
+
+
+@pytest.mark.long
+def test_what_a_continuous_attribute_does_within_a_band_counts():
+    ages = np.random.default_rng(1).integers(18, 80, (2, COUNT))
+    rows, others = (pd.DataFrame({"age": age, "savings": age / 10 + U[0]}) for age in ages)
+    fair = cfjax.Repair(lambda r: r["savings"] + r["age"] / 20, "age", max_effect=0.1).fit(rows)
+    assert abs(fair.predict(rows) - fair.predict(others)).mean() < 1.3 * 0.1

@@ -106,6 +106,7 @@ def adjust(
         40,
         min_samples_leaf=max(5, round(len(y) ** 0.5 / 4)),
         max_features=0.5,
+        n_jobs=-1,
         oob_score=lambda *_: 0.0,
         random_state=seed,
     )

@@ -29,6 +29,7 @@ from cfjax.tables.schema import Rows
 PARTS = "gap", "direct", "indirect", "spurious"
 
 _LEAST_CAP = 10  # on a row's weight, as a multiple of its group's usual one
+_RANGED, _SHUFFLES = 2_000, 20
 
 
 class _Mean(NamedTuple):
@@ -41,6 +42,21 @@ class _Mean(NamedTuple):
     def __sub__(self, other: "_Mean") -> "_Mean":
         unknown = self.unknown + other.unknown
         return _Mean(self.value - other.value, self.influence - other.influence, unknown)
+
+
+class _Balance(NamedTuple):
+    """What makes a group's rows like the reference group's.
+
+    Attributes:
+        odds: A weight for each. They are capped, so that no one row speaks for a region that its
+            group hardly visits.
+        reach: The share of the reference group that they stand for.
+        overlap: The same, or if it is less, the share that lies within the group's own range.
+    """
+
+    odds: np.ndarray
+    reach: float
+    overlap: float
 
 
 def confounders(fitted: Fitted) -> list[str]:
@@ -80,29 +96,29 @@ class _Study:
         subject, chosen, a = self.subject, self._chosen, self.population.table.rows.a
         ours, theirs = (chosen[a[chosen] == g] for g in (self.reference, group))
         switched = subject.as_if(self.fitted, self.population.table, ours, group)
-        balance = self._balance(self._given, group) if self._given.cells.size else None
-        if (unexplained := subject.unexplained()) is not None:
-            whole_balance = self._balance(Inputs.of(self.fitted, self._table.rows), group)
-        found, overlap = [], 1.0
+        unexplained, found = subject.unexplained(), []
+        given = self._balance(self._given, group) if self._given.cells.size else None
+        whole = None
+        if unexplained is not None:
+            whole = self._balance(Inputs.of(self.fitted, self._table.rows), group)
+        overlap = min((balance.overlap for balance in (given, whole) if balance), default=1.0)
         for k in range(len(subject.base.parts)):
             y = subject.shown(self.observed, k)
             own, other = (np.flatnonzero(a == g) for g in (self.reference, group))
             gap = self._mean(other, y[other]) - self._mean(own, y[own])
             direct = self._mean(ours, subject.shown(switched, k) - y[ours])
             spurious = _Mean(0.0, np.zeros(len(a)))
-            if unexplained is not None:
+            if whole and unexplained is not None:
                 left = subject.shown(unexplained, k)[theirs]
-                direct = self._corrected(direct, theirs, left, whole_balance, y.std())
-                overlap = min(overlap, whole_balance[1])
-            if balance is not None:
+                direct = self._corrected(direct, theirs, left, whole, y.std())
+            if given:
                 expected = self._expected(k, group)
                 both = self._mean(ours, expected[chosen.searchsorted(ours)])
                 left = y[theirs] - expected[chosen.searchsorted(theirs)]
-                both = self._corrected(both, theirs, left, balance, y.std())
+                both = self._corrected(both, theirs, left, given, y.std())
                 spurious = self._mean(theirs, y[theirs]) - both
-                overlap = min(overlap, balance[1])
             parts = gap, direct, gap - direct - spurious, spurious
-            uncertain = True, unexplained is not None, True, balance is not None
+            uncertain = True, bool(whole), True, bool(given)
             figures = self._figures(parts, uncertain, y, min(len(own), len(other)))
             found.append(figures | {"overlap": overlap})
         return found
@@ -131,28 +147,24 @@ class _Study:
         plain: _Mean,
         rows: np.ndarray,
         residuals: np.ndarray,
-        balance: tuple[np.ndarray, float],
+        balance: _Balance,
         spread: float,
     ) -> _Mean:
         """Adds a group's mean residual, as it would be among the reference group's rows."""
-        odds, overlap = balance
-        value, influence, _ = self._mean(rows, residuals, odds)
-        more = plain.value + overlap * value, plain.influence + overlap * influence
-        return _Mean(*more, (1 - overlap) * spread)
+        value, influence, _ = self._mean(rows, residuals, balance.odds)
+        more = plain.value + balance.reach * value, plain.influence + balance.reach * influence
+        return _Mean(*more, (1 - balance.overlap) * spread)
 
-    def _balance(self, inputs: Inputs, group: int) -> tuple[np.ndarray, float]:
-        """Weights that make a group like the reference, and the share of that which they reach.
-
-        They are capped, so that no one row speaks for a region that its group hardly visits.
-        """
+    def _balance(self, inputs: Inputs, group: int) -> _Balance:
         a, weights = self._table.rows.a, self.population.weights[self._chosen]
         pair = np.flatnonzero((a == group) | (a == self.reference))
         inputs, weights, side = inputs.take(pair), weights[pair], 1 * (a[pair] == group)
         chances = CrossFitted(self.seed, inputs, np.eye(2)[side], weights, side)(inputs)
         odds = np.divide(*(chances.clip(1e-9) / np.bincount(side, weights)).T)
         cap = max(_LEAST_CAP, side.sum() ** 0.5)
-        reached = np.average(np.minimum(cap / odds, 1), weights=weights * (1 - side))
-        return np.minimum(odds, cap)[side == 1], float(reached)
+        reach = float(np.average(np.minimum(cap / odds, 1), weights=weights * (1 - side)))
+        inside = _in_range(np.random.default_rng(self.seed), inputs, side == 1)
+        return _Balance(np.minimum(odds, cap)[side == 1], reach, min(reach, inside))
 
     def _expected(self, k: int, group: int) -> np.ndarray:
         """Each chosen row's mean output given its unaffected columns, were it in the group."""
@@ -182,3 +194,21 @@ class _Study:
         inputs, outputs = self._in_groups(a), range(len(self.subject.base.parts))
         targets = (self.subject.shown(self.observed, k)[self._chosen, None] for k in outputs)
         return [CrossFitted(self.seed, inputs, y, weights, a) for y in targets]
+
+
+def _in_range(rng: np.random.Generator, inputs: Inputs, is_group: np.ndarray) -> float:
+    """The share of the other rows within a group's ranges and levels, over what chance would give.
+
+    A few rows teach the weights little, but their range still shows where the group is not.
+    """
+    cells, others = np.nan_to_num(inputs.cells, nan=-np.inf), np.flatnonzero(~is_group)
+
+    def share(span: np.ndarray, rows: np.ndarray) -> float:
+        inside = (rows >= span.min(axis=0)) & (rows <= span.max(axis=0))
+        for place in np.flatnonzero(inputs.labelled):
+            inside[:, place] = np.isin(rows[:, place], span[:, place])
+        return float(inside.all(axis=1).mean())
+
+    size, rows = min(is_group.sum(), len(others) // 2), cells[rng.permutation(others)[:_RANGED]]
+    usual = [share(cells[rng.choice(others, size, replace=False)], rows) for _ in range(_SHUFFLES)]
+    return min(share(cells[is_group], rows) / max(np.quantile(usual, 0.1), 1e-9), 1.0)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cfjax.fairness.auditing.measures import Population, Sample
+from cfjax.fairness.auditing.recorded import StandIn
 from cfjax.fairness.auditing.subject import Subject
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.fitted import Fitted
@@ -34,6 +35,8 @@ class Explanation:
         decision, counterfactual_decision: Its decisions on them, if it makes any.
         mean_prediction: The mean prediction over all the possible rows.
         flip_chance: The share of those on which the decision differs.
+        by_stand_in: Whether all these are a stand-in's guesses at recorded decisions. It gives
+            their chances, and no decision.
 
     Examples:
         >>> import cfjax, numpy as np, pandas as pd
@@ -55,6 +58,7 @@ class Explanation:
     decision: object = None
     counterfactual_decision: object = None
     flip_chance: float | None = None
+    by_stand_in: bool = False
 
     def __repr__(self) -> str:
         lines = [
@@ -62,11 +66,13 @@ class Explanation:
             f"be {self.counterfactual_prediction:.4g} for the row below, and "
             f"{self.mean_prediction:.4g} on average over the possible rows."
         ]
+        if self.by_stand_in:
+            lines.append("These are the guesses of a stand-in, and not what was recorded.")
+        if self.decision is not None:
+            other = self.counterfactual_decision
+            lines.append(f"The decision is {self.decision!r}, and would be {other!r} for that row.")
         if self.flip_chance is not None:
-            lines.append(
-                f"The decision is {self.decision!r}, and would be {self.counterfactual_decision!r} "
-                f"for that row. The chance that it differs is {self.flip_chance:.0%}."
-            )
+            lines.append(f"The chance that the decision differs is {self.flip_chance:.0%}.")
         table = self.changes.rename_axis(None).to_string(formatters={"chance": "{:.0%}".format})
         return "\n".join([*lines, table])
 
@@ -86,6 +92,10 @@ class Explainer(NamedTuple):
         own = int(person.rows.a[0])
         target = self.reference if own != self.reference else self._largest_other(own)
         target = target if to is None else int(groups.targets(to, person.rows.a)[0])
+        if target == own and not groups.bands:
+            raise ValueError(
+                f"this person is in {groups.labels[own]!r} already; name another group"
+            )
         copies = person.take(np.zeros(_DRAWS, int))
         rows = fitted.move(copies.rows, np.full(_DRAWS, target), np.random.default_rng(fitted.seed))
         moved = copies.become(fitted, rows).frame
@@ -119,6 +129,7 @@ class Explainer(NamedTuple):
             prediction=float(subject.shown(before, self.k)[0]),
             counterfactual_prediction=float(numbers[best]),
             mean_prediction=float(numbers.mean()),
+            by_stand_in=isinstance(subject, StandIn),
             **self._decisions(before, after, best),
         )
 
@@ -130,11 +141,11 @@ class Explainer(NamedTuple):
         if (flips := self.subject.flips(self.k)) is None:
             return {}
         labels = self.subject.decided[self.k].labels.tolist()
-        return {
-            "decision": labels[self.subject.split(before)[flips].argmax()],
-            "counterfactual_decision": labels[self.subject.split(after)[flips][best].argmax()],
-            "flip_chance": float(self.subject.distance(after - before)[:, flips].mean()),
-        }
+        found = {"flip_chance": float(self.subject.distance(after - before)[:, flips].mean())}
+        if not isinstance(self.subject, StandIn):
+            old, new = (self.subject.split(x)[flips].argmax() for x in (before[0], after[best]))
+            found |= {"decision": labels[old], "counterfactual_decision": labels[new]}
+        return found
 
     def _frame(self, row: object) -> pd.DataFrame:
         """One row with the audited table's columns, from its label or from its cells."""

@@ -76,7 +76,7 @@ class Findings:
             by_generator=self.by_generator[k],
             by_column=self.by_column[k],
             changes=self.changes,
-            top_rows=each.iloc[np.argsort(-each["effect"].array, kind="stable")[:_SHOWN_ROWS]],
+            top_rows=_top(each),
             trade_off=None if self.trade_offs is None else self.trade_offs[k],
             row_effects=each["effect"],
             output=part.name if len(subject.base.parts) > 1 else None,
@@ -213,6 +213,14 @@ class Findings:
                 f"by generator, by column and for a repair on a random {sampled:,}."
             )
         return tuple(notes)
+
+
+def _top(each: pd.DataFrame) -> pd.DataFrame:
+    """The rows that change most. A row that is repeated stands once."""
+    top = each.sort_values("effect", ascending=False, kind="stable").head(100 * _SHOWN_ROWS)
+    return top[~top["prediction"].reset_index(allow_duplicates=True).duplicated().to_numpy()].head(
+        _SHOWN_ROWS
+    )
 
 
 def _range(comparison: pd.DataFrame, interval: tuple[float, float]) -> tuple[float, float]:

@@ -15,7 +15,6 @@ from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.rows import places_in_group
 from cfjax.generators.transport import context
-from cfjax.tables import cells
 from cfjax.tables.schema import Rows, by_name
 
 _FOLDS, _FEWEST_FOR_TREES = 5, 150
@@ -57,16 +56,11 @@ class Inputs(NamedTuple):
 
     def with_attribute(self, fitted: Fitted, table: Table) -> "Inputs":
         """The same, and the rows' groups, which may each have their own slopes."""
-        groups, a = fitted.schema.groups, table.rows.a
-        member, columns = np.eye(fitted.num_groups)[a], by_name(table.frame)
-        values = [cells.read_numbers(columns[name], "number") for name in groups.bands]
-        scaled = [
-            (x - np.mean(bands.quantiles)) / np.std(bands.quantiles)
-            for x, bands in zip(values, groups.bands.values(), strict=True)
-        ]
+        a, member = table.rows.a, np.eye(fitted.num_groups)[table.rows.a]
+        values = fitted.schema.groups.scaled_numbers(by_name(table.frame))
         few = self.terms.shape[1] * fitted.num_groups <= _MOST_BY_GROUP
         slopes = [_SHY * own[:, None] * self.terms for own in member.T if few]
-        terms = np.column_stack([self.terms, _FREE * member, *scaled, *slopes])
+        terms = np.column_stack([self.terms, _FREE * member, *values, *slopes])
         labelled = np.r_[self.labelled, True, np.zeros(len(values), bool)]
         return Inputs(terms, np.column_stack([self.cells, a, *values]), labelled)
 

@@ -37,6 +37,7 @@ from cfjax.generators.tabular.fitted import Fitted
 from cfjax.scm import SCM
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
+from cfjax.tables.schema import names_of
 
 _STEPS = 6
 
@@ -71,7 +72,8 @@ def audit(
             order, a graph, or unaffected or allowed columns. An SCM will also serve.
         threshold: The decision is 1 where a number is at least this, and a classifier's is the
             positive class where its probability is. By default a classifier's own rule decides.
-        positive: The decision that counts as being selected. By default, the last class, or 1.
+        positive: The decision that counts as being selected. By default 1, or the second of
+            two classes, or of more, the one in which the groups differ most.
         reference: The group that the others are compared with. By default the largest, though the
             impact ratios are then against the group that is selected most often.
         sample_weight: Whole weights are counts, and the same as repeating rows. Others, and counts
@@ -107,14 +109,13 @@ def audit(
     positions, weights = examples.counted(weights, len(frame))
     if is_recorded := recorded.is_recorded(model):
         given["decisions"] = examples.align(X, model, "the recorded decisions")
-        outputs, frame = (
-            recorded.outputs(given["decisions"][positions]),
-            recorded.without_records(frame, model),
-        )
+        outputs = recorded.outputs(given["decisions"][positions])
+        kept = names_of(getattr(generator, "sensitive", sensitive))
+        frame = recorded.without_records(frame, model, given["decisions"], kept)
     else:
         outputs = Outputs.of(model, X)
     frame = frame.iloc[positions]
-    truths = None if y is None else examples.truths(outputs, given["y"][positions])
+    truths = None if y is None else examples.truths(outputs, given["y"][positions], positive)
     subject = Subject.on(outputs, frame, truths, threshold, positive)
 
     with tqdm(total=_STEPS, desc="Fitting the generator", disable=not progress, unit="step") as bar:
@@ -127,10 +128,14 @@ def audit(
         generator = fitted_generator(
             generator, sensitive, frame, weights, random_state=random_state
         )
+        if generator._fitted.schema.groups.bands and sensitivity.inside(model):
+            # A model that was made fair between some bands would look fair by those very ones.
+            generator, came_fitted = generator._rebanded(frame, weights, 3), False
         fitted, seed = generator._fitted, estimator.seed_of(random_state)
         population = Population.of(fitted, Table.read(fitted, frame), weights)
         generator._warn_if_far(population.table.rows)
         named = _reference(fitted, population, reference)
+        subject = subject.focused(frame, population.table.rows.a) if positive is None else subject
         if is_recorded:
             subject = StandIn.learn(seed, subject, fitted, population)
         findings = _find(seed, subject, population, truths, generator, came_fitted, named, begin)

@@ -45,10 +45,16 @@ def outputs(values: np.ndarray) -> Outputs:
     return _Records(1.0 * votes(spelt, labels), (), None, (part,))
 
 
-def without_records(frame: pd.DataFrame, decisions: object) -> pd.DataFrame:
-    """The table, less the column that the records were taken from. It would predict them all."""
-    name = getattr(decisions, "name", None)
-    return frame.drop(columns=name) if name is not None and name in frame.columns else frame
+def without_records(
+    frame: pd.DataFrame, decisions: object, values: np.ndarray, sensitive: list[str]
+) -> pd.DataFrame:
+    """The table, less any column with the records' name or cells. It would predict them all."""
+    name, records = getattr(decisions, "name", None), pd.Series(values, frame.index).astype(str)
+    same = [
+        str(own) not in sensitive and (own == name or column.astype(str).equals(records))
+        for own, column in frame.items()
+    ]
+    return frame.loc[:, ~np.array(same)]
 
 
 class _Records(Outputs):

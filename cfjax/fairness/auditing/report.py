@@ -112,12 +112,15 @@ class Report(Figures):
         """
         if len(set(names)) != 2:
             raise ValueError(f"names must be two different names; got {names!r}")
+        other = other.outputs.get(self.output, other)
         for what, own in self._basis.items():
-            if own != other._basis[what]:
+            is_optional = what in ("their labels", "the positive decision")
+            if own != (theirs := other._basis[what]) and not (
+                is_optional and None in (own, theirs)
+            ):
                 raise ValueError(f"the two audits differ in {what}, so they cannot be compared")
-        theirs = other.outputs.get(self.output, other)
         return pd.DataFrame(
-            dict(zip(names, (self._main_figures, theirs._main_figures), strict=True))
+            dict(zip(names, (self._main_figures, other._main_figures), strict=True))
         )
 
     def to_html(
@@ -177,6 +180,7 @@ class Report(Figures):
         return {
             "their tables": hashes["X"],
             "their weights": hashes.get("sample_weight"),
+            "their labels": hashes.get("y"),
             "the attribute": sorted(settings["sensitive"]),
             "the columns held fixed": settings["unaffected"],
             "the positive decision": self.positive,
@@ -184,16 +188,14 @@ class Report(Figures):
 
     @property
     def _main_figures(self) -> pd.Series:
-        names = "flip_rate", "total_effect", "direct_effect", "lower_bound", "error"
         figures = {}
-        for name in names:
+        for name in ("threshold", "flip_rate", "total_effect", "direct_effect", "lower_bound"):
             figures[name] = getattr(self, name)
             if interval := getattr(self, f"{name}_interval", None):
                 figures |= {f"{name}_low": interval[0], f"{name}_high": interval[1]}
-        for name in (
-            ("selection_rate", "impact_ratio")
-            if self.flip_rate is not None
-            else ("mean_prediction",)
+        figures[str(self.error_kind)] = self.error
+        for name in self.group_metrics.filter(
+            ["selection_rate", "impact_ratio", "mean_prediction"]
         ):
             figures |= {f"{name}: {group}": x for group, x in self.group_metrics[name].items()}
         return pd.Series(figures, dtype=float).dropna()

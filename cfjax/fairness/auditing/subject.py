@@ -36,7 +36,12 @@ class Decision(NamedTuple):
     def should_select(self, truth: np.ndarray) -> np.ndarray:
         """Whether each row's true label is the positive one."""
         if truth.dtype == float and not are_bits(truth):
-            truth = truth >= self.threshold
+            if np.ptp(1 * (reaches := truth >= self.threshold)) == 0:
+                raise ValueError(
+                    f"every y, such as {truth[0]:g}, lies on one side of the threshold, so it does "
+                    "not say who should reach it. Pass y as True and False, or as 1 and 0"
+                )
+            truth = reaches
         return places(truth, self.labels) == self.positive
 
 
@@ -74,6 +79,8 @@ class Subject(Outputs):
         for k, (part, own) in enumerate(zip(base.parts, values, strict=True)):
             if decision := _decision(part, own, truths[k] if truths else None, threshold, positive):
                 decided[k] = decision
+                if truths:
+                    decision.should_select(truths[k])  # refuses now what it would refuse later
                 if threshold is not None and not part.is_number:
                     parts[k] = part._replace(
                         rule=Rule.at(decision.labels, threshold, decision.positive)
@@ -98,6 +105,14 @@ class Subject(Outputs):
             found.append(votes(own, decision.labels))
         return found
 
+    def focused(self, frame: pd.DataFrame, a: np.ndarray) -> Self:
+        """Of over two classes, the positive one becomes that in which the groups differ most."""
+        decided = dict(self.decided)
+        for k in (k for k in decided if self.parts[k].size > 2):
+            means = pd.DataFrame(self.base.split(self.base(frame))[k]).groupby(a).transform("mean")
+            decided[k] = decided[k]._replace(positive=int(means.var().argmax()))
+        return dataclasses.replace(self, decided=decided)
+
     def flips(self, k: int) -> int | None:
         """The place of the output that holds the decisions on output `k`."""
         return len(self.base.parts) + list(self.decided).index(k) if k in self.decided else None
@@ -107,8 +122,8 @@ class Subject(Outputs):
         part, own = self.parts[k], self.split(values)[k]
         if part.is_number:
             return own[:, 0]
-        decision = self.decided[k if k < len(self.base.parts) else int(part.name)]  # type: ignore[call-overload]
-        return own[:, decision.positive]
+        count = len(self.base.parts)
+        return own[:, self.decided[k if k < count else [*self.decided][k - count]].positive]
 
     def observed(self, predictions: np.ndarray) -> np.ndarray:
         """What each audited row really got, given what a call gives it."""

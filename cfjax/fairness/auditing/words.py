@@ -2,11 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from cfjax.fairness.auditing.decomposition import PARTS
 from cfjax.fairness.auditing.figures import Figures
-from cfjax.fairness.auditing.uncertainty import FEW_ROWS
 from cfjax.tables.schema import names_of
 
 REFUTATION = (
@@ -86,7 +86,7 @@ def _selected(report: Figures) -> str:
     """The positive decision."""
     if report.flip_rate is None:
         return ""
-    if report._classes or report.threshold == 0.5:
+    if report._classes or report.record["settings"]["threshold"] is None:
         return f"the decision {name(report.positive)}"
     return (
         f"a score of {report.threshold:g} or more"
@@ -128,19 +128,17 @@ def _change(report: Figures) -> str:
     rate, (low, high) = share(report.flip_rate), map(share, report.flip_rate_interval)
     if report.gain_rate is None or report.loss_rate is None:
         return f"{start}at least {rate} of people would get a different decision."
+    among = "among other changes, " * (len(report._classes) > 2)
     return (
         f"{start}{rate} of people would get a different decision (95% interval {low} to {high}): "
-        f"{share(report.gain_rate)} would newly get {words['selected']}, and "
+        f"{among}{share(report.gain_rate)} would newly get {words['selected']}, and "
         f"{share(report.loss_rate)} would no longer get it."
     )
 
 
 def _gap(report: Figures) -> str:
     show, table = (words := shared(report))["figure"].format, report.decomposition
-    sizes = dict(report.group_metrics["size"].items())
-    enough = [sizes[label] >= FEW_ROWS for label in table.index]
-    table = table[enough] if any(enough) else table
-    place = (table["gap"].abs() - 2 * table["gap_stderr"]).to_numpy().argmax()
+    place = np.maximum(table["gap_low"], -table["gap_high"]).to_numpy().argmax()
     group, row = table.index[place], table.iloc[place]
     sign, way = (1, "higher") if row["gap"] >= 0 else (-1, "lower")
     sentence = (

@@ -120,8 +120,8 @@ class Repair(Wrapper):
         """What it reached, what that cost, and what it is made of."""
         self._check_fitted()
         lines = [
-            f"The total effect is {self.effect_:.3g}, within the limit of {self._limit:g}. On "
-            "held-out rows:",
+            f"The total effect is {self.effect_:.3g}, within the limit of {self._limit:g}.",
+            "On rows that the repair was not trained on, though the model may have been:",
             self.results_.rename_axis([None] * self.results_.index.nlevels).to_string(
                 float_format="{:.4g}".format
             ),

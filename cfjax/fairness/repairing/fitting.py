@@ -18,7 +18,6 @@ from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.rows import held_out
 from cfjax.tables import frames, rules
-from cfjax.tables.schema import Rows
 
 FEWEST_ROWS = 50
 _MOST_GRADED, _GRADED_PAIRS = 3_000, 3_000  # rows, and for each grader
@@ -49,7 +48,7 @@ def fit(
 ) -> tuple[Mixture, pd.DataFrame, list[str]]:
     """The repair; its figures on held-out rows beside the model's and PCF's; and its graders."""
     rng, fitted, table = np.random.default_rng(seed), generator._fitted, population.table
-    teachers, graders = teachers_and_graders(seed, generator, population.to_fit(seed, fitted))
+    teachers, graders = teachers_and_graders(seed, generator, population)
     is_graded = held_out(rng, table.rows.a, min(2 * len(table.frame) // 5, _MOST_GRADED))
     taught, graded = (
         np.flatnonzero(mask)[frames.repeats(population.weights[mask])]
@@ -58,8 +57,8 @@ def fit(
     width = sum(part.column.size for part in fitted.schema.parts) + fitted.num_groups
     count = min(_TRAINED_PAIRS, _MOST_CELLS // width)
     real, test = table.take(rng.permutation(taught)[: count // len(teachers)]), table.take(graded)
-    row, moved = _pairs(rng, teachers, population, real, count // len(teachers))
-    tested = _pairs(rng, [*graders.values()], population, test, _GRADED_PAIRS)[1]
+    row, moved = _pairs(rng, teachers, population, fitted, real, count // len(teachers))
+    tested = _pairs(rng, [*graders.values()], population, fitted, test, _GRADED_PAIRS)[1]
     values, answers = model(real.frame), model(test.frame)
     start = Predictors(model, fitted, Scale.of(model, values))
 
@@ -69,8 +68,7 @@ def fit(
         others = predictors(tested).reshape(
             len(NAMES), len(graders), len(graded), -1, own.shape[-1]
         )
-        ends = np.cumsum([part.size for part in model.parts])[:-1]
-        each = (np.split(x, ends, axis=-1) for x in (own, others - own[:, None, :, None], answers))
+        each = map(model.split, (own, others - own[:, None, :, None], answers))
         exams = [*map(Exam, model.parts, *each)]
         return Mixture(predictors, np.array([exam.best(max_effect) for exam in exams])), exams
 
@@ -97,16 +95,20 @@ def _pairs(
     rng: np.random.Generator,
     generators: list[Fitted],
     population: Population,
+    reader: Fitted,
     real: Table,
     count: int,
 ) -> tuple[np.ndarray, Table]:
     """About `count` counterfactuals by each generator, as many for each row; and their rows."""
-    row = np.arange(len(real.frame)).repeat(math.ceil(count / len(real.frame)))
-    copies, others = real.take(row), population.others[real.rows.a[row]]
-    moved = [x.move(copies.rows, rules.draw(others, rng.random(len(row))), rng) for x in generators]
-    row = np.tile(row, len(generators))
-    rows = Rows(*map(np.concatenate, zip(*moved, strict=True)))
-    return row, real.take(row).become(generators[0], rows)
+    row, moved = np.arange(len(real.frame)).repeat(math.ceil(count / len(real.frame))), []
+    for fitted in generators:
+        people, copies = population, real.take(row)
+        if fitted.schema.groups != reader.schema.groups:
+            people = Population.of(fitted, Table.read(fitted, people.table.frame), people.weights)
+            copies = Table.read(fitted, copies.frame)
+        to = rules.draw(people.others[copies.rows.a], rng.random(len(row)))
+        moved.append(copies.become(fitted, fitted.move(copies.rows, to, rng)).frame)
+    return np.tile(row, len(generators)), Table.read(reader, pd.concat(moved))
 
 
 def _lower_bound(
@@ -130,7 +132,7 @@ def _results(
             effects, stderrs = exam.effects(weights)
             records[name, exam.part.name] = {
                 "effect": effects.max(),
-                "effect_stderr": stderrs[effects.argmax()],
+                "effect_stderr": np.hypot(stderrs[effects.argmax()], effects.std()),
                 "flip_rate": exam.flip_rate(weights),
                 "departure": exam.departure(weights),
                 "error": np.nan if truths is None else exam.error(weights, truths[k]),

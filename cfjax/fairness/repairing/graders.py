@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cfjax.fairness.auditing import sensitivity
+from cfjax.fairness.auditing import sensitivity, uncertainty
+from cfjax.fairness.auditing.measures import Population
 from cfjax.generators.tabular import regressions
 from cfjax.generators.tabular.choice import Planner
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
@@ -19,16 +20,34 @@ from cfjax.generators.tabular.rows import resample, stratified
 from cfjax.tables.schema import Rows
 
 _COUPLINGS = "ordered", "hurdle"  # beside the generator's own
+_REFITS = 8, 3  # for a fit in closed form, and for a trained one
 
 
 def teachers_and_graders(
-    seed: int, generator: CounterfactualGenerator, rows: Rows
+    seed: int, generator: CounterfactualGenerator, population: Population
 ) -> tuple[list[Fitted], dict[str, Fitted]]:
     """The generators to train on, and by their names, those to be graded by."""
+    own = generator._fitted
+    teachers, graders = _alike(seed, generator, population.to_fit(seed, own))
+    if own.schema.groups.bands:
+        rows = population.table.frame, population.weights
+        teachers.append(generator._rebanded(*rows, fewer=1)._fitted)
+        graders["other bands"] = generator._rebanded(*rows, fewer=2)._fitted
+    return teachers, graders
+
+
+def _alike(
+    seed: int, generator: CounterfactualGenerator, rows: Rows
+) -> tuple[list[Fitted], dict[str, Fitted]]:
     own, rng = generator._fitted, np.random.default_rng(seed)
     if not own.moves or (own.causal and own.causal.is_given):
-        return [own], {"the truth as given": own}
-    graders = {"the generator, refitted": own.refit(rows.take(resample(rng, rows.a)), seed)}
+        return [own], {"the generator, which has nothing to estimate": own}
+    # Where the limit is near the error of the fit, one resample would leave it to luck.
+    varies = not own.causal and any(x.affected and x.column.discrete for x in own.schema.parts)
+    graders = {
+        f"refit {k + 1}": own.refit(rows.take(resample(rng, rows.a)), seed + k)
+        for k in range(1 if varies else _REFITS[uncertainty.is_trained(own)])
+    }
     if own.causal:
         rivals = [] if own.causal.is_comparable else sensitivity.candidates(generator, rows, seed)
         return [own], graders | {rival.method: rival.fitted for rival in rivals[1:]}

@@ -16,7 +16,7 @@ from cfjax.nn.training import Params, Training, train
 
 PENALTIES = np.array([0.05, 0.15, 0.3, 0.6, 1.1, 2.0, 4.0])
 TRAINING = Training(epochs=20, keep_best=False, weight_decay=0.05)
-GAP, WIDTH = 1.0, 32
+_WIDTH = 32
 
 
 class Lesson(NamedTuple):
@@ -40,7 +40,7 @@ class _Network(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        return MLP((WIDTH, WIDTH), self.outputs, nn.silu, skip=True, start_at_zero=True)(x)
+        return MLP((_WIDTH, _WIDTH), self.outputs, nn.silu, skip=True, start_at_zero=True)(x)
 
     def loss(self, key: jax.Array, *batch: jax.Array) -> jax.Array:
         """The squared error, plus λ times the effect on the pairs and the gap between real rows.
@@ -53,7 +53,7 @@ class _Network(nn.Module):
         chance = jax.lax.stop_gradient(terms.std(axis=0)) / len(terms) ** 0.5
         gap = nn.relu(abs(terms.mean(axis=0)) - chance).mean(axis=0)
         effect = abs(there - here).mean(axis=0)
-        return jnp.sum(jnp.mean((here - targets) ** 2, axis=0) + penalty[0] * (effect + GAP * gap))
+        return jnp.sum(jnp.mean((here - targets) ** 2, axis=0) + penalty[0] * (effect + gap))
 
 
 class Networks(NamedTuple):

@@ -10,7 +10,7 @@ from cfjax.fairness.models import Outputs
 from cfjax.fairness.repairing.network import PENALTIES, Lesson, Networks
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.fitted import Fitted
-from cfjax.tables.schema import Rows
+from cfjax.tables.schema import Rows, by_name
 
 NAMES = ("the model", "PCF", *(f"a network with λ = {x:g}" for x in PENALTIES))
 NAMES += ("a network of the unaffected columns", "a constant")
@@ -95,15 +95,17 @@ class Predictors:
         return np.concatenate(found)
 
     def _inputs(self, table: Table, values: np.ndarray) -> np.ndarray:
-        member = np.eye(self.fitted.num_groups)[table.rows.a] * (self.shares is None)
-        seen = self.fitted.blind_coordinates(table.rows), member, self.scale.standardise(values)
+        groups = self.fitted.schema.groups
+        numbers = groups.scaled_numbers(by_name(table.frame)) if groups.bands else []
+        attribute = np.column_stack([np.eye(self.fitted.num_groups)[table.rows.a], *numbers])
+        cells = self.fitted.blind_coordinates(table.rows)
+        seen = cells, attribute * (self.shares is None), self.scale.standardise(values)
         return np.hstack(seen).clip(-_FAR, _FAR)
 
     def _valid(self, values: np.ndarray) -> np.ndarray:
         """Probabilities lie between 0 and 1, and those of classes sum to 1."""
         values = np.where(self.scale.is_share, values.clip(1e-6, 1), values)
-        ends = np.cumsum([part.size for part in self.model.parts])[:-1]
-        each = zip(self.model.parts, np.split(values, ends, axis=-1), strict=True)
+        each = zip(self.model.parts, self.model.split(values), strict=True)
         return np.concatenate(
             [x if p.is_number else x / x.sum(-1, keepdims=True) for p, x in each], -1
         )

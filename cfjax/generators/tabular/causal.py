@@ -159,10 +159,13 @@ def schema_for(
     stays: Sequence[str],
     graph: Graph,
     is_given: bool,
+    fewer_bands: int,
 ) -> tuple[Schema, Graph]:
     """The schema in which the graph's variables are parts, and the graph with the other parts."""
     quantities = graph.variables if is_given else ()
-    schema = Schema.infer(frame, sensitive, stays, quantities, banded=not is_given)
+    schema = Schema.infer(
+        frame, sensitive, stays, quantities, fewer_bands=None if is_given else fewer_bands
+    )
     if is_given:  # its equations are the rules
         own = tuple(field for field in schema.fields if field.name in graph.variables)
         rest = tuple(field for field in schema.fields if field.name not in graph.variables)

@@ -29,7 +29,7 @@ def ordered(p: np.ndarray, q: np.ndarray, own: np.ndarray, noise: np.ndarray) ->
 def hurdle(p: np.ndarray, q: np.ndarray, own: np.ndarray, noise: np.ndarray) -> np.ndarray:
     """Whether it is above the lowest step is a flag. How far above keeps a rank of its own."""
     above, other = 1 * (own > 0), noise * 997 % 1  # the later digits serve as a second number
-    passes = flag(*(np.array([x[0], 1 - x[0]]) for x in (p, q)), above, noise)
+    passes = flag(np.array([p[0], 1 - p[0]]), np.array([q[0], 1 - q[0]]), above, noise)
     kept = ordered(p[1:] + 1e-300, q[1:], np.maximum(own - 1, 0), other)
     return passes * (1 + np.where(above, kept, draw(q[1:].T, other)))
 

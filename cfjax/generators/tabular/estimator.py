@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
@@ -80,6 +80,8 @@ class CounterfactualGenerator(BaseEstimator):
         Invertible Latent Causal Models*, 2024.
     """
 
+    _fewer_bands = 0
+
     def __init__(
         self,
         sensitive: Names,
@@ -131,11 +133,14 @@ class CounterfactualGenerator(BaseEstimator):
             schema = Schema.infer(X, sensitive, unaffected or ())
             graph = causal.graph_of(self.scm, self.graph, self.confounded, schema, columns)
             stays = causal.unaffected_by(graph, schema, unaffected or (), names_of(self.allowed))
-            schema, graph = causal.schema_for(X, sensitive, stays, graph, self.scm is not None)
+            schema, graph = causal.schema_for(
+                X, sensitive, stays, graph, self.scm is not None, self._fewer_bands
+            )
             rows = schema.read(X)
         else:
             check_size(*X.shape)
-            schema = Schema.infer(X, sensitive, unaffected, distinct=(distinct := distinct_rows(X)))
+            distinct = distinct_rows(X)
+            schema = Schema.infer(X, sensitive, unaffected, (), distinct, self._fewer_bands)
             graph, rows = None, schema.read(X)
             schema = schema.with_rules(rows.take(distinct), names_of(self.order))
         seed = seed_of(self.random_state)
@@ -231,6 +236,13 @@ class CounterfactualGenerator(BaseEstimator):
 
     def __str__(self) -> str:
         return f"{self!r}\n{self.summary()}" if hasattr(self, "method_") else repr(self)
+
+    def _rebanded(self, frame: pd.DataFrame, weights: np.ndarray | None, fewer: int) -> Self:
+        """The same with `fewer` bands, whose moves show what these leave within a band."""
+        other = clone(self)
+        other._fewer_bands = fewer
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # as for this one
+            return other.fit(frame, sample_weight=weights)
 
     def _warn_if_far(self, rows: Rows) -> None:
         if far := self._fitted.schema.far(rows):
