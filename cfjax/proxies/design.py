@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import networkx as nx
 import numpy as np
 
 from cfjax.proxies.variables import Variable
@@ -30,6 +29,8 @@ class Design:
     @functools.cached_property
     def latents(self) -> list[list[str]]:
         """The variables that each hidden cause acts on: a largest set, all confounded."""
+        import networkx as nx
+
         return sorted(map(sorted, nx.find_cliques(nx.Graph(list(self.graph.confounded)))))
 
     @property

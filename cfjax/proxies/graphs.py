@@ -2,14 +2,15 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from graphlib import CycleError
-from typing import TypeAlias
-
-import networkx as nx
+from typing import TYPE_CHECKING, TypeAlias, Union
 
 from cfjax.scm.graph import Graph, topological_order
 from cfjax.tables.schema import names_of
 
-GraphLike: TypeAlias = Mapping[Hashable, Hashable | Iterable[Hashable]] | nx.DiGraph | Graph
+if TYPE_CHECKING:  # it is slow to import, and most tables come with no graph
+    import networkx as nx
+
+GraphLike: TypeAlias = Union[Mapping[Hashable, Hashable | Iterable[Hashable]], "nx.DiGraph", Graph]
 Pairs = Iterable[Sequence[Hashable]]
 
 
@@ -37,7 +38,9 @@ def read(graph: GraphLike, confounded: Pairs, columns: Sequence[str]) -> Graph:
     return Graph(order, tuple(sorted(edges.edges)), tuple(sorted(ordered)))  # type: ignore[arg-type]
 
 
-def _edges(graph: GraphLike) -> nx.DiGraph:
+def _edges(graph: GraphLike) -> "nx.DiGraph":
+    import networkx as nx
+
     if isinstance(graph, Graph):
         return graph.to_networkx()
     if isinstance(graph, nx.DiGraph):

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import sparse, spatial
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.linear_model import LogisticRegression, Ridge
+from threadpoolctl import threadpool_limits
 
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Table
@@ -87,6 +88,7 @@ def stratifications(given: list[Column], rows: int) -> list[np.ndarray]:
     return [np.zeros(rows, int), *bands, *joint]
 
 
+@threadpool_limits.wrap(1, "blas")  # its idle threads would hold up the forest's
 def adjust(
     seed: int, given: list[Column], hints: list[np.ndarray], y: np.ndarray, member: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

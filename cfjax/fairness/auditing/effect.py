@@ -55,12 +55,13 @@ class Effect(NamedTuple):
         scale = (len(rows.a) / generator._rows[0]) ** 0.5 if fitted is own else 1.0
         scale *= np.mean(weights**2) ** 0.5
         centre = fitted if fresh else fitted.refit(rows, seed)
-        reach, noise = uncertainty.fit_error(rng, pairs, population, model, centre, rows)
+        changes = pairs.changes(model, fitted, each.own)
+        numbers = each.own, changes if fresh else pairs.changes(model, centre, each.own)
+        reach, noise = uncertainty.fit_error(rng, pairs, population, model, centre, rows, *numbers)
         observed, sizes = model.observed(each.own), np.bincount(population.table.rows.a)
         is_learned = fitted.moves and not (fitted.causal and fitted.causal.is_given)
         spread = model.total(observed.std(axis=0)) * (is_learned or observed is not each.own)
         reach = np.maximum(scale * reach, uncertainty.few_rows(sizes, spread))
-        changes = pairs.changes(model, fitted)
         means = _means(population, model.total(each.size), pairs.by_pair(model.distance(changes)))
         counts = np.r_[sizes.sum(), sizes, sizes.repeat(len(sizes))]
         intervals = uncertainty.intervals(*means, counts, FitError(reach, scale * noise))

@@ -185,9 +185,9 @@ class Sample(NamedTuple):
         rows = fitted.move(self.table.rows, self.to, np.random.default_rng(self.seed))
         return self.table.become(fitted, rows)
 
-    def changes(self, model: Outputs, fitted: Fitted) -> np.ndarray:
-        """How far each of the model's numbers rises."""
-        return model(self.moved(fitted).frame) - model(self.table.frame)
+    def changes(self, model: Outputs, fitted: Fitted, own: np.ndarray) -> np.ndarray:
+        """How far the model's numbers rise from their `own`, which are for the whole table."""
+        return model(self.moved(fitted).frame) - own[self.positions]
 
     def by_column(self, model: Outputs, fitted: Fitted) -> list[pd.DataFrame]:
         """Shares the effect among the columns, by Shapley values from one random order a row."""

@@ -204,7 +204,7 @@ def _find(
     measured = {
         "by_column": sample.by_column(subject if is_recorded else subject.base, fitted),
         "by_generator": sensitivity.compare(effect, subject, population, candidates, spent, chosen),
-        "permuted": uncertainty.permuted(rng, sample, subject, fitted, rows),
+        "permuted": uncertainty.permuted(rng, sample, subject, fitted, rows, effect.each.own),
         "changes": explanation.changes(fitted, effect.pairs, reference),
     }
 

@@ -82,7 +82,7 @@ def compare(
     figures = [
         metrics.mean(model.total(effect.each.size), population.weights)
         if c is chosen
-        else sample.mean(model.distance(sample.changes(model, c.fitted)))
+        else sample.mean(model.distance(sample.changes(model, c.fitted, effect.each.own)))
         for c in shown
     ]
     index = pd.Index([c.method for c in shown], name="generator")

@@ -49,16 +49,20 @@ def fit_error(
     model: Subject,
     fitted: Fitted,
     rows: Rows,
+    own: np.ndarray,
+    change: np.ndarray,
 ) -> FitError:
-    """From generators fitted to bootstrap samples of the `rows` that `fitted` was fitted to."""
+    """From generators fitted to bootstrap samples of the `rows` that `fitted` was fitted to.
+
+    `own` has the model's numbers for the population, and `change` how `fitted` moves the pairs'.
+    """
 
     def means(values: np.ndarray) -> np.ndarray:
         each = pairs.by_pair(values)[0]
         overall = np.tensordot(population.pairs, each, 2)
         return np.vstack([overall, np.einsum("gh,ghk->gk", population.others, each), *each])
 
-    own = model(pairs.table.frame)
-    change = model(pairs.moved(fitted).frame) - own
+    own = own[pairs.positions]
     usual = pairs.by_pair(change)[0][pairs.table.rows.a, pairs.to]
     direction, results = np.sign(np.where(change == 0, usual, change)), []
     is_slow = is_trained(fitted) or model.resampled(rng) is not model
@@ -94,19 +98,23 @@ def intervals(
 
 
 def permuted(
-    rng: np.random.Generator, sample: Sample, model: Outputs, fitted: Fitted, rows: Rows
+    rng: np.random.Generator,
+    sample: Sample,
+    model: Outputs,
+    fitted: Fitted,
+    rows: Rows,
+    own: np.ndarray,
 ) -> np.ndarray:
     """The effects that noise alone gives. A model that was given is fitted to no noise."""
     if fitted.causal and fitted.causal.is_given:
         return np.zeros((2, len(model.parts)))
     deals = _PERMUTATIONS[is_trained(fitted)]
-    return np.array([_deal(rng, sample, model, fitted, rows) for _ in range(deals)])
+    moved = (model(_deal(rng, sample, fitted, rows)) for _ in range(deals))
+    return np.array([sample.mean(model.distance(x - own[sample.positions]))[0] for x in moved])
 
 
-def _deal(
-    rng: np.random.Generator, sample: Sample, model: Outputs, fitted: Fitted, rows: Rows
-) -> np.ndarray:
-    """The effect by the same fit to groups dealt at random. The model still sees the real ones."""
+def _deal(rng: np.random.Generator, sample: Sample, fitted: Fitted, rows: Rows) -> pd.DataFrame:
+    """The sample as moved by the same fit to groups dealt at random, but in its real groups."""
     # A graph's mechanisms do not adjust for all the columns that stay, so its deal ignores them.
     weights = fitted.weights(rows)
     dealt = draw(rng.permutation(weights) if fitted.causal else weights, rng.random(len(weights)))
@@ -118,5 +126,4 @@ def _deal(
     null = dataclasses.replace(fitted, schema=dataclasses.replace(fitted.schema, encoding=encoding))
     null = null.refit(Rows(rows.numbers, dealt), sample.seed)
     table = sample.table
-    moved = table.become(null, Rows(sample.moved(null).rows.numbers, table.rows.a))
-    return sample.mean(model.distance(model(moved.frame) - model(table.frame)))[0]
+    return table.become(null, Rows(sample.moved(null).rows.numbers, table.rows.a)).frame

@@ -176,8 +176,10 @@ def _jump(
 
 def _noise(curve: Curves, heights: np.ndarray, a: np.ndarray, heads: np.ndarray) -> np.ndarray:
     """The noise at which rows of the groups `a` reach some heights, with the rows last."""
-    standard = (heights - heads[:, 0]) / ordered.scale(heads[:, 1])
-    return monotone.skew(standard, *curve.shapes.T.take(a, 1))[0].clip(-_MOST_NATS, _MOST_NATS)
+    z = (heights - heads[:, 0]) / ordered.scale(heads[:, 1])
+    if np.any(curve.shapes != (1, 0)):  # a regression's noise has no skew
+        z = monotone.skew(z, *curve.shapes.T.take(a, 1))[0]
+    return z.clip(-_MOST_NATS, _MOST_NATS)
 
 
 def _step(

@@ -56,12 +56,21 @@ class _Block:
 
     terms: Terms
     values: np.ndarray
+    products: dict["_Block", "_Block"] = dataclasses.field(default_factory=dict)
+
+    def times(self, other: "_Block") -> "_Block":
+        """Their products, which are made once."""
+        if other not in self.products:
+            values = (self.values.T[:, None] * other.values.T).reshape(-1, len(self.values)).T
+            self.products[other] = _Block(self.terms.times(other.terms), values)
+        return self.products[other]
 
     @classmethod
     def of(cls, inputs: np.ndarray, places: np.ndarray, low: np.ndarray | float) -> "_Block":
         terms = Terms.single(places, low, np.inf, 0.0)
-        terms.centres[:, 0] = terms(inputs).mean(axis=0)
-        return cls(terms, terms(inputs))
+        values = np.maximum(inputs.T[terms.places[:, 0]], terms.low[:, :1]).T
+        terms.centres[:, 0] = values.mean(axis=0)
+        return cls(terms, values - terms.centres[:, 0])
 
 
 class Source(NamedTuple):
@@ -89,9 +98,10 @@ def select(
     weights = [
         np.zeros((_values(h).shape[1], n)) for h, n in zip(held, likelihood.heads, strict=True)
     ]
-    extras, products = np.zeros(len(likelihood.precisions)), _Products(inputs)
+    extras = np.zeros(len(likelihood.precisions))
+    scores: list[np.ndarray] = []
     for turn in itertools.count():
-        weights, extras, scores = _maximise(likelihood, held, weights, extras)
+        weights, extras, scores = _maximise(likelihood, held, weights, extras, scores)
         if turn == _ROUNDS:
             break
         used = [cause for cause in causes if cause.plain in held[0] or cause.bends in held[0]]
@@ -99,7 +109,7 @@ def select(
         lines = {cause.plain: max(np.log(len(causes) / 10), 0) for cause in causes}
         bends = {cause.bends: np.log(len(causes)) for cause in causes if cause.bends}
         spreads = {cause.plain: np.log(len(causes)) + 2 for cause in causes}
-        offers = lines | bends | products.among([causes[0], *used]), spreads
+        offers = lines | bends | _products([causes[0], *used]), spreads
         news = [_best(h, offer, x) for h, offer, x in zip(held, offers, scores, strict=False)]
         news[1:] = news[1:] if turn or not news[0] else [{}] * len(news[1:])  # the mean comes first
         freed = not any(news) and likelihood.frees_groups(_heads(held, weights), extras)
@@ -111,24 +121,13 @@ def select(
     return terms, linalg.block_diag(*weights), extras
 
 
-class _Products:
-    """The products of pairs of causes, each made once."""
-
-    def __init__(self, inputs: np.ndarray) -> None:
-        self.inputs = inputs
-        self.made: dict[tuple[_Block, _Block], _Block] = {}
-
-    def among(self, causes: list[Source]) -> dict[_Block, float]:
-        """The smaller ones, with the cost of each."""
-        pairs = [*itertools.combinations(dict.fromkeys(cause.plain for cause in causes), 2)]
-        sizes = np.array([x.values.shape[1] * y.values.shape[1] for x, y in pairs], int)
-        ranked = np.argsort(sizes, kind="stable")
-        pairs = [pairs[i] for i in ranked[sizes[ranked].cumsum() <= _MOST_PRODUCTS]]
-        for left, right in pairs:
-            if (left, right) not in self.made:
-                terms = left.terms.times(right.terms)
-                self.made[left, right] = _Block(terms, terms(self.inputs))
-        return {self.made[pair]: np.log(len(pairs)) + 1 for pair in pairs}
+def _products(causes: list[Source]) -> dict[_Block, float]:
+    """The smaller products of two causes, with the cost of each."""
+    pairs = [*itertools.combinations(dict.fromkeys(cause.plain for cause in causes), 2)]
+    sizes = np.array([x.values.shape[1] * y.values.shape[1] for x, y in pairs], int)
+    ranked = np.argsort(sizes, kind="stable")
+    pairs = [pairs[i] for i in ranked[sizes[ranked].cumsum() <= _MOST_PRODUCTS]]
+    return {left.times(right): np.log(len(pairs)) + 1 for left, right in pairs}
 
 
 def _values(blocks: dict[_Block, float]) -> np.ndarray:
@@ -184,13 +183,15 @@ def _maximise(
     held: list[dict[_Block, float]],
     weights: list[np.ndarray],
     extras: np.ndarray,
+    scores: list[np.ndarray],
 ) -> tuple[list[np.ndarray], np.ndarray, list[np.ndarray]]:
-    """The posterior's mode from this start, in which new blocks are 0, and each row's scores."""
+    """The posterior's mode and the rows' scores there, from the last, in which new blocks are 0."""
     designs, precisions = [*map(_values, held)], [*map(_precisions, held)]
     weights = [
         np.pad(w, ((0, len(p) - len(w)), (0, 0))) for w, p in zip(weights, precisions, strict=True)
     ]
-    starts, scores = [*weights, extras], likelihood(_heads(held, weights), extras)[1]
+    starts = [*weights, extras]
+    scores = scores or likelihood(_heads(held, weights), extras)[1]
     # Steps are taken in about standard errors, where the posterior is about round.
     units = [*map(_units, designs, precisions, scores)]
     own_unit = (likelihood.information + likelihood.precisions) ** -0.5
