@@ -43,11 +43,8 @@ def audit(job: Job, page: BinaryIO, json: BinaryIO | None = None) -> Outcome:
 
     name = flags.model or f"gradient-boosted trees, trained on this table to predict {flags.target}"
     name = f"as recorded in {flags.decisions}" if flags.decisions else name
-    report, second, names = (
-        run(model, job.generator, name, positive),
-        None,
-        ("The model", "Repaired"),
-    )
+    report, second = run(model, job.generator, name, positive), None
+    names = "The model", flags.beside or "Repaired"
     text = str(report)
     if flags.max_effect is not None:
         job.progress("Repairing")
@@ -56,13 +53,8 @@ def audit(job: Job, page: BinaryIO, json: BinaryIO | None = None) -> Outcome:
         )
         other.fit(rows, sample_weight=job.weights)
     if other is not None:
-        names = names if flags.beside is None else ("The model", flags.beside)
-        second = run(
-            other,
-            report.generator,
-            names[1],
-            report.positive if len(report._classes) > 2 else positive,
-        )
+        positive = report.positive if len(report._classes) > 2 else positive
+        second = run(other, report.generator, names[1], positive)
         text += f"\n\n{report.beside(second, names).to_string(float_format='{:.4g}'.format)}"
     page.write(report._page(beside=second, names=names).encode(errors="replace"))
     if json:

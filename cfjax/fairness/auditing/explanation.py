@@ -103,23 +103,13 @@ class Explainer(NamedTuple):
             groups.set_numbers(moved, to)
         before, after = subject(person.frame), subject(moved)
         numbers = subject.shown(after, self.k)
-        differs = _differs(copies.rows, rows)
-        # Rounding makes rows differ that are as good as the same, so only discrete cells count.
-        discrete = [field.scale is None or field.column.discrete for field in fitted.schema.fields]
-        kinds = np.unique(
-            np.nan_to_num(rows.numbers[:, discrete], nan=np.inf), axis=0, return_inverse=True
-        )[1].ravel()
-        best = np.lexsort((abs(numbers - numbers.mean()), -np.bincount(kinds)[kinds]))[0]
+        best = _likeliest(fitted, rows, numbers)
         old, new = person.frame.astype(object).iloc[0], moved.astype(object).iloc[best]
-        chances = dict(
-            zip((field.name for field in fitted.schema.fields), differs.mean(axis=0), strict=True)
-        )
-        changed = [
-            str(x) != str(y) and x != y for x, y in zip(old.fillna(""), new.fillna(""), strict=True)
-        ]
-        changes = pd.DataFrame({"actual": old, "counterfactual": new})[changed].rename_axis(
-            "column"
-        )
+        cells = pd.DataFrame({"actual": old, "counterfactual": new}).rename_axis("column")
+        changes = cells[old.map(str) != new.map(str)]
+        changes = changes[changes["actual"].fillna("") != changes["counterfactual"].fillna("")]
+        names = [field.name for field in fitted.schema.fields]
+        chances = dict(zip(names, _differs(copies.rows, rows).mean(axis=0), strict=True))
         return Explanation(
             group=groups.labels[own],
             to=groups.labels[target],
@@ -168,6 +158,14 @@ class Explainer(NamedTuple):
         return pd.DataFrame(columns).set_axis(audited.columns, axis=1)
 
 
+def _likeliest(fitted: Fitted, rows: Rows, predictions: np.ndarray) -> int:
+    """The draw whose discrete cells come most often, and then whose prediction is most typical."""
+    discrete = [field.scale is None or field.column.discrete for field in fitted.schema.fields]
+    cells = np.nan_to_num(rows.numbers[:, discrete], nan=np.inf)
+    kinds = np.unique(cells, axis=0, return_inverse=True)[1].ravel()
+    return np.lexsort((abs(predictions - predictions.mean()), -np.bincount(kinds)[kinds]))[0]
+
+
 def _like(cell: pd.Series, column: pd.Series) -> pd.Series:
     """A cell in its column's dtype, which a row that is taken from a table loses."""
     if isinstance(dtype := column.dtype, pd.CategoricalDtype):
@@ -176,7 +174,8 @@ def _like(cell: pd.Series, column: pd.Series) -> pd.Series:
         cast = cell.astype(dtype)
     except (TypeError, ValueError):
         return cell
-    return cast if cell.isna().all() or cast.iloc[0] == cell.iloc[0] else cell
+    is_same = cast.isna().all() if cell.isna().all() else cast.iloc[0] == cell.iloc[0]
+    return cast if is_same else cell
 
 
 def _differs(before: Rows, after: Rows) -> np.ndarray:
