@@ -49,7 +49,7 @@ class Groups:
         if not 2 <= len(members) <= MOST_GROUPS:
             raise ValueError(
                 f"{what} must make between 2 and {MOST_GROUPS} groups; got {len(members):,}"
-                + ("; cut it into bands" if len(members) > 1 else f", {members[0]}")
+                + ("; merge some" if len(members) > 1 else f", {members[0]}")
             )
         groups = cls(names, tuple(members), bands)
         if (counts := np.bincount(a)).min() < 2:

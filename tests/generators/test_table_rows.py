@@ -247,7 +247,7 @@ def test_identical_rows_draw_apart():
         (X.assign(sex=X["sex"].mask(X["id"] < 3)), {}, "'sex' has 3 missing values"),
         (X.assign(sex=X["sex"].mask(X["id"] < 1, "X")), {}, "group 'X' of 'sex' has one row"),
         (X[MEN], {}, "between 2 and 100 groups; got 1"),
-        (X.assign(sex=X["height"]), {}, "cut it into bands"),
+        (X.assign(sex=X["height"].astype(str)), {}, "100 groups; got [23],"),
         (X[:0], {}, "no rows"),
         (X.assign(height=np.inf * X["height"] + X["bit"]), {}, "'height' has 3000 infinite"),
         (X.rename(columns={"id": "job"}), {}, "more than one column named 'job'"),
