@@ -22,7 +22,6 @@ PAGES = {
 
 
 @pytest.mark.long
-@pytest.mark.usefixtures("unoptimised")
 @pytest.mark.parametrize("page", [name for name, (_, text) in PAGES.items() if "```python" in text])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

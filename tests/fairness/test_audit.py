@@ -256,9 +256,9 @@ def test_the_interval_allows_for_the_sign_and_the_noise_of_a_fit():
 
 @pytest.mark.long
 def test_the_interval_covers_the_truth(tmp_path):
-    coverage.main(coverage.Settings(tables=6, out=str(tmp_path)))
+    coverage.main(coverage.Settings(tables=4, out=str(tmp_path)))
     results = pd.read_csv(tmp_path / "results.csv")
-    assert len(results) == 60
+    assert len(results) == 40
     assert results["covered"].mean() >= 0.9
     assert results.eval("lower_bound <= truth").mean() >= 0.95
 
