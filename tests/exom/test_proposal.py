@@ -101,7 +101,7 @@ def test_intervals_cover_rejection_sampling_on_random_events(key, ask):
 
 def test_new_shapes_and_an_equal_model_compile_nothing(key, proposal, ask):
     ask([x > 1, y > 1])
-    make()  # the model's own check was compiled on import, and may since have left the pool
+    MODEL.with_params(slope=2)  # its check was compiled on import, and may have left the pool
     with compilations() as compiled:
         assert ask([(y.do(a=1) > [0, 1]) & (x < 1), s[0].do(x=2) < 0]).value.shape == (2, 2)
         equal = MODEL.with_params(slope=1)
