@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from cfjax.fairness.repairing import Repair
     from cfjax.generators.tabular.estimator import CounterfactualGenerator
     from cfjax.inference import Estimate, expectation, probability
+    from cfjax.inference.distributions import quantile
     from cfjax.io import load, save
     from cfjax.proxies import bounds, counterfactual, fit_scm
-    from cfjax.scm import SCM, Var, from_numpyro
+    from cfjax.scm import CPT, SCM, Process, Var, from_bif, from_numpyro
 
 # Each name is imported at its first use, so that a query loads no pandas, scikit-learn or Flax.
 _HOMES = {
@@ -30,20 +31,23 @@ _HOMES = {
     "fairness.repairing": ["Repair"],
     "generators.tabular.estimator": ["CounterfactualGenerator"],
     "inference": ["Estimate", "expectation", "probability"],
+    "inference.distributions": ["quantile"],
     "io": ["load", "save"],
     "proxies": ["bounds", "counterfactual", "fit_scm"],
-    "scm": ["SCM", "Var", "from_numpyro"],
+    "scm": ["CPT", "SCM", "Process", "Var", "from_bif", "from_numpyro"],
 }
 
 __all__ = [
     "CDA",
     "CFE",
     "CFR",
+    "CPT",
     "PCF",
     "SCM",
     "CounterfactualGenerator",
     "Estimate",
     "Explanation",
+    "Process",
     "Repair",
     "Report",
     "Var",
@@ -57,12 +61,14 @@ __all__ = [
     "fairness",
     "fit_proposal",
     "fit_scm",
+    "from_bif",
     "from_numpyro",
     "generators",
     "load",
     "nn",
     "probability",
     "proxies",
+    "quantile",
     "save",
     "scm",
     "sharded",

@@ -15,9 +15,15 @@ def is_traced(*values: object) -> bool:
 
 def check_choice(name: str, value: object, valid: Iterable[object]) -> None:
     """Refuses a value that is not one of `valid`, and lists those."""
-    valid = list(valid)
+    valid = valid if isinstance(valid, dict) and isinstance(value, str) else list(valid)
     if value not in valid:
-        raise ValueError(f"{name} must be one of {', '.join(map(str, valid))}; got {value!r}")
+        raise ValueError(f"{name} must be one of {listed(valid)}; got {value!r}")
+
+
+def listed(values: Iterable[object], most: int = 100) -> str:
+    """The first ones, with commas."""
+    texts = [*map(str, values)]
+    return ", ".join(texts[:most] + [f"… ({len(texts):,} in all)"] * (len(texts) > most))
 
 
 def check_share(name: str, value: ArrayLike) -> None:

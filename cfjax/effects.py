@@ -3,7 +3,7 @@
 Each is the mean of one quantity over shared noise, so its standard error takes in the covariance of
 its terms. The outcome is a variable's name, or any quantity or event, such as `Var("y") > 3`.
 `treated` and `control` are the treatment's two values or labels, and may be arrays for a batch.
-`given` narrows the population, and `num_samples`, `method` and `proposal` go to
+`given` narrows the population, and `num_samples`, `method`, `proposal` and `max_seconds` go to
 `cfjax.probability`.
 """
 
@@ -34,9 +34,10 @@ class _Options(TypedDict, total=False):
     treated: Operand  # 1 by default
     control: Operand  # 0 by default
     given: Given
-    num_samples: int
+    num_samples: int | None
     method: Method
     proposal: Proposal | None
+    max_seconds: float | None
 
 
 class _Contrast:

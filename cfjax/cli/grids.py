@@ -64,7 +64,9 @@ def read_workbook(path: Path, options: Options) -> Grid:
             if options.sheet and options.sheet not in book.sheet_names:
                 raise ValueError(f"there is no sheet {options.sheet!r}; it has {book.sheet_names}")
             sheets = {
-                name: book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(
+                    skip_empty_area=False
+                )
                 for name in ([options.sheet] if options.sheet else book.sheet_names)
             }
     except CalamineError as error:

@@ -1,5 +1,6 @@
 """`probability` and `expectation`: checks the arguments, and groups the queries into batches."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,10 +11,11 @@ import numpy as np
 
 from cfjax import _arrays
 from cfjax._arrays import xp
-from cfjax._checks import check_choice, check_count, check_key, is_traced
+from cfjax._checks import check_choice, check_count, check_key, check_positive, is_traced
 from cfjax._devices import float64, full_precision
 from cfjax._internals import untraced
-from cfjax.inference import engine
+from cfjax.inference import budget, engine, routes
+from cfjax.inference.batching import merging
 from cfjax.inference.batching.box_program import template
 from cfjax.inference.batching.grouping import Group, Queries, limit
 from cfjax.inference.engine import Method
@@ -27,6 +29,7 @@ from cfjax.scm.binding import Bound, bind, broadcast
 from cfjax.scm.query import as_event
 
 Given = Event | Sequence[Event | None] | None
+_DRAWS = 100_000
 _SINGLE_ONLY = "the equations fail in float64, so values within 1e-7 of a noise's bound are lost"
 _UNTRAINED = "an event that its draws do not cover, or unlike those in its training"
 
@@ -39,23 +42,32 @@ class Fitted(Protocol):
         """What some answers assume. `chances` are the probabilities among them."""
 
 
+def check_model(key: jax.Array, model: SCM) -> None:
+    """Checks the first two arguments of any query."""
+    if not isinstance(model, SCM):
+        raise TypeError(f"the arguments are key, model and query; got {model!r} as the model")
+    if model.structure.closes_over_tracer:
+        raise ValueError(
+            "an equation closes over a traced value. List it in SCM(params=), name it as an "
+            "argument of the equation, and set it with model.with_params"
+        )
+    check_key(key)
+    if key.shape:
+        raise ValueError("queries take one key. For a batch, give a list or use vmap")
+
+
 class _Options(NamedTuple):
-    draws: int
+    draws: int | None
     method: Method
     proposal: Proposal | None
+    seconds: float | None = None
 
     def check(self, key: jax.Array, model: SCM) -> None:
-        if not isinstance(model, SCM):
-            raise TypeError(f"the arguments are key, model and query; got {model!r} as the model")
-        if model.structure.closes_over_tracer:
-            raise ValueError(
-                "an equation closes over a traced value. List it in SCM(params=), name it as an "
-                "argument of the equation, and set it with model.with_params"
-            )
-        check_key(key)
-        if key.shape:
-            raise ValueError("queries take one key. For a batch, give a list or use vmap")
-        check_count("num_samples", self.draws, minimum=2)
+        check_model(key, model)
+        if self.draws is not None:
+            check_count("num_samples", self.draws, minimum=2)
+        if self.seconds is not None:
+            check_positive("max_seconds", self.seconds)
         check_choice("method", self.method, get_args(Method))
         if self.proposal is None:
             if self.method == "learned":
@@ -75,14 +87,16 @@ def probability(
     event: Event | Sequence[Event],
     given: Given = None,
     *,
-    num_samples: int = 100_000,
+    num_samples: int | None = None,
     method: Method = "auto",
     proposal: Proposal | None = None,
+    max_seconds: float | None = None,
 ) -> Estimate:
     """The probability P(event | given), over any number of worlds and however rare.
 
-    Finite noise is enumerated, and a common event is counted among plain draws. For a rare one,
-    the noise is truncated to the event, and a mixture is adapted to the rest.
+    A discrete model has an exact answer, and a common event is counted among plain draws. For a
+    rare one, the noise is truncated to the event, and a mixture is adapted to the rest. Evidence
+    along a long path is met a step at a time.
 
     It works under `jit` and `vmap`, with a traced key, parameters, thresholds or interventions.
     `grad` of `value` or `log_value` gives an estimate of the derivative, or an error that says why
@@ -94,10 +108,13 @@ def probability(
         event: An event, or a list of them. Arrays in an event also make a batch.
         given: The evidence: an event, or a list with one for each query. In it, `==` on a
             continuous quantity is exact evidence.
-        num_samples: The draws that each estimate rests on. Adaptation takes draws of its own.
+        num_samples: The draws that each estimate rests on. Adaptation takes draws of its own. By
+            default 100,000; or along a path, as many as make the error small.
         method: Forces an estimator.
         proposal: What `fit_proposal` gave for this model. Queries that it was not trained for are
             answered without it, and `caveats` says so; `method="learned"` forbids that.
+        max_seconds: Stops the draws after about that long, and flags what is unfinished. A query
+            that takes over ten seconds shows its progress.
 
     Returns:
         The estimate. Look at `reliable` before you use it.
@@ -121,7 +138,9 @@ def probability(
     """
     for query in event if isinstance(event, list | tuple) else [event]:
         as_event(query)
-    return _estimate(key, model, event, given, _Options(num_samples, method, proposal), True)
+    return _estimate(
+        key, model, event, given, _Options(num_samples, method, proposal, max_seconds), True
+    )
 
 
 def expectation(
@@ -130,9 +149,10 @@ def expectation(
     quantity: Quantity | Sequence[Quantity],
     given: Given = None,
     *,
-    num_samples: int = 100_000,
+    num_samples: int | None = None,
     method: Method = "auto",
     proposal: Proposal | None = None,
+    max_seconds: float | None = None,
 ) -> Estimate:
     """The mean E[quantity | given] of a scalar, over any number of worlds.
 
@@ -141,9 +161,10 @@ def expectation(
         model: The model, which is taken as true.
         quantity: A variable in some world or arithmetic on several, or a list of such quantities.
         given: The evidence, as for `probability`.
-        num_samples: The draws that each estimate rests on.
+        num_samples: As for `probability`.
         method: Forces an estimator.
         proposal: What `fit_proposal` gave for this model, to draw from the evidence.
+        max_seconds: As for `probability`.
 
     Returns:
         The estimate. Errors and transformations are as for `probability`.
@@ -161,7 +182,9 @@ def expectation(
     for query in quantity if isinstance(quantity, list | tuple) else [quantity]:
         if not isinstance(query, Quantity):
             raise TypeError(f"expected a quantity, such as Var('y').do(x=1); got {query!r}")
-    return _estimate(key, model, quantity, given, _Options(num_samples, method, proposal), False)
+    return _estimate(
+        key, model, quantity, given, _Options(num_samples, method, proposal, max_seconds), False
+    )
 
 
 @full_precision()
@@ -206,7 +229,7 @@ def estimate_boxes(
     groups = limit(np.arange(count), batch, np.ones(count, bool))
     answers = _learned(engine.answer, proposal, model, Answers.blank(count), list(groups))
     caveats = model._caveats([], answers.value) if isinstance(model, Fitted) else ()
-    return _publish(model, answers, True, caveats)
+    return publish(model, answers, True, caveats)
 
 
 @full_precision()
@@ -220,6 +243,8 @@ def _estimate(
     is_probability: bool,
 ) -> Estimate:
     options.check(key, model)
+    if (estimate := _merged(key, model, target, given, options, is_probability)) is not None:
+        return estimate
     lengths = {len(x) for x in (target, given) if isinstance(x, list | tuple)}
     if len(lengths) > 1:
         raise ValueError(
@@ -238,13 +263,16 @@ def _estimate(
     bound = bind_all()
     shape = broadcast("the batches in a list", [x.shape for x in bound])
     keys, valid = _arrays.seeds(key, count * math.prod(shape)), bare.is_valid()
-    queries = Queries(bound, shape, keys, int(options.draws))
+    queries = Queries(bound, shape, keys, int(options.draws or _DRAWS))
     traced = is_traced(keys, model, options.proposal, [x.constants for x in bound])
     if not (is_traced(valid) or valid):
         raise ValueError(f"in the model, {reasons.text(reasons.INVALID)}")
 
-    with untraced(unless=traced):
-        answers, caveats = _answer(model, queries, options, None if traced else bind_all)
+    if traced and options.seconds:
+        raise ValueError("max_seconds cannot be kept under jit, vmap or grad: set num_samples")
+
+    with untraced(unless=traced), budget.of(options.seconds):
+        answers, caveats = _answer(model, queries, options, bind_all, traced)
         if traced:
             each = xp.array([xp.broadcast_to(x.valid, shape) for x in bound]).ravel()
             answers = answers.fail(~(each & valid), reasons.INVALID)
@@ -253,18 +281,52 @@ def _estimate(
                 *model._caveats(bound, answers.value[: len(keys) * is_probability]),
                 *caveats,
             )
-    estimate = _publish(model, answers, is_probability, caveats)
-    estimate = jax.tree.map(lambda x: x.reshape(1, *lengths, *shape), estimate)[0]
-    if not (traced or np.ndim(estimate.value)) and np.isnan(estimate.value):
+    caveats = (*caveats, *routes.couplings(bound))
+    return shaped(publish(model, answers, is_probability, caveats), (*lengths, *shape))
+
+
+def _merged(
+    key: jax.Array,
+    model: SCM,
+    target: object,
+    given: Given,
+    options: _Options,
+    is_probability: bool,
+) -> Estimate | None:
+    """The exact answers to a list that only changes what is observed in a network."""
+    if not (model.structure.tables and isinstance(given, list | tuple) and len(given) > 1):
+        return None
+    if isinstance(target, list | tuple) and len(target) == len(given):
+        target = target[0] if all(x is target[0] for x in target) else None
+    if (
+        not isinstance(target, Quantity)
+        or options.method not in ("auto", "exact")
+        or options.proposal
+    ):
+        return None
+    if bind(model.bare(), target, None).shape or (event := merging.merge(model, given)) is None:
+        return None
+    try:
+        return _estimate(
+            key, model, target, event, options._replace(method="exact"), is_probability
+        )
+    except ValueError:  # each may still be small enough
+        return None
+
+
+def shaped(estimate: Estimate, shape: tuple[int, ...]) -> Estimate:
+    """Gives a batch its shape. One query that has no answer is an error, where that can be seen."""
+    estimate = jax.tree.map(lambda x: x.reshape(1, *shape), estimate)[0]
+    if not (is_traced(estimate) or shape) and np.isnan(estimate.value):
         raise ValueError(estimate.reason)
     return estimate
 
 
 def _answer(
-    model: SCM, queries: Queries, options: _Options, rebind: Callable[[], list[Bound]] | None
+    model: SCM, queries: Queries, options: _Options, rebind: Callable[[], list[Bound]], traced: bool
 ) -> tuple[Answers, tuple[str, ...]]:
-    """First by the proposal, then in float64, and then as usual. Only the host can `rebind`."""
-    run, count = engine.answer if rebind else engine.answer_traced, len(queries.keys)
+    """First by the proposal, then a node at a time, then in float64, and then as usual."""
+    run, count = engine.answer_traced if traced else engine.answer, len(queries.keys)
     answers, left, caveats = Answers.blank(count), np.ones(count, bool), list[str]()
     if (proposal := options.proposal) is not None:
         groups, obstacles = list[Group](), Counter({"a traced model or proposal": count})
@@ -274,7 +336,7 @@ def _answer(
             raise ValueError(f"a proposal cannot answer a query with {next(iter(obstacles))}")
         answers = _learned(run, proposal, model, answers, groups)
         for rows, _ in groups:
-            retry = rebind and options.method == "auto"
+            retry = not traced and options.method == "auto"
             left[rows] = answers.reason[rows] == reasons.UNFAMILIAR if retry else False
         obstacles += Counter({_UNTRAINED: np.count_nonzero(left) - obstacles.total()})
         which = f"{{}} of {count} queries" if count > 1 else "a query"
@@ -283,10 +345,12 @@ def _answer(
             for x, n in obstacles.items()
         )
 
+    routed = routes.answer(queries, left, options.method, options.draws, rebind)
+    left &= ~routed.done | routed.doubted
     groups, in_doubt = list(queries.by_program(left)), np.zeros(count, bool)
-    for rows, batch in groups if rebind else ():
+    for rows, batch in () if traced else groups:
         in_doubt[rows] = engine.may_need_double(batch)
-    if rebind and in_doubt.any() and model.structure.runs_in_double:
+    if in_doubt.any() and model.structure.runs_in_double:
         with float64():
             double = queries._replace(bound=[*map(precision.with_single_ties, rebind())])
             for rows, batch in double.by_program(in_doubt):
@@ -298,7 +362,12 @@ def _answer(
     for rows, batch in groups:
         for kept, part in limit(rows, batch, left[rows]):
             answers = _arrays.put(answers, kept, run(part, options.method))
-    return answers, tuple(caveats)
+    if routed.done.any():
+        better = routed.doubted & (answers.reason == 0)
+        answers = jax.tree.map(
+            functools.partial(xp.where, routed.done & ~better), routed.answers, answers
+        )
+    return answers, (*caveats, *routed.caveats)
 
 
 def _learned(
@@ -317,9 +386,10 @@ def _learned(
     return answers
 
 
-def _publish(
+def publish(
     model: SCM, answers: Answers, is_probability: bool, caveats: tuple[str, ...]
 ) -> Estimate:
+    """The answers, as users get them."""
     value, log_value, *numbers, method, reason = answers
     log_value, names = log_value if is_probability else None, reasons.names(model.structure)
     return Estimate(value, log_value, *numbers, reason == 0, method, reason, caveats, names)  # type: ignore[call-arg]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -11,7 +12,8 @@ from jax.tree_util import Partial
 from cfjax import _compilation
 from cfjax._arrays import Array, xp
 from cfjax._checks import is_traced
-from cfjax.inference.batching.batch import Batch
+from cfjax.inference import budget
+from cfjax.inference.batching.batch import CHUNK, Batch
 from cfjax.inference.estimators import exact, importance, rejection
 from cfjax.inference.estimators.learned import Trained
 from cfjax.inference.noise import dependence, precision
@@ -19,13 +21,29 @@ from cfjax.inference.statistics import reasons
 from cfjax.inference.statistics.diagnostics import Answers
 from cfjax.inference.truncation import pivots
 
-Method = Literal["auto", "exact", "rejection", "importance", "learned"]
+Method = Literal["auto", "exact", "rejection", "importance", "sequential", "learned"]
+_FIRST_CHUNKS = 64  # that a batch with a budget starts from
 _COMMON, _ENOUGH = 0.05, 1000  # rejection is chosen at this hit rate, if it gives this many hits
 
 
 def answer(batch: Batch, method: Method, trained: Trained | None = None) -> Answers:
     """On the host, where only what a query turns out to need is compiled."""
-    return _run(_plan(batch, method), batch, trained)
+    if budget.left() < 0:
+        return Answers.unanswered("importance", len(batch))
+    run = functools.partial(_run, method := _plan(batch, method), trained=trained)
+    return run(batch) if budget.left() == np.inf or method == "exact" else _in_time(run, batch)
+
+
+def _in_time(run: Callable[[Batch], Answers], batch: Batch) -> Answers:
+    """Makes four times as many draws in each run, while those are likely to end in time."""
+    draws = min(batch.draws, CHUNK * max(_FIRST_CHUNKS // len(batch), 1))
+    warm = False  # the first run compiles
+    while True:
+        start, answers = budget.left(), run(dataclasses.replace(batch, draws=draws))
+        took, more = (start - budget.left()) * warm, min(4 * draws, batch.draws)
+        if draws == batch.draws or budget.left() < took * more / draws:
+            return answers if draws == batch.draws else answers.stop()
+        draws, warm = more, True
 
 
 def answer_traced(batch: Batch, method: Method, trained: Trained | None = None) -> Answers:

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 import pandas as pd
-from jax.typing import ArrayLike
 
 from cfjax._checks import check_choice, check_key
 from cfjax._devices import full_precision
+from cfjax.inference import relative
 from cfjax.proxies.replay import kind_for, translate
-from cfjax.scm import SCM, domains
+from cfjax.scm import SCM, Quantity, domains
 from cfjax.scm.domains import as_constant
+from cfjax.scm.query import Operand
 from cfjax.tables import cells
 from cfjax.tables.fields import Field
 from cfjax.tables.schema import by_name
@@ -20,7 +21,7 @@ from cfjax.tables.schema import by_name
 
 @full_precision()
 def counterfactual(
-    key: jax.Array, model: SCM, frame: pd.DataFrame, do: Mapping[str, ArrayLike | str]
+    key: jax.Array, model: SCM, frame: pd.DataFrame, do: Mapping[str, Operand]
 ) -> pd.DataFrame:
     """What each row would have been under an intervention, with the frame's columns and index.
 
@@ -32,7 +33,8 @@ def counterfactual(
         key: The random key.
         model: Any SCM. Its variables that the frame lacks are taken as unobserved.
         frame: Rows with no missing cells. Columns that are not variables are passed through.
-        do: The value or label to force on some columns: one for all rows, or one for each.
+        do: The value or label to force on some columns: one for all rows, or one for each. Or a
+            quantity of each row, such as `Var("y") + 1`.
 
     Returns:
         A new frame. A cell that does not change is kept exactly.
@@ -76,6 +78,9 @@ def counterfactual(
                 f"column {name!r} has cells that are missing, or are levels that the model lacks, "
                 f"such as {cells.plain(columns[name][gaps].iloc[0])!r} ({gaps.sum():,} in all)"
             )
+    if moved := {name: x for name, x in do.items() if isinstance(x, Quantity)}:
+        own = {n: translate(model, n, fields[n].labels, (), x) for n, x in numbers.items()}
+        do |= relative.of_rows(model, moved, own, len(frame))
     forced = {name: _forced(model, fields[name], value, len(frame)) for name, value in do.items()}
     replay = kind(model, fields, tuple(do))
     for caveat in replay.caveats(forced):
@@ -87,8 +92,8 @@ def counterfactual(
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     uniform = rng.uniform(1e-6, 1 - 1e-6, (len(frame), replay.noise_size))
     before, new = ({name: x[changes] for name, x in v.items()} for v in (numbers, forced))
-    for name, moved in (replay(before, new, uniform[changes])[0] | new).items():
-        (values := numbers[name].copy())[changes] = moved
+    for name, moved_to in (replay(before, new, uniform[changes])[0] | new).items():
+        (values := numbers[name].copy())[changes] = moved_to
         columns[name] = fields[name].write(columns[name], numbers[name], values)
     return pd.DataFrame(columns).set_axis(frame.columns, axis=1).set_axis(frame.index)
 

@@ -1,5 +1,6 @@
 """Checks a query against a model, and turns it into a program."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class Bound(NamedTuple):
     constants: list[tuple[Array, Shape]]
     shape: Shape
     origins: dict[int, tuple[str, _World]]  # the first variable and world that each node stood for
+    unfolded: Program  # with each term of a long sum or event apart
     valid: Array = True  # for each query, whether its traced numbers pass the checks on known ones
 
     def expand(self, shape: Shape) -> list[Array]:
@@ -42,12 +44,7 @@ def bind(model: SCM, target: Quantity, given: Event | None) -> Bound:
     node = binder.node(target)
     if shape := binder.shapes[node]:
         raise ValueError(f"{target!r} has shape {shape}: ask for one element, as in {target!r}[0]")
-    batches = [value.shape[: value.ndim - len(unit)] for value, unit in binder.constants]
-    shape = broadcast("the arrays in a query", batches)
-    evidence, node = fold(binder, [evidence, node])
-    joint = binder.join("&", [evidence, node]) if isinstance(target, Event) else None
-    program = Program(model, tuple(binder.nodes), node, evidence, joint)
-    return Bound(program, binder.constants, shape, binder.origins, binder.valid)
+    return binder.bound(node, evidence, isinstance(target, Event))
 
 
 def broadcast(what: str, shapes: list[Shape]) -> Shape:
@@ -65,11 +62,29 @@ class Binder(Builder):
     def __init__(self, model: SCM) -> None:
         super().__init__(model)
         self.origins: dict[int, tuple[str, _World]] = {}
+        self.worlds: dict[_World, dict[str, int]] = {}
+        self.names = dict.fromkeys([*model.structure.paths, *model.variables])
         self.forcing = False  # whether the node at hand is a value in `do`
 
+    def bound(self, target: int, given: int, is_event: bool = False) -> Bound:
+        """The program for some of the nodes."""
+        batches = [value.shape[: value.ndim - len(unit)] for value, unit in self.constants]
+        shape = broadcast("the arrays in a query", batches)
+        forms = [fold(self, [target, given]), [target, given]]
+        joints = [self.join("&", x[::-1]) if is_event else None for x in forms]
+        program, unfolded = (
+            Program(self.model, tuple(self.nodes), x[0], x[1], joint)
+            for x, joint in zip(forms, joints, strict=True)
+        )
+        return Bound(program, self.constants, shape, self.origins, unfolded, self.valid)
+
     def variable(self, name: str, world: _World) -> int:
-        check_choice("a variable", name, self.model.variables)
-        forced, equations = dict(world), self.model.structure.equations
+        structure, equations = self.model.structure, self.model.structure.equations
+        if name in structure.paths:
+            steps = tuple(self.variable(x, world) for x in structure.paths[name])
+            return self.add(Node("stack", steps), (len(steps), *self.shapes[steps[0]]))
+        check_choice("a variable", name, self.names)
+        forced = self.worlds[world] = self.worlds.get(world) or dict(world)
         pending = [name]  # a stack of our own, since a chain can be deeper than Python's
         while pending:
             top = pending.pop()
@@ -93,14 +108,16 @@ class Binder(Builder):
     def world(self, query: Quantity, outer: _World) -> Call[_World]:
         forced, structure = dict(outer), self.model.structure
         for name, value in zip(query._detail, query._args[1:], strict=True):
-            check_choice("a variable in do", name, self.model.variables)
-            kind = self.types[name]
+            check_choice("a variable in do", name, self.names)
+            path = structure.paths.get(name, ())
+            kind = self.types[first := path[0] if path else name]
+            kind = kind.update(shape=(len(path), *kind.shape)) if path else kind
             if not isinstance(value, Quantity):
-                array, levels = structure.force(name, value), structure.levels.get(name)
+                array, levels = structure.force(first, value), structure.levels.get(first)
                 key = (name, array.shape, id(value) if is_traced(value) else array.tobytes())
                 if key not in self.memo:
                     self.memo[key] = self.constant(array, kind.shape, name, levels)
-                forced[name] = self.memo[key]
+                forced |= self.steps(name, self.memo[key])
                 continue
             before, self.forcing = self.forcing, True
             node, self.forcing = (yield self.quantity(value, outer)), before
@@ -112,8 +129,43 @@ class Binder(Builder):
                 raise ValueError(f"{name} is true or false: force it to an event, as {name} == 0")
             to = (kind.shape, bool(jnp.issubdtype(kind.dtype, jnp.floating)))
             same = _name(value) == name
-            forced[name] = node if same else self.add(Node("fit", (node,), to), kind.shape)
+            same &= self.shapes[node] == kind.shape
+            node = node if same else self.add(Node("fit", (node,), to), kind.shape)
+            forced |= self.steps(name, node)
         return frozenset(forced.items())
+
+    def steps(self, name: str, node: int) -> dict[str, int]:
+        """What forcing a node on a variable or a path forces on each variable."""
+        path = self.model.structure.paths.get(name, ())
+        return dict(zip(path, self.split(node), strict=True)) if path else {name: node}
+
+    def split(self, node: int) -> list[int]:
+        """The node of each step. Those of a constant are constants."""
+        (steps, *unit), (op, _, detail) = self.shapes[node], self.nodes[node]
+        if op == "constant" and ("split", node) not in self.memo:
+            value = self.constants[detail[0]][0]
+            rows = module_of(value).moveaxis(value, -1 - len(unit), 0)
+            parts = tuple(self.constant(row, tuple(unit), None) for row in rows)
+            self.memo["split", node] = self.add(Node("stack", parts), self.shapes[node])
+        return [self.index(self.memo.get(("split", node), node), (t,)) for t in range(steps)]
+
+    def by_step(self, args: tuple[int, ...], shape: Shape) -> list[tuple[int, ...]]:
+        """An operation's arguments at each step, if it takes a whole path."""
+        whole = [x for x in args if len(self.shapes[x]) == len(shape)]
+        if not shape or all(self.nodes[x].op != "stack" for x in whole):
+            return []
+        if any(self.shapes[x] != shape for x in whole):
+            return []
+        return list(
+            zip(*(self.split(x) if x in whole else [x] * shape[0] for x in args), strict=True)
+        )
+
+    def index(self, node: int, index: Shape) -> int:
+        """An element of a path is its variable, which spares the other steps."""
+        if self.nodes[node].op == "stack":
+            node, index = self.nodes[node].args[index[0]], index[1:]
+        shape = self.shapes[node][len(index) :]
+        return self.add(Node("index", (node,), index), shape) if index else node
 
     def quantity(self, query: Quantity, world: _World) -> Call[int]:
         """A part that a query uses again, as `near` does, is bound once."""
@@ -131,8 +183,17 @@ class Binder(Builder):
         args, shape = yield self.operands(query, world)
         if op == "index" and not (shape and -shape[0] <= detail < shape[0]):
             raise ValueError(f"{_first(query)!r} has shape {shape}, and so no element {detail}")
-        shape = {"index": shape[1:], "sum": ()}.get(op, shape)
-        return self.add(Node(op, args, self.forcing if op == "*" else detail), shape)
+        if op == "index":
+            return self.index(args[0], (detail,))
+        detail, steps = self.forcing if op == "*" else detail, self.by_step(args, shape)
+        if op == "sum" and len(steps) > 1:
+            terms = (self.add(Node(op, x)) if shape[1:] else x[0] for x in steps)
+            return functools.reduce(lambda *pair: self.add(Node("+", pair)), terms)
+        if op != "sum" and steps:
+            op, args = "stack", tuple(self.add(Node(op, x, detail), shape[1:]) for x in steps)
+        return self.add(
+            Node(op, args, None if op == "stack" else detail), () if op == "sum" else shape
+        )
 
     def operands(self, query: Quantity, world: _World) -> Call[tuple[tuple[int, ...], Shape]]:
         """The nodes of an operation's arguments, and the shape of its result."""
@@ -142,7 +203,7 @@ class Binder(Builder):
         shapes = [self.shapes[x] for x in bound if isinstance(x, int)]
         shape = broadcast(f"the sides of {query!r}", shapes) if len(set(shapes)) > 1 else shapes[0]
         other = next(x for x in query._args if isinstance(x, Quantity))
-        levels = self.model.structure.levels.get(_name(other) or "", {})
+        levels = self.model.structure.levels.get(self.model._first(_name(other) or ""), {})
 
         def constant(value: Array) -> int:
             member = query._op in ("==", "!=")
@@ -183,8 +244,11 @@ class Binder(Builder):
             op, args = op.replace(">", "<"), args[::-1]
         if not shape:
             return self.compare(op, *args)
+        steps = self.by_step(args, shape)
+        shape = shape[bool(steps) :]
         parts = [
-            self.compare(op, *(self.element(arg, shape, index) for arg in args))
+            self.compare(op, *(self.element(side, shape, index) for side in sides))
+            for sides in steps or [args]
             for index in np.ndindex(shape)
         ]
         return self.join("&" if every else "|", parts)
@@ -194,7 +258,7 @@ class Binder(Builder):
             return node
         if self.shapes[node] != shape:
             node = self.add(Node("fit", (node,), (shape, False)), shape)
-        return self.add(Node("index", (node,), index))
+        return self.index(node, index)
 
 
 def _first(query: Quantity) -> Quantity:

@@ -24,13 +24,18 @@ def faithful(function: Function) -> Function:
     """The same function, traced once for each type of input, and safe under `vmap`."""
 
     def call(*args: object) -> jax.Array:
-        closed = jax.make_jaxpr(function)(*args)
-        if any(jaxprs.name_of(step) in _RULES for step in jaxprs.walk(closed.jaxpr)):
-            plain = _without_rules(closed)
-            closed = plain if _is_differentiable(plain) else closed
+        closed = plain(jax.make_jaxpr(function)(*args))
         return core.jaxpr_as_fun(_linalg.serialised(closed))(*jax.tree.leaves(args))[0]
 
     return jax.jit(call, inline=True)
+
+
+def plain(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """A traced function without its rules, if it still has a derivative then."""
+    steps = jaxprs.walk(closed.jaxpr, into=lambda step: not invertible.is_marked(step))
+    if not any(jaxprs.name_of(step) in _RULES for step in steps):
+        return closed
+    return found if _is_differentiable(found := _without_rules(closed)) else closed
 
 
 def _without_rules(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:

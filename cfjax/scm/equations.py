@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from cfjax._checks import listed
 from cfjax.scm import derivatives
 
 Function = Callable[..., ArrayLike]
@@ -32,6 +33,12 @@ class Equation:
     def inputs(self) -> tuple[str, ...]:
         """The variables and noises that it takes."""
         return tuple(name for name in self.names if name not in self.parameters)
+
+    @property
+    def by_position(self) -> Function:
+        """The function, with all its arguments by position."""
+        by_name = self.names[self.positional :]
+        return functools.partial(_by_position, self.function, by_name) if by_name else self.function
 
     def __call__(self, *values: jax.Array, params: Params | None = None) -> jax.Array:
         own = [(params or {})[name] for name in self.parameters]
@@ -69,6 +76,11 @@ class Equation:
             ) from error
 
 
+def _by_position(function: Function, by_name: Sequence[str], *values: jax.Array) -> ArrayLike:
+    cut = len(values) - len(by_name)
+    return function(*values[:cut], **dict(zip(by_name, values[cut:], strict=True)))
+
+
 def read(name: str, definition: Definition, known: Collection[str], params: Params) -> Equation:
     """Finds an equation's arguments among the `known` variables, noises and parameters."""
     if isinstance(definition, tuple) and len(definition) == 2 and callable(definition[1]):
@@ -93,6 +105,6 @@ def read(name: str, definition: Definition, known: Collection[str], params: Para
         if parent not in known:
             raise ValueError(
                 f"the equation for {name!r} has the unknown parent {parent!r}. Add it to `noise`, "
-                f"`equations` or `params`, or use one of {', '.join(known)}"
+                f"`equations` or `params`, or use one of {listed(known)}"
             )
     return Equation(name, names, tuple(x for x in names if x in params), function, positional)

@@ -46,8 +46,14 @@ class Graph:
 
     def parents(self, name: str) -> list[str]:
         """A variable's direct causes, in the order of `variables`."""
-        causes = {cause for cause, effect in self.edges if effect == name}
-        return [other for other in self.variables if other in causes]
+        return list(self._parents.get(name, ()))
+
+    @functools.cached_property
+    def _parents(self) -> dict[str, list[str]]:
+        places, found = {name: i for i, name in enumerate(self.variables)}, dict[str, list]()
+        for cause, effect in sorted(set(self.edges), key=lambda edge: places[edge[0]]):
+            found.setdefault(effect, []).append(cause)
+        return found
 
     def ancestry(self, names: Collection[str]) -> set[str]:
         """Some variables, with all their ancestors."""

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from cfjax.scm.counts import COUNT
+
 MARK = "cfjax_rising"
 Map = Callable[[jax.Array, Any], jax.Array]
 
@@ -27,5 +29,5 @@ def rising(function: Map, inverse: Map, u: jax.Array, settings: Any = ()) -> jax
 
 
 def is_marked(step: core.JaxprEqn) -> bool:
-    """Whether a primitive is such a call."""
-    return step.primitive.name == "jit" and step.params["name"] == MARK
+    """Whether a primitive is such a call, or a count's."""
+    return step.primitive.name == "jit" and step.params["name"] in (MARK, COUNT)

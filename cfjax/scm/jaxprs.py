@@ -1,8 +1,11 @@
 """Replays a traced function, one primitive at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+import hashlib
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend import core
 
@@ -11,6 +14,9 @@ from cfjax import _internals
 # The primitives that only call a function, and the parameter that holds it.
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "checkpoint": "jaxpr", "closed_call": "call_jaxpr"}
 _CALLS |= {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+# The parameters that hold custom derivatives, which are new closures at each trace.
+_DERIVATIVES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+_DIGESTS = weakref.WeakKeyDictionary[Any, bytes]()
 
 
 def replay(
@@ -48,9 +54,45 @@ def name_of(step: core.JaxprEqn) -> str:
     return name
 
 
-def walk(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+def walk(
+    jaxpr: core.Jaxpr, into: Callable[[core.JaxprEqn], bool] = lambda _: True
+) -> Iterator[core.JaxprEqn]:
     """Every primitive, in calls, branches and loops too."""
     for step in jaxpr.eqns:
         yield step
-        for inner in core.jaxprs_in_params(step.params):
-            yield from walk(inner)
+        for inner in core.jaxprs_in_params(step.params) if into(step) else ():
+            yield from walk(inner, into)
+
+
+def digest(traced: core.ClosedJaxpr | core.Jaxpr) -> bytes:
+    """Of all that a traced function computes, with its constants."""
+    if traced not in _DIGESTS:
+        closed = isinstance(traced, core.ClosedJaxpr)
+        jaxpr, found = traced.jaxpr if closed else traced, hashlib.sha256()  # type: ignore[union-attr]
+        for value in traced.consts if closed else ():  # type: ignore[union-attr]
+            is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+            found.update(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
+        inputs = [*jaxpr.constvars, *jaxpr.invars]
+        places = {var: place for place, var in enumerate(inputs)}
+
+        def name(x: Any) -> object:  # noqa: ANN401
+            if isinstance(x, core.Literal):
+                return np.asarray(x.val, x.aval.dtype).tobytes(), x.aval  # type: ignore[attr-defined]
+            return places.setdefault(x, len(places))
+
+        steps = [
+            (x.primitive.name, spell(x.params), [*map(name, x.invars)], [*map(name, x.outvars)])
+            for x in jaxpr.eqns
+        ]
+        found.update(repr([[x.aval for x in inputs], steps, [*map(name, jaxpr.outvars)]]).encode())
+        _DIGESTS[traced] = found.digest()
+    return _DIGESTS[traced]
+
+
+def spell(value: Any) -> Hashable:  # noqa: ANN401
+    """A primitive's parameters, so that they are equal if it computes the same values."""
+    if isinstance(value, core.ClosedJaxpr | core.Jaxpr):
+        return digest(value)
+    if isinstance(value, dict):
+        return tuple((name, spell(x)) for name, x in value.items() if name not in _DERIVATIVES)
+    return tuple(map(spell, value)) if isinstance(value, tuple | list) else value

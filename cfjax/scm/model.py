@@ -9,19 +9,24 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 from numpyro.distributions import Distribution, Uniform, constraints
 
 from cfjax import _compilation
 from cfjax._arrays import Array, module_of
-from cfjax._checks import check_choice, check_count, check_key, is_traced
+from cfjax._checks import check_choice, check_count, check_key, is_traced, listed
 from cfjax._devices import full_precision
 from cfjax._internals import untraced
+from cfjax.scm.cpt import CPT
 from cfjax.scm.domains import Domain
 from cfjax.scm.equations import Definition, Params
 from cfjax.scm.graph import Graph
+from cfjax.scm.kernels import Kernels
+from cfjax.scm.query import Event, Operand, Quantity
 from cfjax.scm.sites import unwrap
-from cfjax.scm.structure import Laws, Structure, Values, as_leaf, unstack
+from cfjax.scm.structure import Laws, Stacks, Structure, Values, as_leaf, unstack
+
+Mechanism = Definition | CPT
+LARGE = 32  # with more equations, it is quicker to run them one at a time than to compile them all
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -36,7 +41,7 @@ class SCM:
             event shape. A noise that several equations use confounds their variables.
         equations: A JAX function for each variable, written for one unit. Its argument names are
             the variables, noises and parameters that it uses. The pair `(names, function)` gives
-            them apart.
+            them apart. A `CPT` gives a variable by its table of probabilities.
         domains: For any variable, its labels in the order of their codes 0, 1, …; its possible
             numbers; a dict from labels to numbers; or "discrete". Each makes `==` a mass. Other
             variables are continuous where continuous noise moves them smoothly.
@@ -59,9 +64,20 @@ class SCM:
     def __init__(
         self,
         noise: Laws,
-        equations: Mapping[str, Definition],
+        equations: Mapping[str, Mechanism],
         domains: Mapping[str, Domain] | None = None,
         params: Params | None = None,
+    ) -> None:
+        self._build(noise, equations, domains or {}, params or {}, {}, ())
+
+    def _build(
+        self,
+        noise: Laws,
+        equations: Mapping[str, Mechanism],
+        domains: Mapping[str, Domain],
+        params: Params,
+        paths: Mapping[str, tuple[str, ...]],
+        fixed: Collection[str],
     ) -> None:
         if not equations:
             raise ValueError("a model needs at least one equation")
@@ -72,29 +88,49 @@ class SCM:
                 raise ValueError(f"the noise {name!r} needs low < high; got {law.low}, {law.high}")
             if name in equations:
                 raise ValueError(f"{name!r} is both a noise and a variable: rename one of them")
-        for name in params or {}:
+        for name in params:
             if name in noise or name in equations:
                 raise ValueError(f"{name!r} is both a parameter and a noise or variable")
-        self._params = {name: _as_parameter(name, x) for name, x in (params or {}).items()}
-        fixed = {name: law for name, law in noise.items() if not _is_pytree(law)}
+        self._params = {name: _as_parameter(name, x) for name, x in params.items()}
+        fixed = dict.fromkeys(fixed)
+        fixed |= {name: None for name in noise if name not in fixed and not _is_pytree(noise[name])}
         self._laws = {name: _as_law(law) for name, law in noise.items() if name not in fixed}
-        laws = {name: (self._laws | fixed)[name] for name in noise}
-        self.structure = Structure(laws, fixed, equations, domains or {}, self._params).shared()
+        laws = {**noise, **self._laws}
+        self.structure = Structure(laws, fixed, equations, domains, self._params, paths).shared()
         self._cache = self.structure.cache
         self._check()
 
+    def _parts(self) -> tuple[dict, dict, dict]:
+        """The noise, equations and domains that would build it again."""
+        structure = self.structure
+        noise = {name: law for name, law in self.noise.items() if name not in structure.tables}
+        return noise, dict(structure.definitions), dict(structure.domains)
+
     def _check(self) -> None:
         """Labels that miss a value would describe another variable."""
-        for name, levels in self.structure.levels.items():
-            listed = np.array([*levels.values()], np.float32)
-            certain = self.structure.types[name].dtype == bool and np.isin([0, 1], listed).all()
-            if levels and not (certain or is_traced(self) or self.structure.closes_over_tracer):
-                with untraced():
-                    drawn = np.asarray(self._sample(jax.random.key(0), 1000, {})[name])
-                if (other := np.setdiff1d(drawn.astype(np.float32), listed)).size:
-                    raise ValueError(
-                        f"{name!r} takes the value {other[0]:g}, which its domain {levels} lacks"
-                    )
+        structure, unsure = self.structure, []
+        for name in structure.domains:
+            values = {*structure.levels[name].values()}
+            if values and not (structure.types[name].dtype == bool and {0, 1} <= values):
+                unsure.append(name)
+        if unsure and not (is_traced(self) or structure.closes_over_tracer):
+            with untraced():
+                units = self._sample(jax.random.key(0), 1000, {})
+            self._check_levels(
+                {name: x for name, x in units.items() if self._first(name) in unsure}
+            )
+
+    def _first(self, name: str) -> str:
+        return self.structure.paths.get(name, [name])[0]
+
+    def _check_levels(self, values: Values) -> None:
+        for name, x in values.items():
+            levels = self.structure.levels.get(self._first(name), {})
+            known = np.array([*levels.values()], np.float32)
+            if levels and (other := np.setdiff1d(np.asarray(x, np.float32), known)).size:
+                raise ValueError(
+                    f"{name!r} takes the value {other[0]:g}, which its domain {levels} lacks"
+                )
 
     @functools.cached_property
     def noise(self) -> Laws:
@@ -143,48 +179,137 @@ class SCM:
             model._check()
         return model
 
+    def replace(
+        self, equations: Mapping[str, Mechanism] | None = None, noise: Laws | None = None
+    ) -> "SCM":
+        """The model with other mechanisms for some variables, such as another policy.
+
+        Args:
+            equations: A new function or table for each of some variables. It keeps their labels.
+            noise: New laws for some noises, and any noises that the new equations add.
+
+        Returns:
+            The new model. With one key, it draws the same units as this one.
+
+        Examples:
+            >>> import jax, numpyro.distributions as dist, cfjax
+            >>> model = cfjax.SCM({"u": dist.Normal()}, {"x": lambda u: u, "y": lambda x: 2 * x})
+            >>> model.replace({"x": lambda: 1.0}).sample(jax.random.key(0), 2)["y"].tolist()
+            [2.0, 2.0]
+        """
+        (laws, old, domains), new = self._parts(), dict(equations or {})
+        check_replaced(old, new)
+        for name, definition in new.items():
+            if isinstance(definition, CPT):
+                domains.pop(name, None)
+            elif isinstance(old[name], CPT):
+                domains[name] = old[name].labels
+        model = SCM({**laws, **(noise or {})}, old | new, domains, self._params)
+        used = {x for equation in model.structure.equations.values() for x in equation.inputs}
+        for name in (noise or {}).keys() - used:
+            raise ValueError(f"no equation takes the noise {name!r}: use one of {listed(laws)}")
+        return model
+
     def sample(
-        self, key: jax.Array, num_samples: int, do: Mapping[str, ArrayLike | str] | None = None
+        self,
+        key: jax.Array,
+        num_samples: int,
+        do: Mapping[str, Operand] | None = None,
+        given: Event | None = None,
     ) -> Values:
         """Draws units. One key gives the same units under any intervention.
 
         Args:
             key: The random key.
             num_samples: The number of units.
-            do: The value or label to force on any variable: one for all units, or one for each.
+            do: What to force on any variable: a value or label, for all units or for each; or a
+                quantity of the factual world, such as `Var("x") + 1`.
+            given: Evidence, as for `probability`. The units are then drawn from among those that
+                meet it, so with `do` they have its counterfactual law. It cannot be traced.
 
         Returns:
             An array for each variable, with a row for each unit. Levels are given by their codes.
 
+        Warns:
+            UserWarning: If the evidence is so hard to meet that many of the units are copies.
+
         Examples:
             >>> import jax, cfjax
-            >>> model = cfjax.scm.benchmark("back_door")
+            >>> model, x = cfjax.scm.benchmark("back_door"), cfjax.Var("x")
             >>> model.sample(jax.random.key(0), 5, do={"x": 1.0})["y"].shape
             (5,)
+            >>> moved = model.sample(jax.random.key(0), 5, do={"x": x + 1}, given=x > 1)
+            >>> bool(moved["x"].min() > 2)
+            True
         """
         check_key(key)
         check_count("num_samples", num_samples)
-        forced = {}
-        for name, given in (do or {}).items():
-            value, shape = self.structure.force(name, given), self.structure.types[name].shape
-            if value.shape not in ((), shape, (num_samples, *shape)):
+        do, noise = dict(do or {}), Values()
+        # These two need inference, which is above the models.
+        if given is not None:
+            from cfjax.inference import distributions
+
+            noise = distributions.posterior(key, self.bare(), num_samples, given)
+        if moved := {name: x for name, x in do.items() if isinstance(x, Quantity)}:
+            from cfjax.inference import relative
+
+            every = self._noise(key, num_samples) | noise
+            found = relative.of_units(self.bare(), moved, every, num_samples)
+            self._check_levels({name: x for name, x in found.items() if not is_traced(x)})
+            do |= found
+        forced = Values()
+        for name, value in do.items():
+            forced |= self._forced(name, value, num_samples)
+        values = self._sample(key, num_samples, forced, noise)
+        names = [x for x in (*self.variables, *self.structure.paths) if x in values]
+        for name in () if is_traced(values) else names:
+            if count := np.isnan(values[name]).reshape(num_samples, -1).any(axis=1).sum():
                 raise ValueError(
-                    f"do({name}=...) needs shape {shape}, or {(num_samples, *shape)} for a value "
-                    f"for each unit; got shape {value.shape}"
+                    f"the equation for {name!r} gave NaN for {count} of {num_samples} units"
                 )
-            forced[name] = jnp.broadcast_to(value, (num_samples, *shape))
-        values = self._sample(key, num_samples, forced)
-        if not is_traced(values):
-            for name in self.variables:
-                if count := np.isnan(values[name]).reshape(num_samples, -1).any(axis=1).sum():
-                    raise ValueError(
-                        f"the equation for {name!r} gave NaN for {count} of {num_samples} units"
-                    )
-        return {name: values[name] for name in self.variables}
+        return {name: values[name] for name in names}
+
+    def _forced(self, name: str, given: object, count: int) -> Values:
+        """A row for each unit. A path gives its variables."""
+        first, path = self._first(name), self.structure.paths.get(name)
+        value, shape = self.structure.force(first, given), self.structure.types[first].shape
+        shape = (len(path), *shape) if path else shape
+        if value.shape not in ((), shape, (count, *shape)):
+            raise ValueError(
+                f"do({name}=...) needs shape {shape}, or {(count, *shape)} for a value "
+                f"for each unit; got shape {value.shape}"
+            )
+        value = module_of(value).broadcast_to(value, (count, *shape))
+        return dict(zip(path, value.swapaxes(0, 1), strict=True)) if path else {name: value}
 
     @full_precision()
-    def _sample(self, key: jax.Array, num_samples: int, forced: Values) -> Values:
-        return _sample(num_samples, self.bare(), key, forced)
+    def _sample(
+        self, key: jax.Array, count: int, forced: Values, noise: Values | None = None
+    ) -> Values:
+        return self._units(key, count, forced, noise or {})
+
+    def _units(self, key: jax.Array, count: int, forced: Values, noise: Values) -> Values:
+        """`noise` stands in for some of the key's."""
+        model, structure = self.bare(), self.structure
+        is_small = len(self.variables) <= LARGE and not structure.tables
+        if is_small or is_traced(key, model, forced) or structure.closes_over_tracer:
+            return _sample(count, model, key, forced, noise)
+        with untraced():
+            kernels, values = Kernels(structure, self.params), model._noise(key, count) | noise
+            values = jax.tree.map(np.asarray, values | forced)
+            for name in self.variables:
+                if name not in forced:
+                    inputs = structure.equations[name].inputs
+                    values[name] = kernels.run(name, *(values[x] for x in inputs))
+            rows = {
+                x: np.broadcast_to(values[x], (count, *values[x].shape[1:])) for x in self.variables
+            }
+            return jax.device_put(rows)
+
+    def _noise(self, key: jax.Array, count: int) -> Values:
+        """That of the key's units."""
+        stacks = _noise(count, self.bare(), key)
+        return unstack(stacks if is_traced(stacks) else jax.device_get(stacks))
 
     def sample_noise(
         self, key: jax.Array, shape: tuple[int, ...] = (), names: Collection[str] | None = None
@@ -238,8 +363,7 @@ class SCM:
         return model
 
     def __reduce__(self) -> tuple:
-        structure = self.structure
-        return SCM, (dict(self.noise), structure.definitions, structure.domains, self._params)
+        return SCM, (*self._parts(), self._params)
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self  # a model never changes
@@ -266,8 +390,20 @@ class _Extras:
 
 
 @functools.partial(_compilation.jit, static=1)
-def _sample(count: int, model: SCM, key: jax.Array, forced: Values) -> Values:
-    return jax.vmap(model.solve, axis_size=count)(model.sample_noise(key, (count,)), forced)
+def _sample(count: int, model: SCM, key: jax.Array, forced: Values, noise: Values) -> Values:
+    noise = model.sample_noise(key, (count,)) | noise
+    return jax.vmap(model.solve, axis_size=count)(noise, forced)
+
+
+@functools.partial(_compilation.jit, static=1)
+def _noise(count: int, model: SCM, key: jax.Array) -> Stacks:
+    return model.structure.sample_noise(model.noise, key, (count,))
+
+
+def check_replaced(old: Mapping[str, Mechanism], new: Mapping[str, Mechanism]) -> None:
+    """Refuses a misspelt name, which would leave the old mechanism in place."""
+    for name in new:
+        check_choice("a variable to replace", name, old)
 
 
 def _is_pytree(law: Distribution) -> bool:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cfjax._arrays import Array
 from cfjax.scm.model import SCM
 from cfjax.scm.structure import Structure, Values
 
@@ -31,11 +32,11 @@ class Node(NamedTuple):
 
 
 def _real(x: jax.Array) -> jax.Array:
-    return x.astype(float)
+    return x.astype(jnp.result_type(float))
 
 
 def _number(x: jax.Array) -> jax.Array:
-    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(int)
+    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.result_type(int))
 
 
 def _product(whole: bool, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -44,7 +45,7 @@ def _product(whole: bool, a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 # Each takes the node's detail, and then its arguments.
-OPERATIONS: dict[str, Callable[..., jax.Array]] = {
+OPERATIONS: dict[str, Callable[..., Array]] = {
     "+": lambda _, a, b: _number(a) + _number(b),
     "-": lambda _, a, b: _number(a) - _number(b),
     "*": _product,
@@ -58,9 +59,29 @@ OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     "take": lambda places, a: a.ravel()[np.array(places)],
     "stack": lambda _, *scalars: jnp.stack(scalars),
     "fit": lambda to, a: jnp.broadcast_to(_real(a) if to[1] else a, to[0]),
-    "&": lambda _, *events: functools.reduce(operator.and_, events, jnp.bool_(True)),
+    "&": lambda _, *events: functools.reduce(operator.and_, events, np.True_),
     "|": lambda _, *events: functools.reduce(operator.or_, events),
 }
+
+
+def equal(a: Array, b: Array, resolution: float = 0.0) -> Array:
+    """Two floats are equal if only their last bits differ, so that 0.1 + 0.2 is 0.3."""
+    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (a, b)):
+        return a == b
+    gap, eps = abs(a - b), max(resolution, float(jnp.finfo(a.dtype).eps))
+    return (a == b) | ((gap < 2 * eps * abs(a)) & (gap < 2 * eps * abs(b)))
+
+
+def operate(op: str, detail: Any, *inputs: Array, resolution: float = 0.0) -> Array:  # noqa: ANN401
+    """A query's operation. Between discrete sides ties have mass, so `<` finds those of `==`."""
+    if op not in COMPARISONS:
+        return OPERATIONS[op](detail, *inputs)
+    a, b = inputs
+    if op == "<":
+        return (a < b) & ~equal(a, b, resolution) if detail else a < b
+    if op == "<=":
+        return (a <= b) | equal(a, b, resolution) if detail else a <= b
+    return equal(a, b, resolution) if op == "==" else ~equal(a, b, resolution)
 
 
 @functools.partial(
@@ -92,11 +113,12 @@ class Program:
 
     def ancestors(self, wanted: Iterable[int], known: Iterable[int] = ()) -> list[int]:
         """The nodes that must be computed to get `wanted` from `known`, in order."""
-        needed, known = set(wanted), set(known)
-        for index in reversed(range(len(self.nodes))):
-            if index in needed and index not in known:
-                needed.update(self.nodes[index].args)
-        return sorted(needed - known)
+        needed, pending, known = set[int](), list(wanted), set(known)
+        while pending:
+            if (top := pending.pop()) not in needed and top not in known:
+                needed.add(top)
+                pending += self.nodes[top].args
+        return sorted(needed)
 
     def find(self, *ops: str) -> list[int]:
         """The nodes that do one of `ops`, and that the answer needs."""
@@ -121,6 +143,11 @@ class Program:
                 found.add(top)
                 pending += () if self.nodes[top].op in COMPARISONS else self.nodes[top].args
         return sorted(found)
+
+    def conjuncts(self, event: int) -> tuple[int, ...]:
+        """The events that must all hold for it to."""
+        op, args, _ = self.nodes[event]
+        return args if op == "&" else (event,)
 
     def conditions(self, event: int) -> list[int]:
         """The comparisons that an event is made of."""
@@ -148,27 +175,10 @@ class Program:
             elif op == "forcible":  # an equation that its first argument may swap for its second
                 equation = equations[detail].faithful
                 value = jnp.where(next(inputs), next(inputs), equation(*inputs, params=params))
-            elif op in COMPARISONS:
-                value = self._compare(op, detail, *inputs)
             else:
-                value = OPERATIONS[op](detail, *inputs)
+                value = operate(op, detail, *inputs, resolution=self.resolution)
             values[index] = adjust(index, jnp.asarray(value))
         return values
-
-    def equal(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        """Two floats are equal if only their last bits differ, so that 0.1 + 0.2 is 0.3."""
-        if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (a, b)):
-            return a == b
-        eps = max(self.resolution, float(jnp.finfo(a.dtype).eps))
-        return (a == b) | (abs(a - b) < 2 * eps * jnp.minimum(abs(a), abs(b)))
-
-    def _compare(self, op: str, discrete: bool, a: jax.Array, b: jax.Array) -> jax.Array:
-        """Between discrete sides ties have mass, so they must be the same ties that `==` finds."""
-        if op == "<":
-            return (a < b) & ~self.equal(a, b) if discrete else a < b
-        if op == "<=":
-            return (a <= b) | self.equal(a, b) if discrete else a <= b
-        return self.equal(a, b) if op == "==" else ~self.equal(a, b)
 
     def margin(self, values: Mapping[int, jax.Array], comparison: int) -> jax.Array:
         """A comparison's right side less its left: positive where an inequality holds."""

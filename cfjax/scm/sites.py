@@ -10,15 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.scipy.special import betainc, gammainc, gammaincc, ndtr
 from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import ComposeTransform
 
 from cfjax._checks import is_traced
+from cfjax.scm import counts
 
 Shape = tuple[int, ...]
-_MOST = 2**30 - 1  # the largest count
-_LARGE_RATE = 1000  # beyond it, an expansion is closer to Poisson's law than float32's gammainc
 _LARGE_SIZE = 10_000  # here float32's betainc is off by 0.004, and the error grows in proportion
 
 
@@ -94,52 +92,12 @@ def mechanism(name: str, law: Any, shape: Shape) -> Mechanism:  # noqa: ANN401
 
 
 def _check_size(name: str, law: Any) -> None:  # noqa: ANN401
-    size = (
-        law.concentration if isinstance(law, dist.GammaPoisson) else getattr(law, "total_count", 0)
-    )
+    size = law.concentration if isinstance(law, dist.GammaPoisson) else 0
     if jnp.result_type(float) == jnp.float32 and not is_traced(size) and np.max(size) > _LARGE_SIZE:
         raise ValueError(
             f"the site {name!r} has a total_count or concentration above {_LARGE_SIZE:,}, where "
             "float32 cannot find its quantiles. Turn on jax_enable_x64, or use a Poisson or Normal"
         )
-
-
-def _count(tail: Callable[..., jax.Array], z: jax.Array, most: Any = _MOST) -> jax.Array:  # noqa: ANN401
-    """The quantile at Φ(z), where `tail(k)` is P(X ≤ k) if z < 0, and otherwise P(X > k)."""
-    mass = ndtr(-abs(z))
-
-    def narrow(ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        low, high = ends
-        k = jnp.minimum(2 * low, (low + high) // 2)  # doubles, and then bisects
-        found = tail(k.astype(z.dtype))
-        enough = jnp.where(z < 0, found >= mass, found <= mass) | (low >= high)
-        return jnp.where(enough, low, k + 1), jnp.where(enough, k, high)
-
-    ends = jnp.zeros(z.shape, int), jnp.broadcast_to(most, z.shape).astype(int)
-    return jax.lax.while_loop(lambda ends: (ends[0] < ends[1]).any(), narrow, ends)[0]
-
-
-def _poisson(z: jax.Array, rate: jax.Array) -> jax.Array:
-    z, rate = jax.lax.stop_gradient((z, jnp.asarray(rate, z.dtype)))
-    small, root = jnp.where(rate > _LARGE_RATE, 0, rate), jnp.sqrt(rate)
-    count = _count(lambda k: jnp.where(z < 0, gammaincc(k + 1, small), gammainc(k + 1, small)), z)
-    cornish_fisher = rate + root * z + (z * z - 1) / 6 - z * (z * z + 2) / (72 * root)
-    return jnp.where(rate > _LARGE_RATE, jnp.round(cornish_fisher).astype(int), count)
-
-
-def _beta_tail(z: jax.Array, a: jax.Array, b: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
-    """The incomplete beta function at x if z < 0, and otherwise its complement; y is 1 − x."""
-    return betainc(*(jnp.where(z < 0, *pair) for pair in ((a, b), (b, a), (x, y))))
-
-
-def _binomial(z: jax.Array, n: jax.Array, p: jax.Array) -> jax.Array:
-    z, n, p = jax.lax.stop_gradient((z, n, p))
-    return _count(lambda k: _beta_tail(z, jnp.maximum(n - k, 1), k + 1, 1 - p, p), z, n)
-
-
-def _negative_binomial(z: jax.Array, shape: jax.Array, rate: jax.Array) -> jax.Array:
-    z, shape, rate = jax.lax.stop_gradient((z, shape, jnp.asarray(rate)))
-    return _count(lambda k: _beta_tail(z, shape, k + 1, 1 / (1 + 1 / rate), 1 / (1 + rate)), z)
 
 
 def _multivariate_normal(d: Any) -> tuple[Distribution, Callable]:  # noqa: ANN401
@@ -200,13 +158,13 @@ _FAMILIES: dict[type, Callable[[Any], tuple[Any, Callable]]] = {
         dist.Exponential(),
         lambda u: (u / jax.nn.softplus(d.logits)).astype(int),
     ),
-    dist.Poisson: lambda d: (dist.Normal(), lambda z: _poisson(z, d.rate)),
+    dist.Poisson: lambda d: (dist.Normal(), lambda z: counts.poisson(z, d.rate)),
     **dict.fromkeys(
         [dist.BinomialProbs, dist.BinomialLogits],
-        lambda d: (dist.Normal(), lambda z: _binomial(z, d.total_count, d.probs)),
+        lambda d: (dist.Normal(), lambda z: counts.binomial(z, d.total_count, d.probs)),
     ),
     dist.GammaPoisson: lambda d: (
         dist.Normal(),
-        lambda z: _negative_binomial(z, d.concentration, d.rate),
+        lambda z: counts.negative_binomial(z, d.concentration, d.rate),
     ),
 }

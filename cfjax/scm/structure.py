@@ -2,31 +2,55 @@
 
 import dataclasses
 import functools
-import hashlib
 import itertools
 import weakref
 from collections import UserDict, defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from graphlib import CycleError
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
+from jax.typing import ArrayLike
 from numpyro.distributions import Distribution
 
 from cfjax._checks import check_choice, is_traced
+from cfjax.scm import cpt, jaxprs
 from cfjax.scm import domains as domain_levels
-from cfjax.scm import jaxprs
+from cfjax.scm.cpt import CPT, Lookup
 from cfjax.scm.domains import Domain
-from cfjax.scm.equations import Definition, Params, read
+from cfjax.scm.equations import Definition, Equation, Params, read
 from cfjax.scm.graph import Graph, topological_order
 
 Values = dict[str, jax.Array]
 Stacks = dict[tuple[str, ...], jax.Array]  # an array with a row for each of some noises
 Laws = Mapping[str, Distribution]
 _KNOWN = weakref.WeakValueDictionary[Hashable, "Structure"]()
+
+
+class _Traces(NamedTuple):
+    """Those in one precision."""
+
+    types: dict[str, jax.ShapeDtypeStruct]
+    kinds: dict[Hashable, core.ClosedJaxpr]
+    first: list[core.ClosedJaxpr]  # the kinds that the model has with no intervention
+    params: Params
+
+    def of(self, equation: Equation, inputs: Sequence[jax.ShapeDtypeStruct]) -> core.ClosedJaxpr:
+        own = [self.params[name] for name in equation.parameters]
+        roles = tuple(x if x in equation.parameters else None for x in equation.names)
+        key = id(equation.function), equation.names[equation.positional :], roles
+        key += tuple((x.shape, x.dtype) for x in inputs)  # type: ignore[assignment]
+        if key not in self.kinds:
+            self.kinds[key] = jax.make_jaxpr(lambda *x: equation._run(*x))(list(inputs), own)
+        return self.kinds[key]
+
+
+def _result(closed: core.ClosedJaxpr) -> jax.ShapeDtypeStruct:
+    (x,) = closed.out_avals
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type)
 
 
 @jax.tree_util.register_static
@@ -37,7 +61,10 @@ class Structure:
         equations: By name, in the order that they were declared.
         levels: For each variable with a domain, the value that stands for each label.
         noises: Their names, in the order that they were declared.
-        fixed_laws: The laws that are no pytrees, and so belong to the structure.
+        tables: The equation of each table, by the name of its noise.
+        paths: For each variable of a process, its names at each step.
+        fixed_laws: The laws that belong to the structure: a table's, a step's, and any that is no
+            pytree.
         leaves: The shape and dtype of the other laws' parameters, and of the model's.
         closes_over_tracer: Whether an equation holds a traced value that is no parameter.
     """
@@ -45,26 +72,40 @@ class Structure:
     def __init__(
         self,
         noise: Laws,
-        fixed_laws: Laws,
-        equations: Mapping[str, Definition],
+        fixed_laws: Collection[str],
+        equations: Mapping[str, Definition | CPT],
         domains: Mapping[str, Domain],
         params: Params,
+        paths: Mapping[str, tuple[str, ...]],
     ) -> None:
-        self.definitions, self.domains, self.noises = dict(equations), dict(domains), tuple(noise)
+        self.definitions, self.domains, self.paths = dict(equations), dict(domains), dict(paths)
+        tables = {name: x for name, x in equations.items() if isinstance(x, CPT)}
+        for name in domains:
+            check_choice("a variable in domains", name, self.definitions)
+            if name in tables:
+                raise ValueError(f"{name!r} has its labels in its table: leave it out of domains")
+        domains = {**domains, **{name: table.labels for name, table in tables.items()}}
+        self.levels = {name: domain_levels.read(name, x) for name, x in domains.items()}
+        self.fixed_laws = {name: noise[name] for name in fixed_laws}
         known = dict.fromkeys([*equations, *noise, *params])
-        self.equations = {name: read(name, f, known, params) for name, f in equations.items()}
-        self.levels = {}
-        for name, domain in domains.items():
-            check_choice("a variable in domains", name, equations)
-            self.levels[name] = domain_levels.read(name, domain)
-            self.equations[name] = dataclasses.replace(self.equations[name], discrete=True)
+        self.tables: dict[str, Lookup] = {}
+        self.equations: dict[str, Equation] = {}
+        for name, definition in equations.items():
+            if isinstance(definition, CPT):
+                own, lookup = f"u_{name}", cpt.read(name, definition, self.levels)
+                while own in known:
+                    own += "_"
+                known[own], self.tables[own], self.fixed_laws[own] = None, lookup, lookup.law
+                definition = (*definition.parents, own), lookup
+            equation = read(name, definition, known, params)
+            self.equations[name] = dataclasses.replace(equation, discrete=name in domains)
+        self.noises = (*noise, *self.tables)
         self.graph = self._read_graph()
-        self.fixed_laws = dict(fixed_laws)
-        laws = {name: law for name, law in noise.items() if name not in fixed_laws}
+        laws = {name: law for name, law in noise.items() if name not in self.fixed_laws}
         self.leaves = jax.tree.map(_type, (laws, dict(params)))
         self._cache = weakref.ref(UserDict[Hashable, object]())
-        self._traces: dict[bool, tuple[core.ClosedJaxpr, dict]] = {}
-        self.closes_over_tracer = is_traced(self._trace()[0].consts)
+        self._traces: dict[bool, _Traces] = {}
+        self.closes_over_tracer = is_traced([x.consts for x in self._trace().first])
 
     @property
     def structure(self) -> "Structure":
@@ -84,7 +125,8 @@ class Structure:
         key = (
             tuple((x.name, x.names, id(x.function), x.discrete) for x in self.equations.values()),
             (self.noises, tuple(map(id, self.fixed_laws.values())), repr(self.levels)),
-            (jax.tree.structure(self.leaves), self._digest(jax.enable_x64.value)),
+            (jax.tree.structure(self.leaves), *jax.tree.leaves(self.leaves), *self.paths),
+            self._digest(jax.enable_x64.value),
         )
         known = _KNOWN.setdefault(key, self)
         others = known._traces.keys() - self._traces.keys()
@@ -92,21 +134,15 @@ class Structure:
             known = _KNOWN[key] = self
         return known
 
-    def _digest(self, double: bool) -> bytes:
+    def _digest(self, double: bool) -> tuple[bytes, ...]:
         """Of what the functions compute, since one may read a global that has changed."""
         with jax.enable_x64(double):
-            closed = self._trace()[0]
-        digest = hashlib.sha256(closed.jaxpr.pretty_print(use_color=False).encode())
-        inner = jax.tree.leaves([[*step.params.values()] for step in jaxprs.walk(closed.jaxpr)])
-        for value in (y for x in (closed, *inner) if isinstance(x, type(closed)) for y in x.consts):
-            is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-            digest.update(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
-        return digest.digest()
+            return tuple(map(jaxprs.digest, self._trace().first))
 
     @property
     def types(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shape and dtype of each noise and variable, which JAX's x64 setting changes."""
-        return self._trace()[1]
+        return self._trace().types
 
     @functools.cached_property
     def runs_in_double(self) -> bool:
@@ -118,14 +154,35 @@ class Structure:
             return False
         return True
 
-    def _trace(self) -> tuple[core.ClosedJaxpr, dict[str, jax.ShapeDtypeStruct]]:
-        def run(laws: Laws, params: Params) -> Values:
-            noise = unstack(self.sample_noise(laws, jax.random.key(0)))
-            return noise | self.solve(params, noise)
-
+    def _trace(self) -> _Traces:
+        """Traces each kind of law and equation once, and no table."""
         if (double := jax.enable_x64.value) not in self._traces:
-            self._traces[double] = jax.make_jaxpr(run, return_shape=True)(*self.abstract_leaves)
+            (laws, params), canonical = self.abstract_leaves, jax.dtypes.canonicalize_dtype
+            traces = _Traces({}, {}, [], params)
+            for name in self.noises:
+                law = self.fixed_laws.get(name)
+                if name in self.tables:
+                    traces.types[name] = jax.ShapeDtypeStruct(law.shape(), canonical(float))  # type: ignore[union-attr]
+                    continue
+                leaves, form = jax.tree.flatten(laws.get(name))
+                if (key := (id(law), form, *leaves)) not in traces.kinds:
+                    draw = jax.make_jaxpr(lambda x, law=law: (x or law).sample(jax.random.key(0)))
+                    traces.kinds[key] = draw(laws.get(name))
+                traces.types[name] = _result(traces.kinds[key])
+            for name in self.graph.variables:
+                equation = self.equations[name]
+                if isinstance(table := equation.function, Lookup):
+                    traces.types[name] = jax.ShapeDtypeStruct((), canonical(table.values.dtype))
+                else:
+                    inputs = [traces.types[x] for x in equation.inputs]
+                    traces.types[name] = _result(traces.of(equation, inputs))
+            traces.first.extend(traces.kinds.values())
+            self._traces[double] = traces
         return self._traces[double]
+
+    def traced(self, name: str, inputs: Sequence[jax.ShapeDtypeStruct]) -> core.ClosedJaxpr:
+        """An equation, as a function of such inputs and then of its parameters' leaves."""
+        return self._trace().of(self.equations[name], inputs)
 
     @property
     def abstract_leaves(self) -> tuple[Laws, Params]:
@@ -143,17 +200,19 @@ class Structure:
         """Draws the noises `names`. Laws of one family draw together, so that they compile once."""
         families, found = defaultdict(list), Stacks()
         for index, name in enumerate(self.noises):
-            if name in self.fixed_laws and (names is None or name in names):
-                own = jax.random.fold_in(key, index)
-                found[name,] = self.fixed_laws[name].sample(own, shape)[None]
-            elif names is None or name in names:
-                leaves, form = jax.tree.flatten(laws[name])
-                families[form, *map(_type, leaves)].append(index)
+            if names is None or name in names:
+                leaves, form = jax.tree.flatten(None if name in self.fixed_laws else laws[name])
+                families[id(self.fixed_laws.get(name)), form, *map(_type, leaves)].append(index)
+
+        def draw(fixed: Distribution | None, law: Distribution, index: ArrayLike) -> jax.Array:
+            return (fixed or law).sample(jax.random.fold_in(key, index), shape)
+
         for indices in families.values():
             members = tuple(self.noises[index] for index in indices)
-            family = jax.tree.map(lambda *x: jnp.stack(x), *(laws[name] for name in members))
-            draw = jax.vmap(lambda law, i: law.sample(jax.random.fold_in(key, i), shape))
-            found[members] = draw(family, np.array(indices))
+            fixed, family = self.fixed_laws.get(members[0]), None
+            if fixed is None:
+                family = jax.tree.map(lambda *x: jnp.stack(x), *(laws[name] for name in members))
+            found[members] = jax.vmap(functools.partial(draw, fixed))(family, np.array(indices))
         return found
 
     def solve(
@@ -174,7 +233,8 @@ class Structure:
 
     def force(self, name: str, value: object) -> np.ndarray | jax.Array:
         """An intervention's value, in the variable's own dtype unless that would change it."""
-        check_choice("a variable", name, self.graph.variables)
+        if name not in self.equations:
+            check_choice("a variable", name, self.graph.variables)
         dtype = self.types[name].dtype
         if is_traced(value):
             return jnp.asarray(value, dtype if dtype.kind == "f" else None)
@@ -186,7 +246,11 @@ class Structure:
 
     def _read_graph(self) -> Graph:
         inputs = {name: equation.inputs for name, equation in self.equations.items()}
-        edges = tuple((a, b) for a in inputs for b in inputs if a in inputs[b])
+        children = defaultdict[str, dict](dict)
+        for name in inputs:
+            for parent in inputs[name]:
+                children[parent][name] = None
+        edges = tuple((a, b) for a in inputs for b in children[a])
         try:
             order = topological_order(list(inputs), edges)
         except CycleError as error:
@@ -194,7 +258,8 @@ class Structure:
                 f"the equations form a cycle, {' → '.join(error.args[1])}. Remove one of these "
                 "parents, or give each step in time its own variable"
             ) from None
-        users = ([name for name in order if noise in inputs[name]] for noise in self.noises)
+        places = {name: place for place, name in enumerate(order)}
+        users = (sorted(children[noise], key=places.__getitem__) for noise in self.noises)
         pairs = (pair for names in users for pair in itertools.combinations(names, 2))
         return Graph(order, edges, tuple(dict.fromkeys(pairs)))
 

@@ -25,18 +25,19 @@ def test_cells_are_enumerated(key, law, exact):
 
 @pytest.mark.parametrize(
     "equation",
-    [
-        lambda u, x: u,
-        lambda u, x: u < 0.25 + x / 2,
-        lambda u: jnp.where(u < 0.5, u, 0),
-        lambda u: (4 * u).astype(int),
-    ],
-    ids=["copied", "moving cut", "selected", "rounded"],
+    [lambda u, x: u, lambda u: jnp.where(u < 0.5, u, 0), lambda u: jnp.sin(50 * u) > 0],
+    ids=["copied", "selected", "waving"],
 )
 def test_any_other_use_keeps_the_noise_continuous(key, equation):
     model = SCM({"u": dist.Uniform()}, {"x": lambda u: u < 0.5, "y": equation})
     with pytest.raises(ValueError, match="'u' is continuous"):
         probability(key, model, (x == 1) & (y > 0), method="exact")
+
+
+@pytest.mark.parametrize("equation", [lambda u, x: u > 0.75 - x / 2, lambda u: (4 * u).astype(int)])
+def test_moving_cuts_and_rounding_are_eliminated(key, equation):
+    model = SCM({"u": dist.Uniform()}, {"x": lambda u: u < 0.5, "y": equation})
+    assert probability(key, model, (x == 1) & (y > 0), method="exact").value == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize(

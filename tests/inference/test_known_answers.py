@@ -54,7 +54,7 @@ def test_mediation(key):  # Primer, tables 4.6 and 4.7
     )
     assert_right(effects.nde(key, model, "t", "y", "m"), 0.32)
     assert_right(effects.nie(key, model, "t", "y", "m"), 0.035)
-    total = effects.ate(key, model, "t", "y")
+    total = effects.ate(key, model, "t", "y", method="rejection")
     assert_right(total, 0.46)
     # Y₁ ≥ Y₀ in every unit. Two independent means would have an error 27% larger.
     assert total.stderr == pytest.approx((0.46 * 0.54 / 100_000) ** 0.5, rel=0.01)

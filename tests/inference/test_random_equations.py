@@ -12,8 +12,8 @@ import pytest
 
 from cfjax import SCM, Var, fit_proposal, probability
 from cfjax.inference.jaxpr import intervals
-from cfjax.inference.jaxpr.interpreter import Tape
 from cfjax.nn import Training
+from cfjax.scm.tape import Tape
 from tests.inference.random_equations import function, write
 
 pytestmark = pytest.mark.usefixtures("unoptimised")

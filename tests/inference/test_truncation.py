@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 from cfjax.inference.jaxpr import intervals, inverses, trends
-from cfjax.inference.jaxpr.interpreter import Tape
 from cfjax.inference.noise import normal, space
+from cfjax.scm.tape import Tape
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 

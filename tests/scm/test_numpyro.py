@@ -192,7 +192,7 @@ class Unlisted(dist.Distribution):
         (pair(dist.Gamma), "has no noise: its Gamma"),
         (pair(Unlisted), "has no noise: its Unlisted"),
         (pair(lambda x: dist.ImproperUniform(dist.constraints.real, (), ())), "cannot be sampled"),
-        (pair(lambda x: dist.Binomial(10**6, logits=x)), "jax_enable_x64"),
+        (pair(lambda x: dist.GammaPoisson(1e6, jax.numpy.exp(x))), "jax_enable_x64"),
     ],
 )
 def test_refusals_name_the_site(program, cause):

@@ -19,6 +19,7 @@ from jax.tree_util import Partial
 
 from cfjax import _arrays, _compilation, _devices, _internals
 from cfjax._arrays import Array, xp
+from cfjax.inference import budget
 from cfjax.inference.noise.space import Space
 from cfjax.inference.statistics import moments
 from cfjax.inference.statistics.moments import Weighted
@@ -105,6 +106,7 @@ class Batch:
 
         def arguments(place: Array) -> tuple:
             query, index = divmod(place, each)
+            budget.count(0 if _internals.is_tracing() else np.size(place) * draws)
             own = jax.tree.map(lambda x: xp.asarray(x)[query], rows)
             return (*own, index) if chunks else own
 

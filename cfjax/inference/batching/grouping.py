@@ -66,22 +66,29 @@ class Queries(NamedTuple):
         for group, members in groups.items():
             boxes = jax.tree.map(lambda *parts: np.concatenate(parts), *members.values())
             if group is None:
-                rows = self._rows(list(members))
+                rows = self.rows(list(members))
                 batch = form.batch(self.keys[rows], boxes[form.program.target], self.draws)
             else:
                 rows, batch = self._gather(list(members))
             batches += limit(rows, dataclasses.replace(batch, boxes=boxes), rows >= 0)
         return batches, obstacles
 
-    def _rows(self, places: Sequence[int]) -> np.ndarray:
+    def rows(self, places: Sequence[int]) -> np.ndarray:
+        """Those of some queries of the list."""
         size = math.prod(self.shape)
         return (size * np.array(places)[:, None] + np.arange(size)).ravel()
 
     def _gather(self, places: Sequence[int]) -> Group:
-        rows, space = self._rows(places), Space(self.bound[places[0]].program)
-        slots = zip(*(self.bound[x].expand(self.shape) for x in places), strict=True)
-        constants = [module_of(slot).concatenate(slot) for slot in slots]
-        return rows, Batch(space, self.keys[rows], constants, self.draws)
+        rows, space = self.rows(places), Space(self.bound[places[0]].program)
+        return rows, Batch(
+            space, self.keys[rows], constants(self.bound, places, self.shape), self.draws
+        )
+
+
+def constants(bound: Sequence[Bound], places: Sequence[int], shape: tuple[int, ...]) -> list[Array]:
+    """Those of some queries with one program, with a row for each element of the shape."""
+    slots = zip(*(bound[x].expand(shape) for x in places), strict=True)
+    return [module_of(slot).concatenate(slot) for slot in slots]
 
 
 def limit(rows: np.ndarray, batch: Batch, wanted: np.ndarray) -> Iterator[Group]:

@@ -32,7 +32,7 @@ def obstacle(space: Space) -> str | None:
     for name in names:
         if name not in space.laws or not space.laws[name].finite:
             return f"the noise {name!r} cannot list its values"
-    if (states := _count(space)) > MOST_STATES:
+    if (states := count(space)) > MOST_STATES:
         return f"the noise has 2^{math.log2(states):.3g} states, and the limit is {MOST_STATES:,}"
     return None
 
@@ -41,13 +41,14 @@ def _rows(space: Space, field: str) -> list[Array]:
     return [row for law in space.laws.values() for row in getattr(law.marginal, field)]
 
 
-def _count(space: Space) -> int:
+def count(space: Space) -> int:
+    """The states of the noise."""
     return math.prod(map(len, _rows(space, "values")))
 
 
 def chunks(space: Space) -> tuple[int, int]:
     """How many chunks hold the states, and their size."""
-    size = min(_CHUNK, states := _count(space))
+    size = min(_CHUNK, states := count(space))
     return -(-states // size), size
 
 
@@ -62,7 +63,7 @@ def _digits(space: Space, states: Array, field: str) -> list[Array]:
 
 def log_masses(space: Space, states: Array) -> Array:
     """Of some states. One past the last has none."""
-    inside = xp.where(states < _count(space), 0.0, -np.inf)
+    inside = xp.where(states < count(space), 0.0, -np.inf)
     return sum(_digits(space, states, "log_masses"), inside)
 
 
@@ -86,9 +87,9 @@ def outcomes(space: Space, key: Array, constants: Constants, index: Array) -> Ou
 
 def answer(batch: Batch) -> Answers:
     """The model runs in JAX's precision. On the host, the masses are summed in float64."""
-    count, size = chunks(batch.space)
-    masses = log_masses(batch.space, xp.arange(count * size))
-    step = MOST_STATES // _count(batch.space)
+    number, size = chunks(batch.space)
+    masses = log_masses(batch.space, xp.arange(number * size))
+    step = MOST_STATES // count(batch.space)
     batch = dataclasses.replace(batch, draws=0)  # so that a few queries wait for no compiler
     parts = np.split(np.arange(len(batch)), np.arange(step, len(batch), step))
     found = map(functools.partial(_answer, masses), map(batch.take, parts))
@@ -96,8 +97,8 @@ def answer(batch: Batch) -> Answers:
 
 
 def _answer(masses: Array, batch: Batch) -> Answers:
-    count, size = chunks(batch.space)
-    found = batch.map(Partial(outcomes, batch.space), chunks=count, draws=size)
+    number, size = chunks(batch.space)
+    found = batch.map(Partial(outcomes, batch.space), chunks=number, draws=size)
     given, value, _, close, culprit = (x.reshape(len(batch), -1) for x in found)
 
     def log_mass(where: Array) -> Array:

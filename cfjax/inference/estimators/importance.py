@@ -1,20 +1,27 @@
 """Importance sampling. With no trained proposal: truncate, adapt what is upstream, draw afresh."""
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
+import numpy as np
 from jax.tree_util import Partial
 
+from cfjax import _arrays
 from cfjax._arrays import Array, xp
-from cfjax.inference.batching.batch import Batch
+from cfjax.inference import budget
+from cfjax.inference.batching.batch import CHUNK, Batch
 from cfjax.inference.estimators import cross_entropy, learned, missed_modes, mixture
 from cfjax.inference.estimators.learned import Trained
 from cfjax.inference.statistics import diagnostics, moments, reasons
 from cfjax.inference.statistics.diagnostics import Answers
-from cfjax.inference.statistics.moments import Summary
-from cfjax.inference.truncation import pivots, strata
+from cfjax.inference.statistics.moments import Summary, Weighted
+from cfjax.inference.truncation import ghk, pivots, strata
 from cfjax.inference.truncation.strata import Stratum
+from cfjax.scm.structure import Values
 
 _RARE = 0.05  # an event less likely than this under the evidence gets draws of its own
 
@@ -46,6 +53,31 @@ def answer(batch: Batch, trained: Trained | None = None) -> Answers:
     shares = diagnostics.share(method, program, given.summary)
     ratio = functools.partial(_ratio, trained, program.joint)
     return given.flag(batch.update(shares.value < _RARE, shares, ratio, given.summary, shares))
+
+
+def posterior(batch: Batch) -> tuple[Answers, Iterator[tuple[Weighted, Values]]]:
+    """For one query on the host: a verdict on its evidence's sampler, and endless draws."""
+    run, constants = (
+        _run(batch.stream(0), batch.program.given, None),
+        [x[0] for x in batch.constants],
+    )
+
+    def draw(key: Array, stratum: Stratum, proposal: mixture.Mixture | None) -> tuple:
+        normals, log_ratios = cross_entropy.propose(
+            stratum, key, jax.tree.map(lambda x: x[0], proposal)
+        )
+        found = ghk.draw(batch.space, stratum, _arrays.fork(key, 2), normals, constants)
+        weighted = found.weighted._replace(log_weight=found.weighted.log_weight + log_ratios)
+        return weighted, found.noise
+
+    def draws() -> Iterator[tuple[Weighted, Values]]:
+        for number in itertools.count(1):
+            keys = (batch.stream(number).stream(x).keys[0] for x in range(len(run.proposals)))
+            parts = [draw(key, *own) for key, own in zip(keys, run.proposals, strict=True)]
+            budget.count(len(parts) * CHUNK)
+            yield jax.tree.map(lambda *x: np.concatenate(x) if np.ndim(x[0]) else x[0], *parts)
+
+    return run.flag(diagnostics.evidence("importance", batch.program, run.summary)), draws()
 
 
 def _ratio(

@@ -19,7 +19,6 @@ from cfjax.inference.batching.batch import CHUNK, Batch
 from cfjax.inference.estimators import cross_entropy, mixture
 from cfjax.inference.estimators.mixture import Mixture
 from cfjax.inference.jaxpr import intervals
-from cfjax.inference.jaxpr.interpreter import Tape
 from cfjax.inference.noise import levels, marginals, normal
 from cfjax.inference.noise.dependence import dependence, needs
 from cfjax.inference.noise.marginals import REACH
@@ -31,6 +30,7 @@ from cfjax.inference.truncation import ghk, interval_union
 from cfjax.inference.truncation.strata import Step, Stratum
 from cfjax.scm.program import Constants
 from cfjax.scm.structure import Values
+from cfjax.scm.tape import Tape
 
 Proposals = Sequence[tuple[Stratum, Mixture | None]]
 Scouts = tuple[Array, Array]  # adapted normals, and the log of the prior mass that each stands for

@@ -17,13 +17,13 @@ from jax.extend import core
 from numpyro.distributions import Distribution, TransformedDistribution, constraints
 
 from cfjax._checks import is_traced
-from cfjax.inference.jaxpr.interpreter import LOOKUPS, STEPS, Step
 from cfjax.inference.noise.dependence import record
 from cfjax.inference.noise.marginals import Discrete
 from cfjax.inference.noise.space import Space
 from cfjax.inference.truncation.strata import Stratum
 from cfjax.scm import jaxprs
 from cfjax.scm.invertible import MARK
+from cfjax.scm.tape import LOOKUPS, STEPS, Step
 
 _JUMPS = STEPS | {"atan2", "ffi_call", "nextafter", "pure_callback", "rem", "while"}
 _KINKS = LOOKUPS | {"abs", "clamp", "cond", "max", "min", "reduce_max", "reduce_min", "scan"}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cfjax.inference.jaxpr.interpreter import RISING, Step
+from cfjax.scm.tape import RISING, Step
 
 Bounds = tuple[jax.Array, jax.Array]
 Rule = Callable[..., Sequence[tuple]]  # gives the fields of an `Interval` for each output

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 
 from cfjax.inference.jaxpr import interval_rules as rules
 from cfjax.inference.jaxpr import overflow
-from cfjax.inference.jaxpr.interpreter import ELEMENTWISE, Slot, Step, Tape
 from cfjax.inference.jaxpr.interval_rules import Bounds, Interval, Rule, kind
+from cfjax.scm.tape import ELEMENTWISE, Slot, Step, Tape
 
 # Where these span the whole line, they may give NaN inside it: ∞ − ∞, or 0 · ∞.
 _CANCELS = {"add", "cumsum", "dot_general", "mul", "reduce_sum", "sub"}

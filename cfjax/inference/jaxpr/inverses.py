@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import erf, erfinv, logit
 
-from cfjax.inference.jaxpr.interpreter import Step, Tape
+from cfjax.scm.tape import Step, Tape
 
 Inverse = Callable[[jax.Array], jax.Array]
 _SLACK = 8  # rounding errors allowed for in each function, so that no hit is cut off

@@ -17,8 +17,9 @@ from jax.extend import core
 
 from cfjax import _internals
 from cfjax._checks import is_traced
-from cfjax.inference.jaxpr.interpreter import ELEMENTWISE, MOVES
 from cfjax.scm import jaxprs
+from cfjax.scm.invertible import is_marked
+from cfjax.scm.tape import ELEMENTWISE, MOVES
 
 _ARITHMETIC = {"abs", "add", "convert_element_type", "cumprod", "cumsum", "dot_general", "mul"}
 _ARITHMETIC |= {"integer_pow", "neg", "reduce_prod", "reduce_sum", "scatter-add", "scatter-mul"}
@@ -82,6 +83,8 @@ def _either(marks: Sequence[Any]) -> jax.Array | None:
 
 
 def _step(step: core.JaxprEqn, *inputs: Marked) -> list[Marked]:
+    if is_marked(step):  # the library's own functions do not overflow
+        return [Marked(x, _any(inputs)) for x in _internals.apply(step, *(x.value for x in inputs))]
     if inner := jaxprs.callee(step):
         return jaxprs.replay(inner, _step, inputs, _lift)
     name, values = step.primitive.name, [x.value for x in inputs]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cfjax.inference.jaxpr.interpreter import RISING, Slot, Step, Tape
+from cfjax.scm.tape import RISING, Slot, Step, Tape
 
 # An offset is any function of the arguments that were given that degree.
 CONSTANT, OFFSET, AFFINE, CURVED = range(4)
@@ -38,7 +38,7 @@ def directions(tape: Tape, sources: Sequence[Collection]) -> list[Trend]:
 
     def rule(step: Step, *inputs: Trend) -> list[Trend]:
         rises, falls = set[object](), set[object]()
-        for sign, (up, down) in zip(_signs(step), inputs, strict=False):
+        for sign, (up, down) in zip(signs(step), inputs, strict=False):
             rises |= up if sign > 0 else down if sign < 0 else up | down
             falls |= down if sign > 0 else up if sign < 0 else up | down
         return [Trend(frozenset(rises), frozenset(falls))] * len(step.outputs)
@@ -46,7 +46,7 @@ def directions(tape: Tape, sources: Sequence[Collection]) -> list[Trend]:
     return tape.run(rule, [Trend(frozenset(x)) for x in sources], lambda _: Trend())
 
 
-def _signs(step: Step) -> list[int]:
+def signs(step: Step) -> list[int]:
     """For each input: 1 if the outputs rise with it, −1 if they fall, and 0 if they may do both."""
     name, count = step.name, len(step.inputs)
     if name in _SIGNS:

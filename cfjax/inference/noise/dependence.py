@@ -12,10 +12,10 @@ import numpy as np
 
 from cfjax._compilation import planned
 from cfjax.inference.jaxpr import trends
-from cfjax.inference.jaxpr.interpreter import Tape
 from cfjax.inference.noise.space import Space
 from cfjax.scm.program import COMPARISONS, Constants
 from cfjax.scm.structure import Values
+from cfjax.scm.tape import Tape
 
 
 class Recording(NamedTuple):

@@ -13,11 +13,11 @@ from cfjax import _compilation, _internals
 from cfjax._arrays import Array, module_of, xp
 from cfjax._checks import is_traced
 from cfjax._devices import float64
-from cfjax.inference.jaxpr.interpreter import MOVES, Slot, Step, Tape
 from cfjax.inference.noise import normal, tabulation
 from cfjax.inference.noise.marginals import MOST_LEVELS, Discrete
 from cfjax.scm import SCM
 from cfjax.scm.equations import Equation
+from cfjax.scm.tape import MOVES, Slot, Step, Tape
 
 _COPIES = ("convert_element_type", "stop_gradient")
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)

@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 
-from cfjax._arrays import xp
+from cfjax._arrays import Array, xp
 from cfjax._internals import is_tracing
 
 _LOG_2PI = math.log(2 * math.pi)
@@ -47,7 +47,7 @@ def quantile(log_p: jax.Array) -> jax.Array:
     return xp.where((log_p > -(_FAR**2) / 2) | (log_p == -xp.inf), xp.ndtri(xp.exp(log_p)), far)
 
 
-def log_mass(low: jax.Array, high: jax.Array) -> jax.Array:
+def log_mass(low: Array, high: Array) -> Array:
     """Gives log P(low < Z < high)."""
     return (_log_mass if is_tracing() else _log_mass.fun)(low, high)
 

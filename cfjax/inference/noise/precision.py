@@ -57,7 +57,8 @@ def has_coarse_cells(program: Program) -> bool:
 def with_single_ties(query: Bound) -> Bound:
     """The model's tables may hold float32, so what would be equal in it stays equal."""
     resolution = float(np.finfo(_SINGLE).eps)
-    return query._replace(program=dataclasses.replace(query.program, resolution=resolution))
+    forms = (dataclasses.replace(x, resolution=resolution) for x in (query.program, query.unfolded))
+    return query._replace(program=next(forms), unfolded=next(forms))
 
 
 def edges(space: Space) -> np.ndarray:

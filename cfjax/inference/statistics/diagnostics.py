@@ -40,6 +40,16 @@ class Answers(NamedTuple):
         """Room for some answers."""
         return cls.of("exact", *xp.zeros((4, count)))
 
+    @classmethod
+    def unanswered(cls, method: str, count: int) -> "Answers":
+        """For queries that there was no time to start."""
+        return cls.of(method, *np.zeros((4, count))).fail(np.ones(count, bool), reasons.BUDGET)
+
+    def stop(self) -> "Answers":
+        """Time has run out, which is the cause of whatever more draws would mend."""
+        mendable = np.isin(self.reason, (0, *reasons.FOR_WANT_OF_DRAWS))
+        return self._replace(reason=np.where(mendable, reasons.BUDGET, self.reason))
+
     def flag(self, where: Array, reason: Array) -> "Answers":
         """An earlier reason stands."""
         return self._replace(reason=xp.where(where & (self.reason == 0), reason, self.reason))
@@ -101,6 +111,12 @@ def mean(method: str, program: Program, s: Summary, missed: Array) -> Answers:
     answers = _check(answers, s, s.error + s.close / CLOSE)
     answers = answers.flag(varies & (s.target_support < _LEAST_SUPPORT), reasons.HEAVY_VALUES)
     return _checked_evidence(answers.flag(missed > stderr, reasons.RARE_VALUES), method, program, s)
+
+
+def evidence(method: str, program: Program, s: Summary) -> Answers:
+    """No number, but whether draws from the evidence can be trusted."""
+    answers = Answers.of(method, *[0 * s.ess] * 4)
+    return _checked_evidence(_check(answers, s, s.error), method, program, s)
 
 
 def _checked_evidence(answers: Answers, method: str, program: Program, s: Summary) -> Answers:

@@ -12,7 +12,7 @@ from cfjax._checks import is_traced
 from cfjax.inference.statistics import reasons
 
 Z95 = 1.959964
-METHODS = ("exact", "rejection", "importance", "learned")
+METHODS = ("exact", "rejection", "importance", "learned", "sequential")
 
 
 @jax.tree_util.register_dataclass
@@ -59,7 +59,7 @@ class Estimate:
 
     @property
     def method(self) -> str | np.ndarray:
-        """The estimator that gave it: "exact", "rejection", "importance" or "learned"."""
+        """What gave it: "exact", "rejection", "importance", "sequential" or "learned"."""
         return _decode(self._method, METHODS.__getitem__)
 
     @property

@@ -12,7 +12,7 @@ import numpy as np
 from cfjax import _arrays, _compilation
 from cfjax._arrays import Array
 from cfjax.inference.jaxpr import overflow
-from cfjax.scm.program import COMPARISONS, Constants, Program
+from cfjax.scm.program import COMPARISONS, Constants, Program, equal
 from cfjax.scm.structure import Values
 
 CLOSE = 16  # a comparison is close if its sides are within this many rounding errors
@@ -90,7 +90,7 @@ def _unit(
     for node in program.find("<", "<="):
         _, (left, right), discrete = program.nodes[node]
         sides = values[left], values[right]
-        tied = program.equal(*sides) if discrete else program.margin(values, node) == 0
+        tied = equal(*sides, program.resolution) if discrete else program.margin(values, node) == 0
         # Of a density that is close, one part in CLOSE is in doubt. Of a mass, all of it is.
         is_mass = discrete or left in pinned or right in pinned
         close[node] = (is_close(node) & ~tied) * (CLOSE if is_mass else 1.0)

@@ -46,6 +46,8 @@ IMPOSSIBLE = _code("the evidence is impossible in this model: check it, or the m
 UNREACHED = _code("the evidence is impossible, or too rare to find: a search found no such unit")
 REJECTED = _code("the evidence is impossible, or too rare to find: try importance sampling")
 INVALID = _code("a number is NaN, an unknown level, or outside what its noise's law allows")
+BUDGET = _code("time ran out before the draws were all made: raise max_seconds")
+FOR_WANT_OF_DRAWS = (FEW, NO_HITS, HEAVY_WEIGHTS, HEAVY_VALUES, UNREACHED)
 
 # These name a culprit. Their codes also hold its place in `names`.
 _EQUATION = _code("the equation for {!r} gave NaN or infinity")

@@ -64,7 +64,7 @@ def weigh(
     log_weight -= xp.log(xp.maximum(sum(holds), 1))  # strata that overlap share a unit equally
     # Truncation to what an overflow gave says nothing of what the unit should weigh.
     log_weight = xp.where(outcome.culprit >= len(program.nodes), 0, log_weight)
-    violations = [recurse(_violation(program, truths, margins, x)) for x in stratum.term]
+    violations = [recurse(violation(program, truths, margins, x)) for x in stratum.term]
     weighted = Weighted(outcome, hit, log_weight, error, doubt)
     return Draws(weighted, xp.reshape(xp.array(violations), (-1, count)).T, sum(holds) > 1, noise)
 
@@ -169,12 +169,13 @@ def _log_share(space: Space, stratum: Stratum, point: Values, constants: Constan
     return jax.nn.log_softmax(2 * jnp.fmax(sizes, -1e4))[choices.index(stratum.choice)]
 
 
-def _violation(program: Program, truths: dict, margins: dict, event: int) -> Call[Array]:
+def violation(program: Program, truths: dict, margins: dict, event: int) -> Call[Array]:
+    """How far each unit is from an event."""
     op, args, _ = program.nodes[event]
     if op in ("&", "|"):
         parts = [xp.zeros(len(truths[event]))] * (not args)
         for arg in args:
-            parts.append((yield _violation(program, truths, margins, arg)))
+            parts.append((yield violation(program, truths, margins, arg)))
         return functools.reduce(xp.add if op == "&" else xp.minimum, parts)
     distance = xp.where(xp.isnan(margins[event]), np.inf, abs(margins[event]))
     return xp.where(truths[event], 0, xp.where(distance > 0, distance, 1 if op == "!=" else 1e-30))

@@ -18,7 +18,6 @@ from cfjax import _compilation, _internals
 from cfjax._arrays import Array
 from cfjax._recursion import Call, recurse
 from cfjax.inference.jaxpr import intervals
-from cfjax.inference.jaxpr.interpreter import Tape
 from cfjax.inference.noise import marginals
 from cfjax.inference.noise.dependence import continuous_equalities, exact_evidence, needs
 from cfjax.inference.noise.space import Space
@@ -27,6 +26,7 @@ from cfjax.scm.boxes import closure
 from cfjax.scm.graph import topological_order
 from cfjax.scm.program import Constants, Program
 from cfjax.scm.structure import Values
+from cfjax.scm.tape import Tape
 
 _ALTERNATIVES = 16
 _FAR = 1e3  # in standard deviations

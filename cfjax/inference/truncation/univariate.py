@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from cfjax import _linalg
 from cfjax.inference.jaxpr import intervals, inverses, overflow, trends
-from cfjax.inference.jaxpr.interpreter import Tape
 from cfjax.inference.jaxpr.intervals import Interval
 from cfjax.inference.noise import marginals, normal, tabulation
 from cfjax.inference.noise.marginals import REACH, Continuous, Discrete, Marginal
 from cfjax.inference.truncation import interval_union
+from cfjax.scm.tape import Tape
 
 # Exact evidence weighs as an interval of this log width would, so that any true mass outweighs it.
 LOG_WIDTH = -45.0

@@ -11,12 +11,14 @@ from jax.extend import core
 
 from cfjax import _internals
 from cfjax.scm import jaxprs
+from cfjax.scm.counts import COUNT
 from cfjax.scm.invertible import MARK, is_marked
 
 # Primitives that only move their arguments' elements, and those that also take indices.
 MOVES = {"broadcast_in_dim", "concatenate", "copy", "pad", "reshape", "rev", "slice", "split"}
 MOVES |= {"squeeze", "stack", "tile", "transpose", "unstack"}
 LOOKUPS = {"dynamic_slice", "gather"}
+SEARCH = "searchsorted"  # stays one step, since its loop would hide that it rises
 SUMS = {"cumsum", "reduce_sum"}
 STEPS = {"ceil", "floor", "round", "sign", "stop_gradient"}  # their derivative is 0
 RISING = {"add", "asinh", "atan", "cbrt", "erf", "exp", "exp2", "expm1", "logaddexp", "logistic"}
@@ -77,21 +79,33 @@ class Tape:
         """Only the shapes of `args` matter. The function returns a list of arrays."""
         leaves, form = jax.tree.flatten(args)  # JAX's caches would keep a model's structure
         closed = jax.make_jaxpr(lambda *x: function(*jax.tree.unflatten(form, x)))(*leaves)
+        self._record(closed, [])
+
+    @classmethod
+    def of(cls, closed: core.ClosedJaxpr, fixed: Sequence[Any]) -> "Tape":
+        """Of a traced function, whose last arguments are `fixed`."""
+        tape = object.__new__(cls)
+        tape._record(closed, fixed)
+        return tape
+
+    def _record(self, closed: core.ClosedJaxpr, fixed: Sequence[Any]) -> None:
         self.steps: list[Step] = []
         self._size = 0
-        self.inputs = [self._slot(var) for var in closed.jaxpr.invars]
-        self.outputs = jaxprs.replay(closed, self._add, self.inputs)
+        self.inputs = [self._slot(x) for x in closed.jaxpr.invars[: -len(fixed) or None]]
+        self.outputs = jaxprs.replay(closed, self._add, [*self.inputs, *fixed])
 
     def _slot(self, var: Any) -> Slot:  # noqa: ANN401
         self._size += 1
         return Slot(self._size, var.aval.shape, var.aval.dtype)
 
     def _add(self, equation: core.JaxprEqn, *inputs: Any) -> Sequence[Any]:  # noqa: ANN401
-        name = MARK if is_marked(equation) else jaxprs.name_of(equation)
+        name = equation.params["name"] if is_marked(equation) else jaxprs.name_of(equation)
         apply: Callable[..., Sequence[jax.Array]] = functools.partial(_internals.apply, equation)
         if name == "logaddexp":
             apply = lambda a, b: [jnp.logaddexp(a, b)]  # noqa: E731
-        elif name != MARK and (inner := jaxprs.callee(equation)):
+        elif name == "jit" and equation.params["name"] == SEARCH:
+            name = SEARCH
+        elif not is_marked(equation) and (inner := jaxprs.callee(equation)):
             return jaxprs.replay(inner, self._add, inputs)
         if not any(isinstance(x, Slot) for x in inputs):
             return apply(*inputs)
@@ -127,8 +141,8 @@ class Tape:
             shapes = [(*slot.shape, sources) for slot in step.outputs]
             if smooth and (step.name in STEPS or not any(map(_is_float, step.outputs))):
                 return [np.zeros(shape, bool) for shape in shapes]
-            if step.name in ELEMENTWISE:
-                return [np.broadcast_to(functools.reduce(np.logical_or, inputs), shapes[0])]
+            if step.name in ELEMENTWISE or step.name == COUNT:
+                return [np.broadcast_to(functools.reduce(np.logical_or, inputs), x) for x in shapes]
             union = np.any([x.reshape(-1, sources).any(axis=0) for x in inputs], axis=0)
             fixed = step.moves or (step.name == "dot_general" and not all(step.varying))
             if fixed and any((x != union).any() for x in inputs if x.any()):

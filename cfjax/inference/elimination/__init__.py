@@ -1,0 +1,1 @@
+"""Exact answers for discrete models, by variable elimination on the twin network."""

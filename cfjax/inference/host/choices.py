@@ -1,0 +1,121 @@
+"""Reads an equation as a choice among a few options, which its own noise makes.
+
+That is so for a table; for an argmax of numbers plus Gumbel noise; and for any equation that only
+compares a scalar noise with thresholds, however those depend on the parents.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cfjax import _arrays
+from cfjax.inference.host import chains
+from cfjax.inference.host.chains import Chain, Form
+from cfjax.inference.host.runner import Runner, UnsuitedError
+from cfjax.inference.noise import normal
+from cfjax.scm.counts import COUNT
+from cfjax.scm.cpt import Coupling
+from cfjax.scm.invertible import MARK
+
+_MOST_CELLS = 256
+_PROBES = np.array([1, 1e-3, 0.1, 3, 8])  # exponentials at which a noise is compared with a Gumbel
+
+
+class Options(NamedTuple):
+    """Both have a row for each unit, or one for all, and then an axis of options."""
+
+    log_probabilities: np.ndarray
+    values: np.ndarray
+
+
+class Choice:
+    """The equation at a node, and the noise that chooses. `coupling` is None if it is no choice."""
+
+    def __init__(self, runner: Runner, node: int, noise: int) -> None:
+        self.runner, self.node, self.noise, self.table = runner, node, noise, runner.table(node)
+        self.inputs = [x for x in dict.fromkeys(runner.nodes[node].args) if x != noise]
+        self.coupling: Coupling | None = self.table and self.table.coupling  # type: ignore[assignment]
+        if self.table:
+            return
+        self.chain, self.law = Chain(runner, noise, [node], [node]), runner.law(noise)
+        gates, passage = self.chain.gates, self.chain.passage
+        if not self.law.family or passage.gates is None or COUNT in gates:
+            return
+        if gates == ["argmax"] and len(self.law.shape) == 1 and passage.elementwise:
+            self.coupling = "gumbel"
+        elif "argmax" not in gates and not self.law.shape:
+            self.coupling = "ordered"
+
+    def options(self, values: Mapping[int, np.ndarray]) -> Options:
+        """For the units that have these inputs."""
+        if table := self.table:
+            row = table.row(*(values[x] for x in self.runner.nodes[self.node].args[:-1]))
+            own = table.values.astype(self.runner.blank(self.node).dtype)
+            return Options(np.atleast_2d(table.log_probabilities[row]), own[None])
+        return self._gumbel(values) if self.coupling == "gumbel" else self._ordered(values)
+
+    def _gumbel(self, values: Mapping[int, np.ndarray]) -> Options:
+        """The scores must follow a Gumbel's quantiles, at one scale for all the options."""
+        law, gates, blank = self.law, self.chain.passage.gates, self.runner.blank(self.noise)
+        probes = law.cast(law.from_exponential(np.outer(_PROBES, np.ones(law.shape))))
+        logits, scale, misfit, results = self.chain.map(_scores, gates, blank, values, probes)
+        if any(step.name == MARK for step in self.chain.tape.steps):
+            scale = np.ones(1)  # a proxy was fitted with true Gumbels, which its map approximates
+        elif not np.all((scale > 0) & (misfit < 1e-6 * scale)):
+            raise UnsuitedError(f"the argmax in {self._name!r} is not of numbers plus Gumbel noise")
+        logits = logits.astype(float) / scale[:, None]
+        return Options(logits - _arrays.logsumexp(logits)[:, None], results)
+
+    def _ordered(self, values: Mapping[int, np.ndarray]) -> Options:
+        law, gates = self.law, self.chain.passage.gates
+        low, high = law.bounds()
+        count = max(len(values[x]) for x in self.inputs) if self.inputs else 1
+        ends, results = [np.full(count, low)], list[np.ndarray]()
+        while (ends[-1] < high).any():
+            if len(results) == _MOST_CELLS:
+                raise UnsuitedError(f"{self._name!r} has over {_MOST_CELLS} values for one parent")
+            end, result = self.chain.map(_cell, gates, ends[-1], values, high)
+            ends.append(end)
+            results.append(result)
+        z = np.stack([np.where(x < high, law.to_normal(x.astype(float)), np.inf) for x in ends], 1)
+        z[:, 0] = -np.inf
+        log_masses = np.where(z[:, :-1] < z[:, 1:], normal.log_mass(z[:, :-1], z[:, 1:]), -np.inf)
+        # A threshold that rounding has put just inside a bound leaves a cell that was never meant.
+        widths = np.diff(np.stack(ends, 1))
+        meant = (widths > 8 * np.spacing(abs(np.stack(ends[1:], 1)))) & (log_masses > -650)
+        return Options(np.where(meant, log_masses, -np.inf), np.stack(results, 1))
+
+    @property
+    def _name(self) -> str:
+        return self.runner.nodes[self.node].detail
+
+
+def _scores(form: Form, gates: tuple, inputs: tuple, probes: jax.Array) -> tuple:
+    """The logits, the noise's scale, how far that is from a Gumbel, and each option's value."""
+    scores = jax.vmap(lambda u: form.opened((u, *inputs[1:]), gates)[1][0][1][0])(probes)
+    logits, gumbels = scores[0], -np.log(_PROBES[1:, None])
+    gains, best = scores[1:] - logits, logits.argmax()
+    scale = gains[0, best] / gumbels[0, 0]
+    slack = 64 * jnp.finfo(logits.dtype).eps * (abs(logits) + abs(logits[best]) + 8 * scale)
+    misfit = jnp.where(logits == -jnp.inf, 0, abs(gains - scale * gumbels) - slack).max()
+    results = jax.vmap(lambda k: form.opened(inputs, gates, k)[0][0])(jnp.arange(len(logits)))
+    return logits, scale, misfit, results
+
+
+def _cell(form: Form, gates: tuple, inputs: tuple, high: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Where the cell that starts at the noise ends, and its value. Each gate is monotone."""
+    start, *others = inputs
+
+    def signature(u: jax.Array) -> list[jax.Array]:
+        return [step.apply(*x)[0] for step, x in form.opened((u, *others), gates)[1]]
+
+    def differs(u: jax.Array) -> jax.Array:
+        pairs = zip(signature(u), signature(start), strict=True)
+        return jnp.array([(a != b).any() for a, b in pairs], bool).any()
+
+    return chains.first(differs, start, high), form(
+        jnp.minimum(start, chains.before(high)), *others
+    )[0]

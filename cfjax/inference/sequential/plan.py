@@ -1,0 +1,179 @@
+"""Orders the evidence into stages, each of which draws some noise and meets some conditions."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cfjax.inference import budget
+from cfjax.inference.host.runner import UnsuitedError, any_of
+from cfjax.inference.sequential import gaussian, pivots
+from cfjax.inference.sequential.evidence import Evidence
+from cfjax.inference.sequential.particles import Particles
+from cfjax.scm.program import Program
+
+_MOST_UNITS, _LEAST_UNITS = 2**14, 2**10  # in a population
+_MOST_NUMBERS = 2**25  # in its noise
+
+
+class BrokenError(Exception):
+    """A node gave NaN; or with ~node, an integer overflowed in it."""
+
+    def __init__(self, node: int) -> None:
+        self.node = node
+
+
+class _Stage(NamedTuple):
+    before: list[int]  # the nodes that the pivot does not reach
+    pivot: int
+    draw: pivots.Draw | None
+    after: list[int]
+    conditions: list[int]
+
+
+class Plan:
+    """Draws units that meet the evidence, with the values of the nodes `wanted`.
+
+    Attributes:
+        wanted: The nodes under which the particles hold those.
+        size: The units in a population.
+        work: The nodes that each unit takes.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        constants: Sequence[np.ndarray],
+        wanted: Sequence[int],
+        blocks: bool = True,
+    ) -> None:
+        self.evidence = evidence = Evidence(program, constants, wanted)
+        self.runner, self.wanted = evidence.runner, list(evidence.wanted)
+        self.block, program = gaussian.find(evidence) if blocks else None, self.runner.program
+        done = {*evidence.fixed, *(self.block.nodes + self.block.conditions if self.block else ())}
+        nodes = program.ancestors(evidence.conditions, done)
+        self.stages = [*map(self._stage, self._divide(nodes))]
+        self.rest = program.ancestors(self.wanted, done.union(nodes))
+        order = [x for stage in self.stages for x in (*stage.before, *stage.after)] + self.rest
+        self._last = {arg: node for node in order for arg in program.nodes[node].args}
+        for node in (*self.wanted, *(x for y in evidence.exact for x in program.nodes[y].args)):
+            self._last[node] = -1
+        every = program.ancestors([*evidence.conditions, *self.wanted], evidence.fixed)
+        self.noises = [x for x in every if program.nodes[x].op == "noise"]
+        numbers = sum(self.runner.blank(x).size for x in self.noises)
+        fitting = 2 ** (_MOST_NUMBERS // max(numbers, 1)).bit_length()
+        self.size, self.work = (
+            min(max(fitting, _LEAST_UNITS), _MOST_UNITS),
+            len(every) + numbers + 1,
+        )
+
+    def _divide(self, nodes: list[int]) -> list[list[int]]:
+        """Conditions come in order of depth, and each node as soon as its noise is drawn."""
+        program = self.runner.program
+        depth, paths = defaultdict[int, int](int), defaultdict[int, float](float)
+        for node, (op, args, _) in enumerate(program.nodes):
+            pinned = (self.evidence.origins.get(x, x) for x in args)
+            depth[node] = max((depth[x] for x in pinned), default=0) + (op == "equation")
+            paths[node] = sum(paths[x] for x in args) + (op == "noise")
+        stage, known = dict[int, int](), set(range(len(program.nodes))).difference(nodes)
+        conditions = [x for x in self.evidence.conditions if x not in known]
+        for place, node in enumerate(sorted(conditions, key=lambda x: (depth[x], paths[x]))):
+            pending = [node]
+            while pending:
+                if (top := pending.pop()) not in known:
+                    known.add(top)
+                    stage[top] = place
+                    pending += program.nodes[top].args
+        stages = defaultdict[int, list[int]](list)
+        for node in nodes:
+            args = program.nodes[node].args
+            stage[node] = max((stage[x] for x in args if x in stage), default=stage[node])
+            stages[stage[node]].append(node)
+        return [stages[place] for place in sorted(stages)]
+
+    def _stage(self, nodes: list[int]) -> _Stage:
+        """The pivot is the noise nearest to the conditions that can be made to meet them."""
+        evidence, tasks = self.evidence, []
+        conditions = sorted(self.evidence.parts.intersection(nodes))
+        noises = [x for x in nodes if self.runner.nodes[x].op == "noise"]
+        for noise in noises[:-9:-1]:
+            reached = pivots.Task(evidence, noise, nodes, []).reached_by([noise]) - {noise}
+            tasks.append(
+                pivots.Task(
+                    evidence, noise, sorted(reached), [x for x in conditions if x in reached]
+                )
+            )
+        tasks.sort(key=lambda task: len(task.nodes) - 2 * len(task.conditions))
+        found = ((x, draw) for x in tasks if x.conditions and (draw := pivots.find(x)))
+        task, draw = next(found, (tasks[0], None))
+        before = [x for x in nodes if x != task.noise and x not in set(task.nodes)]
+        return _Stage(before, task.noise, draw, task.nodes, conditions)
+
+    def run(self, particles: Particles, resample: bool = True) -> Particles:
+        """Takes empty particles through the evidence, and then on to what is wanted."""
+        return self.finish(self.abduct(particles, resample))
+
+    def abduct(self, particles: Particles, resample: bool = True) -> Particles:
+        evidence = self.evidence
+        for node in evidence.faults:
+            raise BrokenError(node)
+        particles.update(evidence.fixed)
+        particles.log_weights += 0 if evidence.is_possible else -np.inf
+        if self.block:
+            self.block.draw(particles, self._last)
+        for before, pivot, draw, after, conditions in self.stages:
+            if resample and 0 < particles.ess < particles.count / 2:
+                particles.resample()
+            self._compute(before, particles)
+            u, solved = (
+                draw(particles) if draw else (particles.prior(pivot, self.runner.law(pivot)), {})
+            )
+            particles[pivot] = self._cast(pivot, u)
+            self._compute(after, particles, conditions)
+            for node in conditions:
+                self._check(node, solved.get(node), particles)
+        particles.settle()
+        return particles
+
+    def finish(self, particles: Particles) -> Particles:
+        self._compute(self.rest, particles)
+        budget.count(particles.count)
+        return particles
+
+    def _check(self, node: int, solved: np.ndarray | None, particles: Particles) -> None:
+        holds = particles[node] if solved is None else particles[node] | solved
+        if solved is None and node in self.evidence.exact:
+            holds = self.evidence.holds(node, particles)  # type: ignore[arg-type]
+            if (~holds & (particles.log_weights > -np.inf)).any():
+                raise UnsuitedError("no one noise solves the exact evidence for every unit")
+        particles.log_weights = np.where(
+            holds & (particles.log_weights > -np.inf), particles.log_weights, -np.inf
+        )
+        if node not in self._last:
+            del particles[node]
+
+    def _cast(self, noise: int, u: np.ndarray) -> np.ndarray:
+        """A table takes float64, which has room for its rarest labels."""
+        is_table = self.runner.nodes[noise].detail in self.runner.structure.tables
+        return u if is_table else self.runner.law(noise).cast(u)
+
+    def _compute(
+        self, nodes: Iterable[int], particles: Particles, kept: Sequence[int] = ()
+    ) -> None:
+        runner = self.runner
+        for node in nodes:
+            op, args, _ = runner.nodes[node]
+            if op == "noise":
+                value, wrong = self._cast(node, particles.prior(node, runner.law(node))), None
+            else:
+                value, wrong = runner.apply(node, [particles[x] for x in args])
+            nan = any_of(np.isnan(value)) if value.dtype.kind == "f" else None
+            for culprit, faulty in ((node, nan), (~node, wrong)):
+                if faulty is not None and faulty.any():
+                    if (particles.weights * faulty).sum() > 1e-4 / 2:
+                        raise BrokenError(culprit)
+                    particles.log_weights = np.where(faulty, -np.inf, particles.log_weights)
+            particles[node] = value
+            for x in {x for x in args if self._last[x] == node and x not in kept}:
+                del particles[x]
