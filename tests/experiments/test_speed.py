@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 import cfjax
-from experiments import benchmark, table_speed
+from experiments import benchmark, networks, processes, table_speed
+from experiments._problems.networks import tables
 
 pytestmark = pytest.mark.long
 
@@ -28,3 +29,31 @@ def test_table_speed_fits_the_chosen_table_alone(tmp_path):
     (row,) = pd.read_csv(tmp_path / "results.csv").itertuples()
     assert (row.job, row.table, row.rows, row.method) == ("fit", "continuous", 100, "transport")
     assert row.peak_mib > 100  # JAX alone takes more, so the unit is right
+
+
+@pytest.mark.long
+def test_networks_agree_with_pyagrum(tmp_path):
+    blocks = ["network random { }"]
+    for name, table in tables(np.random.default_rng(0), "gumbel", size=9).items():
+        p, labels = table.probabilities, ", ".join(f"l{x}" for x in table.labels)
+        rows = [
+            f"({', '.join(f'l{x}' for x in row)})" * bool(row)
+            + "table" * (not row)
+            + f" {str(p[row].tolist())[1:-1]};"
+            for row in np.ndindex(p.shape[:-1])
+        ]
+        parents = " | " * bool(table.parents) + ", ".join(table.parents)
+        blocks.insert(1, f"variable {name} {{ type discrete [ {p.shape[-1]} ] {{ {labels} }}; }}")
+        blocks.append(f"probability ( {name}{parents} ) {{ {' '.join(rows)} }}")
+    (tmp_path / "random.bif").write_text("\n".join(blocks))
+    networks.main(networks.Settings(str(tmp_path), ("random",), 20, out=str(tmp_path / "out")))
+    (row,) = pd.read_csv(tmp_path / "out" / "results.csv").itertuples()
+    assert max(row.observed_gap, row.forced_gap) < 1e-5
+    assert row.three_worlds == "exact"
+
+
+def test_processes_count_the_intervals_that_cover(tmp_path):
+    processes.main(processes.Settings(problem=("ordered_network",), models=30, out=str(tmp_path)))
+    results = pd.read_csv(tmp_path / "results.csv").query("reliable")
+    assert len(results) > 20
+    assert results["covered"].mean() > 0.95 - 4 * (0.95 * 0.05 / 20) ** 0.5

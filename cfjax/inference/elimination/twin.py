@@ -16,7 +16,7 @@ from cfjax._arrays import Array, module_of
 from cfjax._checks import is_traced
 from cfjax.inference.elimination import couplings
 from cfjax.inference.host.choices import Choice
-from cfjax.inference.host.runner import Runner, UnsuitedError, any_of
+from cfjax.inference.host.runner import Runner, UnsuitedError
 from cfjax.inference.noise import discretisation, marginals, space
 from cfjax.scm.program import COMPARISONS
 
@@ -271,5 +271,5 @@ def _finite(runner: Runner, node: int) -> tuple[Array, Array] | None:
         raise UnsuitedError(f"the noise {name!r} has too many values")
     digits = np.indices([own.values.shape[1]] * kind.size).reshape(kind.size, -1)
     values, logs = (np.take_along_axis(np.asarray(x), digits, 1) for x in own[:2])
-    kept = ~any_of(-np.inf == logs.T)
+    kept = np.isfinite(logs).all(axis=0)
     return values.T.reshape(-1, *kind.shape).astype(kind.dtype)[kept], logs.sum(axis=0)[kept]

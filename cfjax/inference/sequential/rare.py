@@ -38,7 +38,9 @@ class Chains(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Chains":
         point = {node: z[rows] for node, z in self.point.items()}
-        return self._make([point, *(x[rows] for x in self[1:4]), self.log_mass])
+        return Chains(
+            point, self.log_likelihood[rows], self.distance[rows], self.family[rows], self.log_mass
+        )
 
 
 def distance(plan: Plan, particles: Particles) -> np.ndarray:

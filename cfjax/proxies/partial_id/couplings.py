@@ -22,7 +22,6 @@ from cfjax.proxies.equations import Form
 from cfjax.proxies.model import Proxy
 from cfjax.scm import SCM, Event, Quantity
 from cfjax.scm.binding import Bound
-from cfjax.scm.equations import Definition
 
 _ONCE, _OFTEN = 1e-4, (1.0, 3.0, 101.0)  # frequencies
 _CUTS, _SWEEPS, _SEARCH_SAMPLES = 5, 2, 20_000
@@ -93,7 +92,7 @@ def _twisted(proxy: SCM, design: Design, slots: tuple[tuple[str, str], ...]) -> 
                 flips += jnp.floor(dial[slot, 1] * (state - dial[slot, 0]))
         return equation.function(form, *inputs[:-1], inputs[-1] * (1 - 2 * (flips % 2)))
 
-    equations: dict[str, Definition] = dict(proxy.structure.definitions)
+    equations = dict(proxy.structure.definitions)
     for name, _ in slots:
         names = (_DIAL, *proxy.structure.equations[name].names)
         equations[name] = names, functools.partial(twist, name)
