@@ -91,10 +91,8 @@ def true_parts(name: str) -> dict[str, float]:
     frame, u = simulate(np.random.default_rng(0), design, _POPULATION)
     (a, z, v, w), first = frame.to_numpy().T, frame["a"].to_numpy() == 0
     own = design.score(a, z, v, w)
-    gap, direct = (
-        own[~first].mean() - own[first].mean(),
-        (design.score(1, z, v, w) - own)[first].mean(),
-    )
+    gap = own[~first].mean() - own[first].mean()
+    direct = (design.score(1, z, v, w) - own)[first].mean()
     both = (design.score(1, z, v, design.mediator(1, z, v, u)) - own)[first].mean()
     return dict(zip(decomposition.PARTS, (gap, direct, both - direct, gap - both), strict=True))
 

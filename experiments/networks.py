@@ -61,11 +61,9 @@ def _cases(path: Path, run: Settings) -> list[Case]:
 
     The timed ones come first. They share their event, and force nothing.
     """
-    model, rng, key = (
-        cfjax.from_bif(path),
-        np.random.default_rng(run.seed),
-        jax.random.key(run.seed),
-    )
+    model = cfjax.from_bif(path)
+    rng = np.random.default_rng(run.seed)
+    key = jax.random.key(run.seed)
     labels = {
         x: {code: y for y, code in model.structure.levels[x].items()} for x in model.variables
     }

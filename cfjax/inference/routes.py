@@ -114,10 +114,8 @@ def _in_sequence(
 ) -> Answers | None:
     from cfjax.inference.sequential import estimator  # a small model does without its imports
 
-    program, constants = (
-        queries.bound[places[0]].unfolded,
-        grouping.constants(queries.bound, places, queries.shape),
-    )
+    program = queries.bound[places[0]].unfolded
+    constants = grouping.constants(queries.bound, places, queries.shape)
 
     def one(place: int) -> Answers:
         if budget.left() < 0:

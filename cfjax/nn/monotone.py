@@ -17,10 +17,8 @@ def segment(x: Array, knots: Array) -> Array:
 
 def ends(points: Array, index: Array) -> tuple[Array, Array]:
     """The points at the two ends of a segment."""
-    points, places = (
-        points[(None,) * (index.ndim + 1 - points.ndim)],
-        index[..., None] + np.arange(2),
-    )
+    points = points[(None,) * (index.ndim + 1 - points.ndim)]
+    places = index[..., None] + np.arange(2)
     if module_of(points, index) is np:
         pair: Array = np.take_along_axis(points, places, axis=-1)
     else:  # clipping spares a check of the bounds

@@ -62,10 +62,8 @@ class Kernels:
     def of(self, name: str, *inputs: Array) -> Filled:
         """For inputs with the types of these rows."""
         types = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in inputs]
-        closed, names = (
-            self.structure.traced(name, types),
-            self.structure.equations[name].parameters,
-        )
+        closed = self.structure.traced(name, types)
+        names = self.structure.equations[name].parameters
         if (key := (id(closed), names)) not in self._filled:
             leaves = map(jnp.asarray, jax.tree.leaves([self.params[x] for x in names]))
             tape = Tape.of(_linalg.serialised(derivatives.plain(closed)), list(leaves))

@@ -191,10 +191,8 @@ def time_cells(
     seconds: np.ndarray, form: Form, like: pd.Series, rows: np.ndarray, zone: str, pattern: str
 ) -> pd.Series:
     """The inverse of `read_numbers`, for the cells of `like` in the mask `rows`."""
-    cells, sample = (
-        pd.Series(np.round(seconds * 1e6).astype("timedelta64[us]")),
-        next(iter(like.dropna()), None),
-    )
+    cells = pd.Series(np.round(seconds * 1e6).astype("timedelta64[us]"))
+    sample = next(iter(like.dropna()), None)
     if form == "duration":
         return _cast(cells, like)
     cells = cells + _EPOCH

@@ -94,10 +94,8 @@ class Encoding:
             noise: As it was for `split`.
         """
         names = [part.name for part in self.parts]
-        old, moved = (
-            seen | dict(zip(names, before.T, strict=True)),
-            dict(zip(names, after.T, strict=True)),
-        )
+        old = seen | dict(zip(names, before.T, strict=True))
+        moved = dict(zip(names, after.T, strict=True))
         for rule, own in self._with_noise(noise):  # stand-ins for the derived cells too
             if any(np.isnan(old[name]).any() for name in rule.outputs):
                 filled = rule.join(old, old, to, own)

@@ -118,10 +118,8 @@ def check(key: jax.Array, name: str, boxes: Box, draws: int, rs_draws: int) -> n
 
     Thin events in several worlds never are, so these are the first few boxes, widened.
     """
-    (first, second), boxes = (
-        jax.random.split(key),
-        Box(*(x[:_CHECKED] for x in boxes)).widen(_WIDER),
-    )
+    first, second = jax.random.split(key)
+    boxes = Box(*(x[:_CHECKED] for x in boxes)).widen(_WIDER)
     values, errors = reference(first, name, boxes, draws)
     plain = rejection(second, benchmarks.benchmark(name), boxes, rs_draws)
     common = (values * rs_draws >= _COMMON) & (values < 0.999)

@@ -71,10 +71,8 @@ def in_pyro() -> Iterator[tuple[str, float, float, np.ndarray]]:
 
     pyro.set_rng_seed(0)
     yield "Pyro, default guide", 0.0, *weigh(prior)
-    start, guide = (
-        time.perf_counter(),
-        autoguide.AutoMultivariateNormal(softened, init_loc_fn=autoguide.init_to_mean),
-    )
+    start = time.perf_counter()
+    guide = autoguide.AutoMultivariateNormal(softened, init_loc_fn=autoguide.init_to_mean)
     elbo = Trace_ELBO(_PARTICLES, max_plate_nesting=0, vectorize_particles=True)
     adam = pyro.optim.ClippedAdam({"lr": 0.05, "lrd": 0.01 ** (1 / _STEPS)})
     svi = SVI(softened, guide, adam, elbo)

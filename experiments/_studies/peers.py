@@ -76,10 +76,8 @@ def rare_event() -> Rows:
 
     yield (untrained := to_goal("cfjax"))
     start, proposal = time.perf_counter(), cfjax.fit_proposal(key, model)
-    training, trained = (
-        time.perf_counter() - start,
-        to_goal("cfjax, trained proposal", proposal=proposal, method="learned"),
-    )
+    training = time.perf_counter() - start
+    trained = to_goal("cfjax, trained proposal", proposal=proposal, method="learned")
     yield trained | {"setup_seconds": training + trained["setup_seconds"]}  # type: ignore[operator]
 
     needed, draws = (1 / untrained["value"] - 1) / _GOAL**2, 2**26  # type: ignore[operator]

@@ -59,10 +59,8 @@ def test_flips_are_the_true_ones_each_way(report):
     changes = np.array([1 * (score(world(g)) >= 2) - (score(X) >= 2) for g in range(3)])
     low, high = report.flip_rate_interval
     assert low < over_groups(changes != 0) < high < low + 0.15
-    found, exact = (
-        [report.gain_rate, report.loss_rate],
-        [over_groups(changes == x) for x in (1, -1)],
-    )
+    found = [report.gain_rate, report.loss_rate]
+    exact = [over_groups(changes == x) for x in (1, -1)]
     np.testing.assert_allclose(found, exact, atol=4 * 0.2 * STDERR)
     assert report.flip_rate == pytest.approx(sum(found))
     assert report.summary.startswith(
@@ -90,10 +88,8 @@ def test_group_metrics_are_fairlearns(generator, weights):
     report = cfjax.audit(
         model, X, np.where(Y, "approved", "denied"), generator=generator, **settings
     )
-    selected, names = (
-        model.predict_proba(rows)[:, 0] >= 0.3,
-        ["selection_rate", "true_positive_rate", "false_positive_rate"],
-    )
+    selected = model.predict_proba(rows)[:, 0] >= 0.3
+    names = ["selection_rate", "true_positive_rate", "false_positive_rate"]
     theirs = fairlearn.MetricFrame(
         metrics={name: getattr(fairlearn, name) for name in names},
         y_true=Y,

@@ -146,10 +146,8 @@ def test_finished_jobs_are_skipped_and_failed_ones_listed(toy, calls, monkeypatc
 @pytest.mark.parametrize("name", ["table_speed", "ild"])
 def test_columns_may_share_the_names_of_flags(tmp_path, name):
     (file := tmp_path / "s.toml").write_text(f'experiment = "{name}"\ngrid.rows = [2000, 3000]')
-    folder, summary = (
-        Folder(tmp_path / "out", sweep.read(str(file))),
-        sweep.experiment(name).SUMMARY,
-    )
+    folder = Folder(tmp_path / "out", sweep.read(str(file)))
+    summary = sweep.experiment(name).SUMMARY
     folder.create()
     for index in range(2):
         folder.run(index, [])

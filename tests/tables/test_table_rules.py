@@ -20,10 +20,8 @@ def staff(seed):
     start = pd.Timestamp("2020") + pd.to_timedelta(rng.integers(900, size=ROWS) + 200 * male, "D")
     job = np.where(u[0] < 0.5, 3 * male, rng.integers(5, size=ROWS))
     school, bills = rng.binomial(9, 0.4 + 0.2 * male), rng.poisson(3 + 2 * male)
-    married, shop = (
-        u[1] < 0.3 + 0.3 * male,
-        60 * (u[2] < 0.2 + 0.6 * male) + rng.integers(60, size=ROWS),
-    )
+    married = u[1] < 0.3 + 0.3 * male
+    shop = 60 * (u[2] < 0.2 + 0.6 * male) + rng.integers(60, size=ROWS)
     frame = pd.DataFrame(
         {
             "sex": np.where(male, "M", "F"),
@@ -194,10 +192,8 @@ def test_names_of_traits():
 RNG = np.random.default_rng(2)
 MALE = RNG.random(ROWS) < 0.5
 LEVEL = 150 * (RNG.random(ROWS) < 0.1 + 0.8 * MALE) + RNG.integers(150, size=ROWS)
-CODES, PERSON = (
-    RNG.choice(90_000, 300, replace=False) + 10_000,
-    2 * RNG.integers(40, size=ROWS) + MALE,
-)
+CODES = RNG.choice(90_000, 300, replace=False) + 10_000
+PERSON = 2 * RNG.integers(40, size=ROWS) + MALE
 RANK = stats.rankdata(RNG.normal(MALE)).astype(int)
 
 

@@ -187,11 +187,9 @@ class Findings:
 
     @functools.cached_property
     def _notes(self) -> tuple[str, ...]:
-        generator, chosen, notes = (
-            self.generator,
-            self.chosen,
-            self.generator.summary().splitlines(),
-        )
+        generator = self.generator
+        chosen = self.chosen
+        notes = self.generator.summary().splitlines()
         if chosen.fitted is not generator._fitted:
             notes.insert(
                 0,

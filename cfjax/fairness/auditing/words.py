@@ -219,11 +219,9 @@ def _figures(report: Figures) -> list[str]:
 
 
 def _tables(report: Figures) -> list[str]:
-    show, parts, top = (
-        shared(report)["figure"].format,
-        report.decomposition,
-        report.top_rows.head(5),
-    )
+    show = shared(report)["figure"].format
+    parts = report.decomposition
+    top = report.top_rows.head(5)
     errors = {x: parts[x].map(show) + " ± " + parts[f"{x}_stderr"].map(show) for x in PARTS}
     tables = {
         "As observed": report.group_metrics.filter(regex="(?<!_low)(?<!_high)$"),

@@ -89,10 +89,8 @@ class Repair(Wrapper):
             raise ValueError(f"max_effect must be a number, 0 or more; got {self.max_effect!r}")
         if (count := len(frames.as_pandas(X))) < fitting.FEWEST_ROWS:
             raise ValueError(f"a repair needs {fitting.FEWEST_ROWS} rows or more; got {count}")
-        labels, weights = (
-            None if y is None else examples.align(X, y),
-            examples.weights_of(X, sample_weight),
-        )
+        labels = None if y is None else examples.align(X, y)
+        weights = examples.weights_of(X, sample_weight)
         outputs = self._study(X)
         truths = None if labels is None else examples.truths(outputs, labels)
         table, fitted = self._fit_generator(X, weights), self.generator_._fitted

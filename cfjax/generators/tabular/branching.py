@@ -99,10 +99,8 @@ def move(
             curve = Curves(*(leaf[ordinal.index(name)] for leaf in curves))
             rows = cells[at][leaders], a[leaders], before[root[leaders]], to[leaders], after
             if name in flow.hurdles:
-                p, q = (
-                    _step_chances(curve, a[roots], before),
-                    _step_chances(curve, to[leaders], after),
-                )
+                p = _step_chances(curve, a[roots], before)
+                q = _step_chances(curve, to[leaders], after)
                 moved[:, at], found = _jump(
                     curve, p.take(root, 1), q.take(branch, 1), x[:, at], cells[at]
                 )

@@ -204,10 +204,8 @@ class Twin:
         distinct = tuple(dict.fromkeys(variables))  # one choice may be a parent of another
 
         def make() -> np.ndarray:
-            logs, axes = (
-                self._couple(worlds, parents).reshape(shape),
-                map(distinct.index, variables),
-            )
+            logs = self._couple(worlds, parents).reshape(shape)
+            axes = map(distinct.index, variables)
             return logs if distinct == variables else np.einsum(logs, [*axes], range(len(distinct)))
 
         return Piece(distinct, functools.cache(make))
@@ -216,10 +214,8 @@ class Twin:
         """Each distinct combination of laws is worked out once."""
         if len(worlds) == 1:
             return worlds[0].log_probabilities[:, worlds[0].options]
-        sizes, size = (
-            [len(self.levels[x]) for x in parents],
-            max(x.log_probabilities.shape[1] for x in worlds),
-        )
+        sizes = [len(self.levels[x]) for x in parents]
+        size = max(x.log_probabilities.shape[1] for x in worlds)
         laws, codes = [], np.zeros(sizes, int)
         for world in worlds:
             logs, index = _distinct(world.log_probabilities)
@@ -230,10 +226,8 @@ class Twin:
             codes = codes * len(logs) + index.reshape(shape)
         combinations, index = np.unique(codes, return_inverse=True)
         taken = np.stack(np.meshgrid(*(x.options for x in worlds), indexing="ij"), -1)
-        taken, is_gumbel = (
-            taken.reshape(-1, len(worlds)),
-            worlds[0].coupling == "gumbel" and size > 2,
-        )
+        taken = taken.reshape(-1, len(worlds))
+        is_gumbel = worlds[0].coupling == "gumbel" and size > 2
         winners = min(size, len(worlds)) if is_gumbel else 1
         work = (
             len(combinations) * len(taken) * len(worlds) * size * math.factorial(winners - 1) ** 2

@@ -57,10 +57,8 @@ def answer(batch: Batch, trained: Trained | None = None) -> Answers:
 
 def posterior(batch: Batch) -> tuple[Answers, Iterator[tuple[Weighted, Values]]]:
     """For one query on the host: a verdict on its evidence's sampler, and endless draws."""
-    run, constants = (
-        _run(batch.stream(0), batch.program.given, None),
-        [x[0] for x in batch.constants],
-    )
+    run = _run(batch.stream(0), batch.program.given, None)
+    constants = [x[0] for x in batch.constants]
 
     def draw(key: Array, stratum: Stratum, proposal: mixture.Mixture | None) -> tuple:
         normals, log_ratios = cross_entropy.propose(

@@ -66,10 +66,8 @@ class Sums:
 
     @property
     def summary(self) -> moments.Summary:
-        found, rate = (
-            moments.summarise([np.stack(self.tallies)[None]], self.draws),
-            self.hits / self.draws,
-        )
+        found = moments.summarise([np.stack(self.tallies)[None]], self.draws)
+        rate = self.hits / self.draws
         return found._replace(
             target_rate=np.array([rate]), **{"hit_rate": np.array([rate])} if self.centred else {}
         )

@@ -65,11 +65,9 @@ class Block:
             raise np.linalg.LinAlgError
 
     def _linearise(self, node: int) -> tuple[np.ndarray, list[tuple[int, np.ndarray]]]:
-        runner, fixed, (op, args, detail) = (
-            self.runner,
-            self.evidence.fixed,
-            self.runner.nodes[node],
-        )
+        runner = self.runner
+        fixed = self.evidence.fixed
+        op, args, detail = runner.nodes[node]
         if op == "noise":
             law = runner.law(node)
             scales = np.diag(np.broadcast_to(law.scale, law.shape).ravel())
@@ -88,10 +86,8 @@ class Block:
 
     def draw(self, particles: Particles, wanted: Collection[int]) -> None:
         """All weigh the same."""
-        z, nodes = (
-            particles.normal(self.noises[0], (self.size,)),
-            [x for x in self.nodes if x in wanted],
-        )
+        z = particles.normal(self.noises[0], (self.size,))
+        nodes = [x for x in self.nodes if x in wanted]
         blanks = [self.runner.blank(x) for x in nodes]
         spans = [self.places[x] + np.arange(y.size) for x, y in zip(nodes, blanks, strict=True)]
         kept, step = np.hstack([np.zeros(0, int), *spans]), max(_AT_ONCE // len(self.right), 1)

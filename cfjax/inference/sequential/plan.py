@@ -63,10 +63,8 @@ class Plan:
         self.noises = [x for x in every if program.nodes[x].op == "noise"]
         numbers = sum(self.runner.blank(x).size for x in self.noises)
         fitting = 2 ** (_MOST_NUMBERS // max(numbers, 1)).bit_length()
-        self.size, self.work = (
-            min(max(fitting, _LEAST_UNITS), _MOST_UNITS),
-            len(every) + numbers + 1,
-        )
+        self.size = min(max(fitting, _LEAST_UNITS), _MOST_UNITS)
+        self.work = len(every) + numbers + 1
 
     def _divide(self, nodes: list[int]) -> list[list[int]]:
         """Conditions come in order of depth, and each node as soon as its noise is drawn."""
