@@ -46,7 +46,7 @@ class _Contrast:
     def __init__(self, key: jax.Array, model: SCM, treatment: str, options: _Options) -> None:
         self.key, self.model, self.treatment = key, model, _name("treatment", treatment)
         self.options: dict[str, Any] = dict(options)
-        self.values = (self.options.pop("control", 0), self.options.pop("treated", 1))
+        self.values = (self.options.pop("control", False), self.options.pop("treated", True))
         self.given = self.options.pop("given", None)
 
     def was(self, arm: int) -> Event:
@@ -94,7 +94,7 @@ def _event(model: SCM, outcome: Outcome) -> Event:
         return Var(outcome) == jnp.where(is_binary, 1, jnp.nan)
     if not is_binary:
         raise ValueError(f"{outcome!r} is not 0 or 1: give an event, such as Var({outcome!r}) > 0")
-    return Var(outcome) == 1
+    return Var(outcome) == np.True_
 
 
 def ate(

@@ -23,6 +23,7 @@ from cfjax.inference.estimators import importance
 from cfjax.inference.host.runner import UnsuitedError
 from cfjax.inference.noise.space import Space
 from cfjax.inference.sequential import estimator
+from cfjax.inference.sequential.evidence import Evidence
 from cfjax.inference.sequential.particles import Particles, systematic
 from cfjax.inference.sequential.plan import BrokenError, Plan
 from cfjax.inference.statistics import quantiles, reasons
@@ -56,11 +57,11 @@ def _sampler(bound: Bound, constants: list[np.ndarray], key: np.ndarray, noise: 
     program, names = bound.unfolded, reasons.names(bound.program.structure)
     if routes.suits(program):
         try:
-            wanted = [program.target, *program.find("noise") * noise]
-            found = _in_sequence(
-                program, Plan(program, constants, wanted), np.random.default_rng(key)
-            )
-            return _Sampler(estimator.METHOD, 0, itertools.chain([next(found)], found))
+            kept = _factual(program) if noise else {}
+            plan = Plan(program, constants, [program.target, *kept])
+            found = _in_sequence(program, plan, [*kept.values()], rng := np.random.default_rng(key))
+            found = itertools.chain([next(found)], found)
+            return _Sampler(estimator.METHOD, reasons.FRAGILE * plan.is_fragile(rng), found)
         except UnsuitedError:
             pass
     verdict, draws = importance.posterior(Batch(Space(bound.program), key[None], constants, _TRIAL))
@@ -75,7 +76,31 @@ def _sampler(bound: Bound, constants: list[np.ndarray], key: np.ndarray, noise: 
     return _Sampler("importance", int(verdict.reason[0]), populations)
 
 
-def _in_sequence(program: Program, plan: Plan, rng: np.random.Generator) -> Iterator[_Population]:
+def _factual(program: Program) -> dict[int, str]:
+    """The nodes of the noises and factual variables that the evidence rests on, and their names."""
+    found, equations = dict[int, str](), program.structure.equations
+    for node in program.ancestors([program.given]):
+        op, args, name = program.nodes[node]
+        if op == "noise" or (
+            op == "equation" and (*map(found.get, args),) == equations[name].inputs
+        ):
+            found[node] = name
+    return found
+
+
+def _observed(bound: Bound, count: int) -> dict:
+    """The factual variables that the evidence fixes, which their noise only gives to rounding."""
+    try:
+        evidence, names = Evidence(bound.unfolded, bound.expand(()), []), _factual(bound.unfolded)
+    except UnsuitedError:
+        return {}
+    pins = {names[x]: pin for pin, x in evidence.origins.items() if x in names}
+    return {name: evidence.fixed[pin].repeat(count, axis=0) for name, pin in pins.items()}
+
+
+def _in_sequence(
+    program: Program, plan: Plan, names: list[str], rng: np.random.Generator
+) -> Iterator[_Population]:
     while True:
         try:
             found = plan.run(Particles(plan.size, rng))
@@ -85,7 +110,6 @@ def _in_sequence(program: Program, plan: Plan, rng: np.random.Generator) -> Iter
         value, *noise = (
             np.broadcast_to(found[x], (plan.size, *found[x].shape[1:])) for x in plan.wanted
         )
-        names = [program.nodes[x].detail for x in plan.wanted[1:]]
         yield _Population(
             found.log_weights, found.family, value, dict(zip(names, noise, strict=True))
         )
@@ -94,7 +118,7 @@ def _in_sequence(program: Program, plan: Plan, rng: np.random.Generator) -> Iter
 @full_precision()
 @np.errstate(all="ignore")
 def posterior(key: jax.Array, model: SCM, count: int, given: Event) -> Values:
-    """For `SCM.sample`: equally weighted draws of the noise that some evidence bears on."""
+    """For `SCM.sample`: equally weighted draws of the noises and variables behind some evidence."""
     bound = bind(model, as_event(given), None)
     if is_traced(key, model, bound.constants) or model.structure.closes_over_tracer:
         raise ValueError("sample with given= runs outside jit, vmap and grad")
@@ -104,7 +128,7 @@ def posterior(key: jax.Array, model: SCM, count: int, given: Event) -> Values:
         program=_as_evidence(bound.program), unfolded=_as_evidence(bound.unfolded)
     )
     with untraced(), budget.of(None):
-        return _resample(bound, _arrays.seeds(key, 1)[0], count)
+        return _resample(bound, _arrays.seeds(key, 1)[0], count) | _observed(bound, count)
 
 
 def _as_evidence(program: Program) -> Program:

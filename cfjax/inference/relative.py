@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,8 +17,8 @@ from cfjax.scm.structure import Values
 
 
 def of_units(model: SCM, do: Mapping[str, Quantity], noise: Values, count: int) -> Values:
-    """For the units that have this noise."""
-    bound, nodes = _bind(Binder(model), do, count)
+    """For the units that have this noise. It may also give some of their variables."""
+    bound, nodes = _bind(binder := Binder(model), do, count)
     program = bound.unfolded
     if is_traced(noise, model, bound.constants) or model.structure.closes_over_tracer:
         found = jax.vmap(lambda u, own: program.evaluate(u, own, nodes))(
@@ -25,7 +26,7 @@ def of_units(model: SCM, do: Mapping[str, Quantity], noise: Values, count: int) 
         )
         return {name: found[x] for name, x in zip(do, nodes, strict=True)}
     known = {x: noise[name] for x, (op, _, name) in enumerate(program.nodes) if op == "noise"}
-    return dict(zip(do, _compute(bound, nodes, known, count), strict=True))
+    return dict(zip(do, _compute(bound, nodes, known | _known(binder, noise), count), strict=True))
 
 
 def of_rows(
@@ -36,9 +37,7 @@ def of_rows(
         return {}
     with float64() if model.structure.runs_in_double else contextlib.nullcontext():
         bound, nodes = _bind(binder := Binder(model.bare()), do, count)
-        known = {
-            binder.memo[x, frozenset()]: rows[x] for x in rows if (x, frozenset()) in binder.memo
-        }
+        known = _known(binder, rows)
         for node in bound.unfolded.ancestors(nodes, known):
             if binder.nodes[node].op == "noise":
                 raise ValueError(
@@ -50,6 +49,12 @@ def of_rows(
             for x, cells in known.items()
         }
         return dict(zip(do, _compute(bound, nodes, known, count), strict=True))
+
+
+def _known(binder: Binder, values: Mapping[str, Any]) -> dict[int, Any]:
+    """Factual values, by their nodes."""
+    keys = {(name, frozenset[Any]()): x for name, x in values.items()}
+    return {binder.memo[key]: x for key, x in keys.items() if key in binder.memo}
 
 
 def _bind(binder: Binder, do: Mapping[str, Quantity], count: int) -> tuple[Bound, list[int]]:

@@ -70,9 +70,8 @@ def answer(
         if found is None and (method == "sequential" or (method == "auto" and suits(program))):
             found = _in_sequence(queries, places, rows, method, draws)
             if found and method == "auto" and len(program.find("equation")) <= _WORTH_COMPILING:
-                doubted[rows] = (
-                    (found.reason != 0) & (found.reason != reasons.BUDGET) & (not _tables(program))
-                )
+                is_final = np.isin(found.reason, [0, reasons.BUDGET, reasons.FRAGILE])
+                doubted[rows] = ~is_final & (not _tables(program))
         if found is not None:
             answers, done[rows] = _arrays.put(answers, rows, found), True
     return Routed(answers, done & wanted, doubted & wanted, list(dict.fromkeys(caveats)))
@@ -118,7 +117,7 @@ def _in_sequence(
     constants = grouping.constants(queries.bound, places, queries.shape)
 
     def one(place: int) -> Answers:
-        if budget.left() < 0:
+        if place and budget.left() < 0:
             return Answers.unanswered(estimator.METHOD, 1)
         own = [x[place : place + 1] for x in constants]
         return estimator.answer(program, own, queries.keys[rows[place]], draws)

@@ -1,7 +1,7 @@
 """An SCM that was fitted to data."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -13,6 +13,9 @@ from cfjax.proxies.mechanisms import Mechanisms
 from cfjax.proxies.training import Findings
 from cfjax.scm import SCM
 from cfjax.scm.binding import Bound
+from cfjax.scm.cpt import CPT
+from cfjax.scm.equations import Definition
+from cfjax.scm.structure import Laws
 
 
 class Proxy(SCM):
@@ -58,6 +61,13 @@ class Proxy(SCM):
     def _caveats(self, queries: Sequence[Bound], chances: np.ndarray) -> tuple[str, ...]:
         return caveats.of(self._design, self._findings, queries, chances)
 
+    def replace(
+        self, equations: Mapping[str, Definition | CPT] | None = None, noise: Laws | None = None
+    ) -> SCM:
+        """As `SCM.replace`. The new model's answers keep the fit's caveats."""
+        notes = caveats.common(self._design, self._findings, [])
+        return _Changed.of(super().replace(equations, noise), notes)
+
     def __reduce__(self) -> tuple:
         return type(self), (self._design, self._mechanisms, self._findings)
 
@@ -73,3 +83,23 @@ class Proxy(SCM):
         table = pd.DataFrame.from_dict(findings.held_out, "index", columns=columns)
         table["mechanism"] = np.where(table.index.isin(findings.flexible), "flexible", "plain")
         return table.rename_axis("variable")
+
+
+class _Changed(SCM):
+    """A proxy with some other mechanisms."""
+
+    notes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, model: SCM, notes: tuple[str, ...]) -> "_Changed":
+        changed = cls(*model._parts(), model.params)
+        changed.notes = notes
+        return changed
+
+    def replace(
+        self, equations: Mapping[str, Definition | CPT] | None = None, noise: Laws | None = None
+    ) -> SCM:
+        return self.of(super().replace(equations, noise), self.notes)
+
+    def _caveats(self, queries: Sequence[Bound], chances: np.ndarray) -> tuple[str, ...]:
+        return ("nothing checks that the data identify a query with new mechanisms", *self.notes)

@@ -13,7 +13,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from cfjax.scm.cpt import CPT, Coupling
-from cfjax.scm.domains import Domain
+from cfjax.scm.domains import Domain, truths
 from cfjax.scm.model import SCM
 
 # What counts is in the group. Commas and bars only separate, and dialects leave them out.
@@ -23,14 +23,14 @@ _TOKEN = re.compile(
     re.DOTALL | re.VERBOSE | re.IGNORECASE,
 )
 _MARKS = {*'{}()[];"', "/*"}
-_MOST_CELLS = 10**8
+_MOST_NUMBERS = 10**8
 
 
 def from_bif(path: str | os.PathLike[str], coupling: Coupling = "gumbel") -> SCM:
     """The network in a BIF file, as an SCM with the file's names and labels.
 
-    Labels that are all numbers stand for those numbers. Others have the codes 0, 1, … in the
-    file's order.
+    Labels that are all numbers stand for those numbers. Yes and no, true and false, and present and
+    absent stand for 1 and 0. Others have the codes 0, 1, … in the file's order.
 
     Args:
         path: The file, in UTF-8. If its name ends in `.gz`, it is compressed.
@@ -133,8 +133,8 @@ class _Parser:
     ) -> np.ndarray:
         """In a `table` entry, the variable's own labels change slowest."""
         *shape, size = (len(labels[x]) for x in (*parents, name))
-        if math.prod(shape) * size > _MOST_CELLS:
-            raise ValueError(f"the table of {name!r} has over {_MOST_CELLS:,} cells")
+        if math.prod(shape) * size > _MOST_NUMBERS:
+            raise ValueError(f"the table of {name!r} has over {_MOST_NUMBERS:,} cells")
         table, seen, default = np.zeros((*shape, size)), np.zeros(shape, bool), None
         for kind, row, numbers, self.place in entries:
             if len(numbers) != (expected := table.size if kind == "table" else size):
@@ -191,4 +191,4 @@ def _domain(labels: list[str]) -> Domain:
         numbers = {x: float(x) if "." in x else int(x) for x in labels}
         if len({np.float32(x) for x in numbers.values()}) == len(labels):
             return numbers
-    return labels
+    return truths(labels) or labels

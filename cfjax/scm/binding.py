@@ -65,6 +65,7 @@ class Binder(Builder):
         self.worlds: dict[_World, dict[str, int]] = {}
         self.names = dict.fromkeys([*model.structure.paths, *model.variables])
         self.forcing = False  # whether the node at hand is a value in `do`
+        self.apart = False  # whether an event at hand is taken element by element
 
     def bound(self, target: int, given: int, is_event: bool = False) -> Bound:
         """The program for some of the nodes."""
@@ -107,20 +108,24 @@ class Binder(Builder):
 
     def world(self, query: Quantity, outer: _World) -> Call[_World]:
         forced, structure = dict(outer), self.model.structure
-        for name, value in zip(query._detail, query._args[1:], strict=True):
+        do = dict(zip(query._detail, query._args[1:], strict=True))
+        for name, value in self.model._in_order(do).items():
             check_choice("a variable in do", name, self.names)
             path = structure.paths.get(name, ())
             kind = self.types[first := path[0] if path else name]
             kind = kind.update(shape=(len(path), *kind.shape)) if path else kind
             if not isinstance(value, Quantity):
                 array, levels = structure.force(first, value), structure.levels.get(first)
+                if path and array.ndim and array.shape == kind.shape[1:]:  # one step's vector
+                    array = module_of(array).broadcast_to(array, kind.shape)
                 key = (name, array.shape, id(value) if is_traced(value) else array.tobytes())
                 if key not in self.memo:
                     self.memo[key] = self.constant(array, kind.shape, name, levels)
                 forced |= self.steps(name, self.memo[key])
                 continue
-            before, self.forcing = self.forcing, True
-            node, self.forcing = (yield self.quantity(value, outer)), before
+            self.check_labels(name, _name(value))
+            before, self.forcing, self.apart = (self.forcing, self.apart), True, bool(path)
+            node, (self.forcing, self.apart) = (yield self.quantity(value, outer)), before
             if self.shapes[node] not in ((), kind.shape):
                 raise ValueError(
                     f"do({name}=...) needs shape {kind.shape}; {value!r} has {self.shapes[node]}"
@@ -169,10 +174,29 @@ class Binder(Builder):
 
     def quantity(self, query: Quantity, world: _World) -> Call[int]:
         """A part that a query uses again, as `near` does, is bound once."""
-        if (key := (id(query), world, self.forcing)) not in self.memo:
+        if (key := (id(query), world, self.forcing, self.apart)) not in self.memo:
             bind = self.event if isinstance(query, Event) else self.number
-            self.memo[key] = yield bind(query, world)
+            self.memo[key] = self.stack((yield bind(query, world)))
         return self.memo[key]
+
+    def stack(self, nodes: int | np.ndarray) -> int:
+        """One node for an array of them."""
+        if not isinstance(nodes, np.ndarray) or not nodes.ndim:
+            return int(nodes)
+        return self.add(Node("stack", tuple(map(self.stack, nodes))), nodes.shape)
+
+    def levels(self, name: str | None) -> domains.Levels:
+        return self.model.structure.levels.get(self.model._first(name or ""), {})
+
+    def check_labels(self, first: str | None, second: str | None) -> None:
+        """Two variables meet as their codes, so a label that they share must have one code."""
+        others = self.levels(second)
+        for label, code in self.levels(first).items():
+            if others.get(label, code) != code:
+                raise ValueError(
+                    f"{label!r} has the code {code} in {first}, and {others[label]} in {second}: "
+                    "take one label at a time, or list them in one order"
+                )
 
     def number(self, query: Quantity, world: _World) -> Call[int]:
         op, detail = query._op, query._detail
@@ -180,7 +204,8 @@ class Binder(Builder):
             return self.variable(detail, world)
         if op == "do":
             return (yield self.quantity(_first(query), (yield self.world(query, world))))
-        args, shape = yield self.operands(query, world)
+        before, self.apart = self.apart, self.apart or op in ("sum", "index")
+        (args, shape), self.apart = (yield self.operands(query, world)), before
         if op == "index" and not (shape and -shape[0] <= detail < shape[0]):
             raise ValueError(f"{_first(query)!r} has shape {shape}, and so no element {detail}")
         if op == "index":
@@ -203,7 +228,9 @@ class Binder(Builder):
         shapes = [self.shapes[x] for x in bound if isinstance(x, int)]
         shape = broadcast(f"the sides of {query!r}", shapes) if len(set(shapes)) > 1 else shapes[0]
         other = next(x for x in query._args if isinstance(x, Quantity))
-        levels = self.model.structure.levels.get(self.model._first(_name(other) or ""), {})
+        levels = self.levels(_name(other))
+        if isinstance(query, Event):
+            self.check_labels(*map(_name, query._args))
 
         def constant(value: Array) -> int:
             member = query._op in ("==", "!=")
@@ -225,33 +252,49 @@ class Binder(Builder):
         large = 2 / jnp.finfo(self.real).eps <= size <= jnp.iinfo(self.whole).max
         return isinstance(query, Event) and value.dtype.kind != "f" and bool(large)
 
-    def event(self, query: Quantity, world: _World, negated: bool = False) -> Call[int]:
-        """Moves negations down to the comparisons, and compares vectors element by element."""
+    def event(self, query: Quantity, world: _World, negated: bool = False) -> Call[np.ndarray]:
+        """Moves negations down to the comparisons. Gives a node for each element, if `apart`."""
         op = query._op
         if op == "do":
             return (yield self.event(_first(query), (yield self.world(query, world)), negated))
         if op == "~":
             return (yield self.event(_first(query), world, not negated))
+        if op in ("all", "any"):
+            before, self.apart = self.apart, True
+            nodes, self.apart = (yield self.event(_first(query), world, negated)), before
+            return self.gather((op == "all") != negated, nodes)
         if op in ("&", "|"):
             parts = []
             for x in _chain(query):
                 parts.append((yield self.event(x, world, negated)))
-            return self.join("&" if (op == "&") != negated else "|", parts)
+            shape = broadcast(f"the parts of {op}", [x.shape for x in parts])
+            cells = np.stack([np.broadcast_to(x, shape) for x in parts], -1).reshape(-1, len(parts))
+            return np.reshape([self.gather((op == "&") != negated, x) for x in cells], shape)
         args, shape = yield self.operands(query, world)
-        every = (op != "!=") != negated
-        op = _OPPOSITES[op] if negated else op
+        is_path = any(self.nodes[x].op == "stack" for x in args)
+        if op == "!=" and is_path and not self.apart:
+            raise ValueError(f"{query!r} could mean every step or some step: add .all() or .any()")
+        nodes = self.comparisons(_OPPOSITES[op] if negated else op, args, shape)
+        return nodes if self.apart or not shape else self.gather((op != "!=") != negated, nodes)
+
+    def gather(self, every: bool, nodes: np.ndarray) -> np.ndarray:
+        """The event that all of some events hold, or that any does."""
+        return np.array(self.join("&" if every else "|", nodes.ravel().tolist()))
+
+    def comparisons(self, op: str, args: tuple[int, ...], shape: Shape) -> np.ndarray:
+        """The node of each element's."""
         if op in (">", ">="):
             op, args = op.replace(">", "<"), args[::-1]
         if not shape:
-            return self.compare(op, *args)
+            return np.array(self.compare(op, *args))
         steps = self.by_step(args, shape)
-        shape = shape[bool(steps) :]
+        unit = shape[bool(steps) :]
         parts = [
-            self.compare(op, *(self.element(side, shape, index) for side in sides))
+            self.compare(op, *(self.element(side, unit, index) for side in sides))
             for sides in steps or [args]
-            for index in np.ndindex(shape)
+            for index in np.ndindex(unit)
         ]
-        return self.join("&" if every else "|", parts)
+        return np.reshape(parts, shape)
 
     def element(self, node: int, shape: Shape, index: Shape) -> int:
         if not self.shapes[node]:
@@ -277,8 +320,10 @@ def _chain(event: Quantity) -> Iterator[Quantity]:
             yield top
 
 
-def _name(query: Quantity) -> str | None:
+def _name(query: Quantity | Array) -> str | None:
     """The variable that a query stands for in some world, if it does no arithmetic."""
+    if not isinstance(query, Quantity):
+        return None
     while query._op in ("do", "index"):
         query = _first(query)
     return query._detail if query._op == "var" else None

@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 
 COUNT = "cfjax_count"
 _MOST = 2**30 - 1  # the largest count
+_NAN = -(2**31)  # the count that stands for NaN
 _SMALL, _TERMS = 24, 64  # the counts whose tails are summed, and the masses in those sums
 _FAR = 13.0  # Φ of less than its negative is no float32
 
@@ -56,7 +57,8 @@ def _marked(family: Callable[..., _Law]) -> Callable[..., jax.Array]:
         edge = jnp.where((k >= law.most) | (law.mean <= 0), jnp.inf, law.edge(k.astype(z.dtype)))
         ceiling = 4 * (law.mean + _FAR * jnp.sqrt(law.variance) + 32 * jnp.abs(law.skew))
         ceiling = jnp.minimum(ceiling, law.most).astype(int)
-        return _quantile(law, z), jnp.where(k < 0, -jnp.inf, edge), ceiling
+        count = jnp.where(jnp.isnan(law.mean), _NAN, _quantile(law, z))
+        return count, jnp.where(k < 0, -jnp.inf, edge), ceiling
 
     call.__name__ = COUNT
     named = jax.jit(call)
@@ -66,6 +68,11 @@ def _marked(family: Callable[..., _Law]) -> Callable[..., jax.Array]:
         return named(z, jnp.zeros(z.shape, int), *rest)[0]
 
     return count
+
+
+def is_nan(values: ArrayLike) -> np.ndarray:
+    """Which are NaN, or a count whose law was."""
+    return np.isnan(x) if (x := np.asarray(values)).dtype.kind == "f" else x == np.int64(_NAN)
 
 
 def _summed(k: jax.Array, log_first: jax.Array, slope: jax.Array, top: jax.Array) -> jax.Array:

@@ -27,7 +27,8 @@ class CPT:
     Args:
         labels: The variable's levels, as in `SCM(domains=)`.
         probabilities: An array with an axis for each parent and a last one for the labels; or a
-            dict from the parents' labels to rows. A row that misses 1 by up to 0.01 is rescaled.
+            dict or frame from the parents' labels to rows. A row that is a dict or a series goes by
+            its labels. One that misses 1 by up to 0.01 is rescaled.
         parents: The names of variables that are tables too, or that have their levels in `domains`.
         coupling: With "gumbel" each label has a Gumbel noise, and the greatest sum of that and its
             log probability wins, so the labels' order does not matter. With "ordered" a unit keeps
@@ -49,7 +50,7 @@ class CPT:
     def __init__(
         self,
         labels: Domain,
-        probabilities: ArrayLike | Sequence[Any] | Mapping[Any, Sequence[float]],
+        probabilities: ArrayLike | Sequence[Any] | Mapping[Any, Any],
         parents: str | Sequence[str] = (),
         coupling: Coupling = "gumbel",
     ) -> None:
@@ -121,14 +122,14 @@ def read(name: str, table: CPT, levels: Mapping[str, Levels]) -> Lookup:
                 "with labels, or a variable whose levels are listed in SCM(domains=)"
             )
     axes, given = [levels[x] for x in (*table.parents, name)], table.probabilities
-    if isinstance(given, Mapping):
+    if is_labelled := hasattr(given, "keys"):
         given = _rows(name, given, axes)
     try:
         array = np.array(given, float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"the table of {name!r} needs rows of numbers: {error}") from None
     shape = tuple(map(len, axes))
-    if isinstance(table.probabilities, Mapping):
+    if is_labelled:
         array = array.reshape(*shape[:-1], -1)
     if array.shape != shape:
         order = ", ".join((*table.parents, name))
@@ -147,13 +148,23 @@ def read(name: str, table: CPT, levels: Mapping[str, Levels]) -> Lookup:
     return Lookup(name, array / totals[..., None], own, inputs, table.coupling)
 
 
-def _rows(name: str, given: Mapping, axes: Sequence[Levels]) -> list:
+def _rows(name: str, given: Any, axes: Sequence[Levels]) -> list:  # noqa: ANN401
+    """Of a dict, a frame or a series, which all go by their labels."""
+    given = given.to_dict("index") if hasattr(given, "columns") else dict(given)
+    given = given if axes[:-1] or () in given else {(): given}
     rows = {key if isinstance(key, tuple) else (key,): row for key, row in given.items()}
     keys = dict.fromkeys(itertools.product(*axes[:-1]))
-    for wrong, problem in (
-        ([x for x in rows if x not in keys], "has a row for {}, which are not its parents' labels"),
-        ([x for x in keys if x not in rows], "has no row for {}"),
-    ):
-        if wrong:
-            raise ValueError(f"the table of {name!r} {problem.format(wrong[0])}")
+    if wrong := [x for x in rows if x not in keys]:
+        raise ValueError(
+            f"the table of {name!r} has a row for {wrong[0]}, which are not its parents' labels"
+        )
+    if missing := [x for x in keys if x not in rows]:
+        raise ValueError(f"the table of {name!r} has no row for {missing[0]}")
+    for key, row in rows.items():
+        if hasattr(row, "keys"):
+            if (found := dict(row)).keys() != axes[-1].keys():
+                raise ValueError(
+                    f"a row of {name!r} needs the labels {[*axes[-1]]}; got {[*found]}"
+                )
+            rows[key] = [found[label] for label in axes[-1]]
     return [rows[key] for key in keys]

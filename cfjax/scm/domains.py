@@ -1,12 +1,13 @@
 """The levels of a discrete variable and their labels, and the constants that stand for them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 
 Domain = Literal["discrete"] | Sequence[str] | Sequence[float] | Mapping[str, float]
 Levels = dict[str | float, float]
+_TRUTHS = [("no", "yes"), ("false", "true"), ("absent", "present")]
 
 
 def read(name: str, domain: Domain) -> Levels:
@@ -31,6 +32,15 @@ def read(name: str, domain: Domain) -> Levels:
     return levels
 
 
+def truths(labels: Collection[object]) -> dict[str, int]:
+    """For a pair such as yes and no: the 1 or 0 that each means."""
+    words = {str(x): str(x).lower() for x in labels if isinstance(x, str)}
+    for pair in _TRUTHS:
+        if len(labels) == 2 and set(words.values()) == set(pair):
+            return {label: pair.index(word) for label, word in words.items()}
+    return {}
+
+
 def encode(name: object, levels: Levels, value: np.ndarray, *, member: bool) -> np.ndarray:
     """Turns labels into numbers. With `member`, a number must be one of the levels too."""
     labelled = value.dtype.kind == "U"
@@ -38,6 +48,11 @@ def encode(name: object, levels: Levels, value: np.ndarray, *, member: bool) -> 
         raise ValueError(
             f"{name} has no labels, so {str(value.flat[0])!r} is an unknown level. "
             "Use a number, or list a variable's labels in SCM(..., domains=)"
+        )
+    if value.dtype == bool and truths(levels) not in ({}, levels):
+        raise ValueError(
+            f"{name} has the codes {levels}, so True and False, which effects take by default, "
+            "would be the wrong way round: give its labels"
         )
     if levels and (labelled or member):
         known = np.asarray(list(levels if labelled else levels.values()))
@@ -67,5 +82,5 @@ def as_constant(value: object) -> np.ndarray:
     if array.dtype.kind not in "biufU":
         raise TypeError(f"expected numbers or labels; got {value!r}")
     if not array.size or (array.dtype.kind == "f" and np.isnan(array).any()):
-        raise ValueError(f"a threshold or intervention cannot be empty or NaN; got {value!r}")
+        raise ValueError(f"a threshold or intervention cannot be empty or NaN; got {value!r:.80}")
     return array

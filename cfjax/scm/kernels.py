@@ -6,7 +6,7 @@ far longer than running it. Here every array has a first axis of units, of lengt
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -72,12 +72,38 @@ class Kernels:
             self._filled[key] = Filled(kernel, numbers, tape)
         return self._filled[key]
 
-    def run(self, name: str, *inputs: np.ndarray) -> np.ndarray:
+    def solve(self, known: Mapping[str, Any], factual: Mapping[str, Any] | None = None) -> dict:
+        """Adds the other variables. What an intervention does not change stays as in `factual`."""
+        values = dict(known)
+        for name in self.structure.graph.variables:
+            if name not in values:
+                inputs = self.structure.equations[name].inputs
+                values[name] = self._run(name, *(values[x] for x in inputs))
+                if factual:
+                    same = unchanged(*([world[x] for x in inputs] for world in (values, factual)))
+                    values[name] = keep(same, factual[name], values[name])
+        return values
+
+    def _run(self, name: str, *inputs: np.ndarray) -> np.ndarray:
         """A variable, from its equation's inputs."""
         if isinstance(table := self.structure.equations[name].function, Lookup):
             return table(*inputs).astype(self.structure.types[name].dtype)
         kernel, numbers, _ = self.of(name, *inputs)
         return over_units(Kernel.__call__, kernel, inputs, numbers)
+
+
+def unchanged(inputs: Sequence[np.ndarray], before: Sequence[np.ndarray]) -> np.ndarray:
+    """For each unit, whether an equation has the inputs that it had in another world."""
+    same = np.ones(1, bool)
+    for new, old in zip(inputs, before, strict=True):
+        if new is not old and same.any():
+            same = same & (new == old).all(axis=tuple(range(1, new.ndim)))
+    return same
+
+
+def keep(same: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """Such units keep their value to the last bit, since a path can blow up any rounding."""
+    return np.where(same, old.T.astype(new.dtype), new.T).T if same.any() else new
 
 
 def _without_numbers(tape: Tape) -> tuple[Tape, list[Array]]:

@@ -1,7 +1,9 @@
 """The structural causal model."""
 
+import copy
 import dataclasses
 import functools
+import re
 from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import Any, Self
@@ -16,6 +18,8 @@ from cfjax._arrays import Array, module_of
 from cfjax._checks import check_choice, check_count, check_key, is_traced, listed
 from cfjax._devices import full_precision
 from cfjax._internals import untraced
+from cfjax.scm import counts
+from cfjax.scm import domains as domain_levels
 from cfjax.scm.cpt import CPT
 from cfjax.scm.domains import Domain
 from cfjax.scm.equations import Definition, Params
@@ -197,18 +201,18 @@ class SCM:
             >>> model.replace({"x": lambda: 1.0}).sample(jax.random.key(0), 2)["y"].tolist()
             [2.0, 2.0]
         """
-        (laws, old, domains), new = self._parts(), dict(equations or {})
-        check_replaced(old, new)
-        for name, definition in new.items():
-            if isinstance(definition, CPT):
-                domains.pop(name, None)
-            elif isinstance(old[name], CPT):
-                domains[name] = old[name].labels
-        model = SCM({**laws, **(noise or {})}, old | new, domains, self._params)
-        used = {x for equation in model.structure.equations.values() for x in equation.inputs}
-        for name in (noise or {}).keys() - used:
-            raise ValueError(f"no equation takes the noise {name!r}: use one of {listed(laws)}")
+        laws, old, domains = self._parts()
+        new, domains = replaced(old, domains, equations or {})
+        model = SCM({**laws, **(noise or {})}, new, domains, self._params)
+        model._check_used(noise or {}, laws)
         return model
+
+    def _check_used(self, noise: Collection[str], known: Collection[str], suffix: str = "") -> None:
+        used = {x for equation in self.structure.equations.values() for x in equation.inputs}
+        if unused := [name for name in noise if name + suffix not in used]:
+            raise ValueError(
+                f"no equation takes the noise {unused[0]!r}: use one of {listed(known)}"
+            )
 
     def sample(
         self,
@@ -244,7 +248,7 @@ class SCM:
         """
         check_key(key)
         check_count("num_samples", num_samples)
-        do, noise = dict(do or {}), Values()
+        do, noise = self._in_order(do or {}), Values()
         # These two need inference, which is above the models.
         if given is not None:
             from cfjax.inference import distributions
@@ -263,18 +267,30 @@ class SCM:
         values = self._sample(key, num_samples, forced, noise)
         names = [x for x in (*self.variables, *self.structure.paths) if x in values]
         for name in () if is_traced(values) else names:
-            if count := np.isnan(values[name]).reshape(num_samples, -1).any(axis=1).sum():
+            if count := counts.is_nan(values[name]).reshape(num_samples, -1).any(axis=1).sum():
                 raise ValueError(
                     f"the equation for {name!r} gave NaN for {count} of {num_samples} units"
                 )
+        if self.structure.tables and not is_traced(values):  # a scan cannot check a table's rows
+            kinds = {x: self.structure.definitions[self._first(x)] for x in names}
+            self._check_levels({x: values[x] for x in names if not isinstance(kinds[x], CPT)})
         return {name: values[name] for name in names}
+
+    def _in_order(self, do: Mapping[str, Any]) -> dict[str, Any]:
+        """Paths come first, so that their single steps hold. Those may count from the end."""
+        paths, found = self.structure.paths, {}
+        for name in sorted(do, key=lambda x: x not in paths):
+            last = re.fullmatch(r"(.+)\[-(\d+)\]", name) if paths else None
+            is_step = last and 0 < int(last[2]) <= len(paths.get(last[1], ()))
+            found[paths[last[1]][-int(last[2])] if last and is_step else name] = do[name]
+        return found
 
     def _forced(self, name: str, given: object, count: int) -> Values:
         """A row for each unit. A path gives its variables."""
         first, path = self._first(name), self.structure.paths.get(name)
-        value, shape = self.structure.force(first, given), self.structure.types[first].shape
-        shape = (len(path), *shape) if path else shape
-        if value.shape not in ((), shape, (count, *shape)):
+        value, step = self.structure.force(first, given), self.structure.types[first].shape
+        shape = (len(path), *step) if path else step
+        if value.shape not in ((), step, shape, (count, *shape)):
             raise ValueError(
                 f"do({name}=...) needs shape {shape}, or {(count, *shape)} for a value "
                 f"for each unit; got shape {value.shape}"
@@ -289,18 +305,18 @@ class SCM:
         return self._units(key, count, forced, noise or {})
 
     def _units(self, key: jax.Array, count: int, forced: Values, noise: Values) -> Values:
-        """`noise` stands in for some of the key's."""
+        """`noise` stands in for some of the key's, and may give those units' factual values."""
         model, structure = self.bare(), self.structure
-        is_small = len(self.variables) <= LARGE and not structure.tables
+        known = {name: x for name, x in noise.items() if name in structure.equations}
+        is_small = len(self.variables) <= LARGE and not (structure.tables or known)
         if is_small or is_traced(key, model, forced) or structure.closes_over_tracer:
-            return _sample(count, model, key, forced, noise)
+            return _sample(count, model, key, forced, {x: noise[x] for x in noise.keys() - known})
         with untraced():
-            kernels, values = Kernels(structure, self.params), model._noise(key, count) | noise
-            values = jax.tree.map(np.asarray, values | forced)
-            for name in self.variables:
-                if name not in forced:
-                    inputs = structure.equations[name].inputs
-                    values[name] = kernels.run(name, *(values[x] for x in inputs))
+            kernels = Kernels(structure, self.params)
+            noise, forced = jax.tree.map(np.asarray, (model._noise(key, count) | noise, forced))
+            factual = kernels.solve(noise) if known else {}
+            own = {name: noise[name] for name in structure.noises}
+            values = kernels.solve(own | forced, factual)
             rows = {
                 x: np.broadcast_to(values[x], (count, *values[x].shape[1:])) for x in self.variables
             }
@@ -400,10 +416,25 @@ def _noise(count: int, model: SCM, key: jax.Array) -> Stacks:
     return model.structure.sample_noise(model.noise, key, (count,))
 
 
-def check_replaced(old: Mapping[str, Mechanism], new: Mapping[str, Mechanism]) -> None:
-    """Refuses a misspelt name, which would leave the old mechanism in place."""
-    for name in new:
+def replaced(
+    old: Mapping[str, Mechanism], domains: Mapping[str, Domain], new: Mapping[str, Mechanism]
+) -> tuple[dict[str, Mechanism], dict[str, Domain]]:
+    """The equations and domains. A variable keeps its labels, which its children read by place."""
+    equations, domains = dict(old), dict(domains)
+    for name, definition in new.items():
         check_choice("a variable to replace", name, old)
+        labels = getattr(old[name], "labels", domains.pop(name, None))
+        if not isinstance(definition, CPT):
+            domains |= {} if labels is None else {name: labels}
+        elif labels is not None and (levels := domain_levels.read(name, labels)):
+            if list(domain_levels.read(name, definition.labels)) != list(levels):
+                raise ValueError(
+                    f"a table for {name!r} needs the labels {[*levels]}, in that order"
+                )
+            definition = copy.copy(definition)
+            definition.labels = labels
+        equations[name] = definition
+    return equations, domains
 
 
 def _is_pytree(law: Distribution) -> bool:

@@ -16,7 +16,7 @@ from cfjax.scm import domains as domain_levels
 from cfjax.scm.cpt import CPT
 from cfjax.scm.domains import Domain
 from cfjax.scm.equations import Params, read
-from cfjax.scm.model import SCM, Mechanism, check_replaced
+from cfjax.scm.model import SCM, Mechanism, replaced
 from cfjax.scm.structure import Laws, Structure, Values
 
 _LAST, _STEP = "last_", "step"
@@ -74,6 +74,9 @@ class Process(SCM):
         self._build(*_unroll(self._recipe, dict(params or {})))
         types = self.structure.types
         for name, path in self.structure.paths.items():
+            before, own = (self.structure.levels.get(x, {}) for x in (_LAST + name, path[0]))
+            if before and own and [*before.items()] != [*own.items()]:
+                raise ValueError(f"{_LAST + name!r} needs the labels {[*own]}, in that order")
             first, second = (types[x] for x in (path[0], path[:2][-1]))
             if (first.shape, first.dtype) != (second.shape, second.dtype):
                 raise ValueError(
@@ -86,9 +89,10 @@ class Process(SCM):
     ) -> "Process":
         """As `SCM.replace`, for the equations and noise of every step."""
         steps, own, step, initial, domains = self._recipe
-        check_replaced(step, equations or {})
-        step = {**step, **(equations or {})}
-        return Process(steps, {**own, **(noise or {})}, step, initial, domains, self.params)
+        step, domains = replaced(step, domains, equations or {})
+        model = Process(steps, {**own, **(noise or {})}, step, initial, domains, self.params)
+        model._check_used(noise or {}, own, "[0]")
+        return model
 
     def __reduce__(self) -> tuple:
         return Process, (*self._recipe, self.params)
@@ -134,7 +138,9 @@ def _unroll(recipe: _Recipe, params: dict) -> tuple[Any, ...]:
             domains |= {} if domain is None else {name: domain}
     for name in (*own, *step):
         if name in noise or name in equations:
-            raise ValueError(f"{name!r} is both in a step and in `initial`: rename one of them")
+            raise ValueError(
+                f"{name!r} is both in a step and in `initial`: for its start, write {_LAST + name}"
+            )
     known = dict.fromkeys([*step, *own, *equations, *noise, *params, _STEP])
     known |= dict.fromkeys(_LAST + name for name in step)
     inputs = {

@@ -19,7 +19,7 @@ from cfjax._recursion import Call, recurse
 from cfjax.scm.domains import as_constant
 
 _FORMS = {"index": "{}[{}]", "power": "({} ** {})", "sum": "{}.sum()", "abs": "abs({})"}
-_FORMS |= {"negative": "(-{})", "~": "~{}"}
+_FORMS |= {"negative": "(-{})", "~": "~{}", "all": "{}.all()", "any": "{}.any()"}
 
 
 class Quantity:
@@ -62,7 +62,7 @@ class Quantity:
         return (self > 1.0 * value - tolerance) & (self < 1.0 * value + tolerance)
 
     def sum(self) -> Quantity:
-        """The sum of a vector's elements."""
+        """The sum of a vector's elements. Within it, an event counts at each element."""
         return Quantity("sum", self)
 
     def __getitem__(self, index: int) -> Quantity:
@@ -180,6 +180,14 @@ class Event(Quantity):
 
     def do(self, /, **values: Operand) -> Event:
         return Event("do", self, *values.values(), detail=tuple(values))
+
+    def all(self) -> Event:
+        """The event that this holds at every element of a vector, or step of a path."""
+        return Event("all", self)
+
+    def any(self) -> Event:
+        """The event that this holds at some element or step."""
+        return Event("any", self)
 
 
 Operand = Quantity | ArrayLike | str | Sequence[Any]

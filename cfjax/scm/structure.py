@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import weakref
+import zlib
 from collections import UserDict, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from graphlib import CycleError
@@ -199,21 +200,55 @@ class Structure:
     ) -> Stacks:
         """Draws the noises `names`. Laws of one family draw together, so that they compile once."""
         families, found = defaultdict(list), Stacks()
-        for index, name in enumerate(self.noises):
+        for name in self.noises:
             if names is None or name in names:
                 leaves, form = jax.tree.flatten(None if name in self.fixed_laws else laws[name])
-                families[id(self.fixed_laws.get(name)), form, *map(_type, leaves)].append(index)
+                families[id(self.fixed_laws.get(name)), form, *map(_type, leaves)].append(name)
 
-        def draw(fixed: Distribution | None, law: Distribution, index: ArrayLike) -> jax.Array:
-            return (fixed or law).sample(jax.random.fold_in(key, index), shape)
+        def draw(fixed: Distribution | None, law: Distribution, stream: ArrayLike) -> jax.Array:
+            return (fixed or law).sample(jax.random.fold_in(key, stream), shape)
 
-        for indices in families.values():
-            members = tuple(self.noises[index] for index in indices)
+        gumbels = []
+        for members in map(tuple, families.values()):
+            if members[0] in self.tables and self.tables[members[0]].coupling == "gumbel":
+                gumbels.append(members)
+                continue
             fixed, family = self.fixed_laws.get(members[0]), None
             if fixed is None:
                 family = jax.tree.map(lambda *x: jnp.stack(x), *(laws[name] for name in members))
-            found[members] = jax.vmap(functools.partial(draw, fixed))(family, np.array(indices))
-        return found
+            streams = np.array([self._streams[name] for name in members])
+            found[members] = jax.vmap(functools.partial(draw, fixed))(family, streams)
+        return found | self._gumbels(key, shape, gumbels) if gumbels else found
+
+    @functools.cached_property
+    def _streams(self) -> dict[str, int]:
+        """Each noise's place. `replace` moves those of tables and steps, so they go by name."""
+        owners = dict[int, str]()
+        for place, name in enumerate(self.noises):
+            stream = zlib.crc32(name.encode()) >> 1 if self.paths or name in self.tables else place
+            while stream in owners:
+                stream += 1
+            owners[stream] = name
+        return {name: stream for stream, name in owners.items()}
+
+    def _gumbels(self, key: jax.Array, shape: tuple[int, ...], families: list[tuple]) -> Stacks:
+        """One draw for tables of all sizes, since each draw takes a second to compile."""
+        rows = [
+            [(self._streams[x], label) for x in names for label in range(self.types[x].size)]
+            for names in families
+        ]
+
+        def draw(row: jax.Array) -> jax.Array:
+            own = jax.random.fold_in(jax.random.fold_in(key, row[0]), row[1])
+            return jax.random.gumbel(own, shape)
+
+        parts = jnp.split(
+            jax.vmap(draw)(jnp.asarray(np.vstack(rows))), np.cumsum([*map(len, rows)])
+        )
+        return {
+            names: jnp.moveaxis(part.reshape(len(names), -1, *shape), 1, -1)
+            for names, part in zip(families, parts, strict=False)
+        }
 
     def solve(
         self,

@@ -5,7 +5,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
+from scipy import special
 
 import cfjax
 from cfjax import CPT, SCM, Var
@@ -196,3 +198,39 @@ def test_a_table_beside_continuous_variables(key):
 def test_a_wrong_table_is_refused(table, cause):
     with pytest.raises(ValueError, match=cause):
         SCM({}, {"a": CPT(["x", "y"], [0.5, 0.5]), "b": table})
+
+
+@pytest.mark.parametrize("method", ["exact", *long("sequential")])
+def test_a_far_tail_that_compares_nan_is_a_cell_of_its_own(key, method):
+    equations = {"a": CPT([0, 1], [0.5, 0.5]), "b": lambda a, u: jnp.log(5 + a + u) < 1.5}
+    masses = special.ndtr(np.exp(1.5) - np.array([5, 6])) - special.ndtr([-5, -6])
+    found = cfjax.expectation(key, SCM({"u": dist.Normal()}, equations), a, b == 1, method=method)
+    assert_right(found, masses[1] / masses.sum())
+
+
+def test_pandas_tables_go_by_their_labels(key):
+    rows = pd.DataFrame({"a": [*"nnnnnyyy"], "b": [*"ppppqpqq"]})
+    first = CPT(["y", "n"], rows["a"].value_counts(normalize=True))
+    second = CPT(["q", "p"], pd.crosstab(rows["a"], rows["b"], normalize="index"), "a")
+    found = cfjax.probability(key, SCM({}, {"a": first, "b": second}), (a == "y") & (b == "q"))
+    assert found.value == pytest.approx(2 / 8)
+
+
+def test_labels_in_another_order_are_refused(key):
+    first, second = (CPT(x, [0.1, 0.9]) for x in (["no", "yes"], ["yes", "no"]))
+    model = SCM({}, {"a": first, "b": second})
+    for mistake, cause in [
+        (lambda: model.replace({"a": second}), "in that order"),
+        (lambda: cfjax.probability(key, model, a == b), "in one order"),
+        (lambda: cfjax.probability(key, model, b.do(b=a) == "no"), "in one order"),
+        (lambda: cfjax.effects.ate(key, model, "b", "a"), "wrong way round"),
+        (lambda: cfjax.Process(1, {}, {"x": first}, SCM({}, {"last_x": second})), "in that order"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            mistake()
+
+
+def test_replacing_a_table_keeps_the_other_tables_units(key):
+    model = SCM({}, dict.fromkeys("ab", CPT(range(3), [0.2, 0.3, 0.5])))
+    other = model.replace({"a": lambda u: 1 * (u > 0)}, {"u": dist.Normal()})
+    np.testing.assert_array_equal(*(x.sample(key, 50)["b"] for x in (model, other)))

@@ -243,3 +243,50 @@ def test_units_and_quantiles_given_a_path(key):
     assert_mean(model.sample(key, 4000, {"x[9]": x[9] + 1}, given)["x"][:, -1], 21)
     found = cfjax.quantile(key, model, x[-1], [0.1, 0.99], given)
     assert_right(found, stats.norm.ppf([0.1, 0.99], 20, (20 / 21) ** 0.5))
+
+
+def ricker(last_x, harvest, u):
+    return last_x + 3.8 - jnp.exp(last_x) - harvest + 0.3 * u
+
+
+def test_a_chaotic_past_stays_as_it_was_and_a_chaotic_future_is_flagged(key):
+    equations, steps = {"harvest": lambda: 0.0, "x": ricker}, np.arange(150)
+    model = Process(150, NORMALS, equations, {"last_x": 0.5})
+    path = model.sample(key, 1)["x"][0] + 1e-3  # which no noise gives to the last bit
+    late, early = (
+        cfjax.expectation(key, model, x[-1].do(harvest=0.5 * (steps == t)), x == path)
+        for t in (149, 0)
+    )
+    assert_right(late, path[-1] - 0.5)
+    assert "chaotic" in early.reason
+    units = model.sample(key, 2, {"x[-1]": x[-1] + 1, "harvest": 0.0}, x == path)
+    np.testing.assert_allclose(units["x"], [path + (steps == 149)] * 2, atol=1e-6)
+
+
+def test_events_count_at_each_step(key):
+    coin = Process(5, {}, {"x": cfjax.CPT(["tails", "heads"], [0.75, 0.25])})
+    heads, never = x == "heads", (x != "heads").all()
+    found = cfjax.expectation(key, coin, [heads.sum(), never, ~heads.any(), heads[2], heads])
+    np.testing.assert_allclose(found.value, [1.25, 0.75**5, 0.75**5, 0.25, 0.25**5])
+    with pytest.raises(ValueError, match="every step or some step"):
+        cfjax.probability(key, coin, x != "heads")
+
+
+def test_a_count_does_not_hide_nan(key):
+    model = Process(2, NORMALS, {"x": lambda u, step: cfjax.scm.poisson(u, step / step)})
+    with pytest.raises(ValueError, match="gave NaN"):
+        model.sample(key, 2)
+    with pytest.raises(ValueError, match="parameter that is NaN"):
+        cfjax.expectation(key, model, x[0], x[1] == 1)
+
+
+def test_a_scan_does_not_hide_a_missing_row(key):
+    equations = {"x": lambda: 0, "k": lambda x: x, "y": cfjax.CPT([0, 1], np.eye(2), "k")}
+    with pytest.raises(ValueError, match="'k' takes the value 2"):
+        Process(3, {}, equations, domains={"k": [0, 1]}).sample(key, 2, {"x": 2})
+
+
+@pytest.mark.long
+def test_a_reading_at_its_noises_bound_keeps_its_density(key):
+    model = walk(1, lambda x, v: jnp.exp(x) * v, v=dist.Exponential())
+    assert_right(cfjax.expectation(key, model, x[0], y == 0), -1)

@@ -72,6 +72,15 @@ def test_interventions_on_several_variables_are_right(key, fitted):
     assert_mean(drawn["shop"] == 2, np.mean(true["shop"] == "web"))
 
 
+def test_labels_are_eliminated_and_a_new_mechanism_keeps_the_caveats(key, proxy):
+    found = cfjax.probability(key, proxy, shop.do(price=90) == "web")
+    assert found.method == "exact"
+    assert_mean(proxy.sample(key, 1000, {"price": 90, "sales": 8})["shop"] == 2, found.value)
+    other = cfjax.probability(key, proxy.replace({"price": lambda: 90.0}), shop == "web")
+    assert other.value == pytest.approx(found.value)
+    assert found.caveats[-1] in other.caveats
+
+
 def test_rows_keep_their_own_noise(key, fitted):
     rows, true = table(1000, seed=1).set_axis(np.arange(1000)[::-1]), table(1000, seed=1, sales=8)
     found = cfjax.counterfactual(key, fitted, rows.assign(note="kept"), {"sales": 8})

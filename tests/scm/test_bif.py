@@ -45,6 +45,7 @@ def test_dialects_give_one_network(key, tmp_path, text, name):
     model = read(tmp_path, text, name)
     found = cfjax.probability(key, model, Var("hose") == 1, Var("soil") == "<5%")
     assert found.value == pytest.approx(0.12 / (0.12 + 0.18))
+    assert cfjax.probability(key, model, Var("rain") == 1).value == pytest.approx(0.2)
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,19 @@ class Form:
 
         return tape.run(rule, inputs), met
 
+    def nans(self, inputs: Sequence[jax.Array]) -> jax.Array:
+        """Which of the numbers that are compared or rounded are NaN, which no result would show."""
+        found = [jnp.zeros(0, bool)]
+
+        def rule(step: Step, *values: jax.Array) -> Sequence[jax.Array]:
+            if passage.is_discrete(step):
+                floats = (x for x in values if jnp.issubdtype(x.dtype, jnp.floating))
+                found.extend(jnp.isnan(x).ravel() for x in floats)
+            return step.apply(*values)
+
+        Tape(self, *inputs).run(rule, inputs)
+        return jnp.concatenate(found)
+
 
 class Chain:
     """Takes the noise, then the other nodes that it needs, its `inputs`, and then `numbers`."""

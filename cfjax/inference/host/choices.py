@@ -20,7 +20,7 @@ from cfjax.scm.counts import COUNT
 from cfjax.scm.cpt import Coupling
 from cfjax.scm.invertible import MARK
 
-_MOST_CELLS = 256
+_MOST_OPTIONS = 256
 _PROBES = np.array([1, 1e-3, 0.1, 3, 8])  # exponentials at which a noise is compared with a Gumbel
 
 
@@ -75,10 +75,14 @@ class Choice:
         count = max(len(values[x]) for x in self.inputs) if self.inputs else 1
         ends, results = [np.full(count, low)], list[np.ndarray]()
         while (ends[-1] < high).any():
-            if len(results) == _MOST_CELLS:
-                raise UnsuitedError(f"{self._name!r} has over {_MOST_CELLS} values for one parent")
-            end, result = self.chain.map(_cell, gates, ends[-1], values, high)
-            ends.append(end)
+            if len(results) == _MOST_OPTIONS:
+                raise UnsuitedError(
+                    f"{self._name!r} has over {_MOST_OPTIONS} values for one parent"
+                )
+            end, result, is_nan = self.chain.map(_cell, gates, ends[-1], values, high)
+            if not results and is_nan.any():
+                raise UnsuitedError(f"{self._name!r} compares NaN at both ends of its noise")
+            ends.append(np.maximum(end, np.nextafter(ends[-1], high)))  # rounding may stall it
             results.append(result)
         z = np.stack([np.where(x < high, law.to_normal(x.astype(float)), np.inf) for x in ends], 1)
         z[:, 0] = -np.inf
@@ -105,17 +109,22 @@ def _scores(form: Form, gates: tuple, inputs: tuple, probes: jax.Array) -> tuple
     return logits, scale, misfit, results
 
 
-def _cell(form: Form, gates: tuple, inputs: tuple, high: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Where the cell that starts at the noise ends, and its value. Each gate is monotone."""
+def _cell(form: Form, gates: tuple, inputs: tuple, high: jax.Array) -> tuple[jax.Array, ...]:
+    """Where the cell that starts at the noise ends, its value, and if a gate ends as it is, in NaN.
+
+    Each gate is monotone where it is defined, so a tail in which it takes NaN is a cell of its own.
+    """
     start, *others = inputs
 
-    def signature(u: jax.Array) -> list[jax.Array]:
-        return [step.apply(*x)[0] for step, x in form.opened((u, *others), gates)[1]]
+    def signature(u: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+        point = (u, *others)
+        return [step.apply(*x)[0] for step, x in form.opened(point, gates)[1]], form.nans(point)
 
     def differs(u: jax.Array) -> jax.Array:
-        pairs = zip(signature(u), signature(start), strict=True)
-        return jnp.array([(a != b).any() for a, b in pairs], bool).any()
+        changes = jax.tree.map(lambda a, b: (a != b).any(), signature(u), signature(start))
+        return jnp.array(jax.tree.leaves(changes)).any()
 
-    return chains.first(differs, start, high), form(
-        jnp.minimum(start, chains.before(high)), *others
-    )[0]
+    last = chains.before(high)
+    (value,) = form(jnp.minimum(start, last), *others)
+    is_nan = (signature(start)[1] & signature(last)[1]).any()
+    return chains.first(differs, start, high), value, is_nan

@@ -18,6 +18,7 @@ from jax.extend import core
 from cfjax import _internals
 from cfjax._checks import is_traced
 from cfjax.scm import jaxprs
+from cfjax.scm.counts import COUNT
 from cfjax.scm.invertible import is_marked
 from cfjax.scm.tape import ELEMENTWISE, MOVES
 
@@ -83,8 +84,10 @@ def _either(marks: Sequence[Any]) -> jax.Array | None:
 
 
 def _step(step: core.JaxprEqn, *inputs: Marked) -> list[Marked]:
-    if is_marked(step):  # the library's own functions do not overflow
-        return [Marked(x, _any(inputs)) for x in _internals.apply(step, *(x.value for x in inputs))]
+    if is_marked(step):  # the library's own functions do not overflow, but a count hides NaN
+        outputs = _internals.apply(step, *(x.value for x in inputs))
+        nans = [jnp.isnan(x.value).any() for x in inputs if step.params["name"] == COUNT]
+        return [Marked(x, _either([_any(inputs), *nans])) for x in outputs]
     if inner := jaxprs.callee(step):
         return jaxprs.replay(inner, _step, inputs, _lift)
     name, values = step.primitive.name, [x.value for x in inputs]

@@ -60,11 +60,11 @@ def trace(tape: Tape) -> Passage:
             return found
         sure = all(x.way and not x.guessed for x in inputs if x)
         if sure and (
-            step.name == "argmax" or (_is_discrete(step) and first.way and not first.guessed)
+            step.name == "argmax" or (is_discrete(step) and first.way and not first.guessed)
         ):
             gates.append(places[id(step)])
             return [None] * len(found)
-        same = step.name in ELEMENTWISE or step.invertible or step.name in ("copy", "erf_inv")
+        same = step.name in (*ELEMENTWISE, MARK, "copy", "erf_inv")
         if not (same and step.outputs[0].shape == tape.inputs[0].shape):
             mixes.append(places[id(step)])
         return found
@@ -79,12 +79,13 @@ def is_smooth(tape: Tape, inputs: Sequence[bool]) -> list[bool]:
     """Whether each output may have a derivative by some of the arguments."""
 
     def rule(step: Step, *flags: bool) -> list[bool]:
-        return [any(flags) and not _is_discrete(step, x) for x in step.outputs]
+        return [any(flags) and not is_discrete(step, x) for x in step.outputs]
 
     return tape.run(rule, inputs, lambda _: False)
 
 
-def _is_discrete(step: Step, output: Slot | None = None) -> bool:
+def is_discrete(step: Step, output: Slot | None = None) -> bool:
+    """Whether an output, by default the first, only moves in jumps."""
     is_float = jnp.issubdtype((output or step.outputs[0]).dtype, jnp.floating)
     return not is_float or (step.name in STEPS and step.name != "stop_gradient")
 

@@ -29,7 +29,7 @@ from cfjax.scm.program import COMPARISONS, Program
 
 METHOD, DRAWS = "sequential", 100_000
 # Limits on draws times the work of each: to make `DRAWS`, to come close, and to be reliable.
-_USUAL_WORK, _MORE_WORK, MOST_WORK = 2**25, 2**28, 2**30
+_USUAL_WORK, _MORE_WORK, _MOST_WORK = 2**25, 2**28, 2**30
 _CLOSE = 0.01  # an error, as a share of the target's standard deviation
 _RARE, _CLOSE_RARE = 0.01, 0.03
 _SCOUTS, _WIDE = 2048, 4.0
@@ -91,9 +91,9 @@ def answer(
     sides = [x for node in comparisons for x in program.nodes[node].args]
     plan = Plan(program, constants, [program.target, *events, *sides])
     try:
-        return _Query(plan, comparisons, np.random.default_rng(key), draws).answer(
-            program, constants
-        )
+        rng = np.random.default_rng(key)
+        found = _Query(plan, comparisons, rng, draws).answer(program, constants)
+        return found.flag(budget.left() > 0 and plan.is_fragile(rng), reasons.FRAGILE)
     except BrokenError as error:
         return blame(program, error)
 
@@ -159,7 +159,7 @@ class _Query:
                     reasons.UNREACHED,
                     reasons.HEAVY_VALUES,
                 )
-                is_done = work >= (_MORE_WORK if hopeless else MOST_WORK) or spent() >= (
+                is_done = work >= (_MORE_WORK if hopeless else _MOST_WORK) or spent() >= (
                     2**19 if hopeless else 2**22
                 )
             else:

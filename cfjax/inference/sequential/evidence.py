@@ -55,6 +55,18 @@ class Evidence:
             return values[node]
         return values[node] | np.isclose(values[args[0]], values[args[1]], rtol=1e-5, atol=1e-6)
 
+    def twins(self, nodes: Sequence[int]) -> dict[int, tuple[int, ...]]:
+        """For some equations, the value and the inputs that each has in the evidence's world."""
+        program, pins = self.runner.program, {x: pin for pin, x in self.origins.items()}
+        known = {
+            name: (pins.get(x, x), *args)
+            for x in sorted(program.ancestors([program.given]), key=pins.__contains__)
+            for op, args, name in [program.nodes[x]]
+            if op == "equation"
+        }
+        names = {x: program.nodes[x].detail for x in nodes if program.nodes[x].op == "equation"}
+        return {x: known[name] for x, name in names.items() if name in known}
+
     def _fix(self) -> None:
         runner, program = self.runner, self.runner.program
         needed = program.ancestors([program.given, *self.wanted])
@@ -87,7 +99,7 @@ class Evidence:
             if elements.keys() == set(np.ndindex(blank.shape[1:])):
                 for index, value in elements.items():
                     blank[0, *index] = value
-                pins[node] = len(nodes)
+                pins[node], self.fixed[len(nodes)] = len(nodes), blank
                 nodes.append(
                     Node("constant", (), (len(self.constants), blank.shape[1:], blank.dtype))
                 )

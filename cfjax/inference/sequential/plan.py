@@ -1,5 +1,6 @@
 """Orders the evidence into stages, each of which draws some noise and meets some conditions."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,10 +12,13 @@ from cfjax.inference.host.runner import UnsuitedError, any_of
 from cfjax.inference.sequential import gaussian, pivots
 from cfjax.inference.sequential.evidence import Evidence
 from cfjax.inference.sequential.particles import Particles
+from cfjax.scm import kernels
 from cfjax.scm.program import Program
 
 _MOST_UNITS, _LEAST_UNITS = 2**14, 2**10  # in a population
 _MOST_NUMBERS = 2**25  # in its noise
+
+_NUDGE = 1e-5  # about what rounding leaves unknown of a noise that was solved for
 
 
 class BrokenError(Exception):
@@ -39,6 +43,7 @@ class Plan:
         wanted: The nodes under which the particles hold those.
         size: The units in a population.
         work: The nodes that each unit takes.
+        twins: As `Evidence.twins` gives them, for the nodes that come after the evidence.
     """
 
     def __init__(
@@ -57,7 +62,9 @@ class Plan:
         self.rest = program.ancestors(self.wanted, done.union(nodes))
         order = [x for stage in self.stages for x in (*stage.before, *stage.after)] + self.rest
         self._last = {arg: node for node in order for arg in program.nodes[node].args}
-        for node in (*self.wanted, *(x for y in evidence.exact for x in program.nodes[y].args)):
+        self.twins = evidence.twins(self.rest) if evidence.exact else {}
+        sides = (x for y in evidence.exact for x in program.nodes[y].args)
+        for node in (*self.wanted, *sides, *(x for twin in self.twins.values() for x in twin)):
             self._last[node] = -1
         every = program.ancestors([*evidence.conditions, *self.wanted], evidence.fixed)
         self.noises = [x for x in every if program.nodes[x].op == "noise"]
@@ -139,6 +146,26 @@ class Plan:
         budget.count(particles.count)
         return particles
 
+    def is_fragile(self, rng: np.random.Generator) -> bool:
+        """Whether rounding in the observations moves the first wanted node more than chance."""
+        if not self.twins:
+            return False
+        nodes, fixed = self.runner.nodes, self.evidence.fixed
+        nudged = copy.deepcopy(plain := self.abduct(Particles(self.size, rng)))
+        for node in self.evidence.smooth.intersection(self.noises, plain):
+            u = plain[node]
+            factors = 1 + _NUDGE * np.resize([-1, 1], u.size * self.size // len(u))
+            nudged[node] = self._cast(node, u * rng.permutation(factors).reshape(-1, *u.shape[1:]))
+        a, b = (
+            np.where(x.log_weights > -np.inf, self.finish(x)[self.wanted[0]], 0.0)
+            for x in (plain, nudged)
+        )
+        weights = plain.weights * (nudged.log_weights > -np.inf)
+        seen = (fixed[x] for y in self.evidence.exact for x in nodes[y].args if x in fixed)
+        is_number = self.runner.blank(self.wanted[0]).dtype.kind == "f"
+        size = max(weights @ abs(a), *(abs(x).max() for x in seen if is_number), 0)
+        return weights @ (a - b) ** 2 > 4 * weights @ (a - weights @ a) ** 2 + (1e-3 * size) ** 2
+
     def _check(self, node: int, solved: np.ndarray | None, particles: Particles) -> None:
         holds = particles[node] if solved is None else particles[node] | solved
         if solved is None and node in self.evidence.exact:
@@ -156,6 +183,16 @@ class Plan:
         is_table = self.runner.nodes[noise].detail in self.runner.structure.tables
         return u if is_table else self.runner.law(noise).cast(u)
 
+    def _apply(self, node: int, particles: Particles) -> tuple[np.ndarray, np.ndarray | None]:
+        inputs = [particles[x] for x in self.runner.nodes[node].args]
+        if node not in self.twins:
+            return self.runner.apply(node, inputs)
+        old, *before = (particles[x] for x in self.twins[node])
+        if (same := kernels.unchanged(inputs, before)).all():
+            return old.astype(self.runner.blank(node).dtype, copy=False), None
+        value, wrong = self.runner.apply(node, inputs)
+        return kernels.keep(same, old, value), wrong
+
     def _compute(
         self, nodes: Iterable[int], particles: Particles, kept: Sequence[int] = ()
     ) -> None:
@@ -165,7 +202,7 @@ class Plan:
             if op == "noise":
                 value, wrong = self._cast(node, particles.prior(node, runner.law(node))), None
             else:
-                value, wrong = runner.apply(node, [particles[x] for x in args])
+                value, wrong = self._apply(node, particles)
             nan = any_of(np.isnan(value)) if value.dtype.kind == "f" else None
             for culprit, faulty in ((node, nan), (~node, wrong)):
                 if faulty is not None and faulty.any():

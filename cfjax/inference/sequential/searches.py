@@ -99,6 +99,7 @@ def interval(form: Form, how: How, inputs: tuple, least: jax.Array, most: jax.Ar
         low, high = jnp.where(jnp.stack(ends) < top, edges, jnp.inf)
         return Found(low, high, low, jnp.zeros_like(low), failed | jnp.isnan(edges).any())
     low, high, failed = _ends(lambda u: form(u, *others), how, least, most)
+    failed |= (form.nans((least, *others)) | form.nans((chains.before(most), *others))).any()
     if not (exact := {x.element: x.place for x in reversed(how.tests) if x.exact}):
         return Found(low, high, low, jnp.zeros(low.shape), failed)
 
@@ -108,6 +109,7 @@ def interval(form: Form, how: How, inputs: tuple, least: jax.Array, most: jax.Ar
     # A jump also ends a search, but its slope does not explain what is left of the margin.
     reach = 1e-3 * jnp.minimum((most - least) / 74, abs(point) + 1).ravel()[elements]
     inside = ((least < low) & (low < most)).ravel()[elements]
+    inside |= (low < high).ravel()[elements] & ((high - low).ravel()[elements] < reach)  # a bound
     near = (abs(margins[places]) <= abs(slopes[places]) * reach) | (low < high).ravel()[elements]
     slope = jnp.zeros(noise.size).at[elements].set(jnp.where(inside & near, slopes[places], 0))
     failed |= _is_lost(form, how.smooth, inputs)[places].any() | jnp.isnan(slope).any()

@@ -42,6 +42,9 @@ NEEDS_DOUBLE = _code(
     "cannot turn to float64: set jax_enable_x64"
 )
 TIE = _code("a threshold is within rounding of a value that has mass: move it between the values")
+FRAGILE = _code(
+    "rounding in the observations decides it: the other world is chaotic, or lands on a threshold"
+)
 IMPOSSIBLE = _code("the evidence is impossible in this model: check it, or the model")
 UNREACHED = _code("the evidence is impossible, or too rare to find: a search found no such unit")
 REJECTED = _code("the evidence is impossible, or too rare to find: try importance sampling")
@@ -54,7 +57,8 @@ _EQUATION = _code("the equation for {!r} gave NaN or infinity")
 _NOISE = _code("the noise {!r} gave NaN: check its parameters")
 _QUERY = _code("the query's {} gave NaN or infinity")
 _ADVICE = ": compute in floats, or set jax_enable_x64"
-_OVERFLOW = _code("an integer overflows in the equation for {!r}" + _ADVICE)
+_OR_NAN = ". Or a count there has a parameter that is NaN"
+_OVERFLOW = _code("an integer overflows in the equation for {!r}" + _ADVICE + _OR_NAN)
 _OVERFLOW_IN_QUERY = _code("an integer overflows in the query" + _ADVICE)
 
 
