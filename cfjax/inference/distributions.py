@@ -223,7 +223,7 @@ def quantile(
         try:
             law = routes.eliminate(elimination.law, [bound], [0], bound.shape, rebind, always=True)
         except UnsuitedError as error:
-            law, caveats = None, [f"sampled, since {error}"] * isinstance(error, CostError)
+            law, caveats = None, [f"sampled, since {error}"] if isinstance(error, CostError) else []
         for query in range(size):
             rows = np.flatnonzero(queries == query)
             if law is None:

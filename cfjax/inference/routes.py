@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -65,8 +65,8 @@ def answer(
             except UnsuitedError as error:
                 if method == "exact" and is_long(program) and not _states(program):
                     raise ValueError(f"this query has no exact answer: {error}") from None
-                is_discrete = isinstance(error, CostError)
-                caveats += [f"sampled, since {error}"] * (is_discrete and not _states(program))
+                if isinstance(error, CostError) and not _states(program):
+                    caveats.append(f"sampled, since {error}")
         if found is None and (method == "sequential" or (method == "auto" and suits(program))):
             found = _in_sequence(queries, places, rows, method, draws)
             if found and method == "auto" and len(program.find("equation")) <= _WORTH_COMPILING:
@@ -165,12 +165,10 @@ def couplings(bound: Sequence[Bound], apart: bool = True) -> list[str]:
     for program in {query.unfolded for query in bound if query.program.structure.tables}:
         evidence, tables = program.ancestors([program.given]), program.structure.tables
         for _, term in elimination.terms(program) if apart else [(1, program.target)]:
-            users = defaultdict[str, int](int)
+            users = Counter[str]()
             for node in evidence + program.ancestors([term], evidence):
-                for arg in program.nodes[node].args:
-                    users[
-                        program.nodes[arg].detail if program.nodes[arg].op == "noise" else ""
-                    ] += 1
+                inputs = (program.nodes[x] for x in program.nodes[node].args)
+                users.update(name for op, _, name in inputs if op == "noise")
             for name, table in tables.items():
                 if users[name] > 1 and ((table.probabilities > 0).sum(axis=-1) > 1).any():
                     found[table.coupling][table.name] = None

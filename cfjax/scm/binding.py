@@ -109,7 +109,7 @@ class Binder(Builder):
     def world(self, query: Quantity, outer: _World) -> Call[_World]:
         forced, structure = dict(outer), self.model.structure
         do = dict(zip(query._detail, query._args[1:], strict=True))
-        for name, value in self.model._in_order(do).items():
+        for name, value in structure.in_order(do).items():
             check_choice("a variable in do", name, self.names)
             path = structure.paths.get(name, ())
             kind = self.types[first := path[0] if path else name]

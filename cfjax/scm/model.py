@@ -3,13 +3,11 @@
 import copy
 import dataclasses
 import functools
-import re
 from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution, Uniform, constraints
 
@@ -25,9 +23,10 @@ from cfjax.scm.domains import Domain
 from cfjax.scm.equations import Definition, Params
 from cfjax.scm.graph import Graph
 from cfjax.scm.kernels import Kernels
+from cfjax.scm.leaves import as_law, as_parameter, is_pytree
 from cfjax.scm.query import Event, Operand, Quantity
 from cfjax.scm.sites import unwrap
-from cfjax.scm.structure import Laws, Stacks, Structure, Values, as_leaf, unstack
+from cfjax.scm.structure import Laws, Stacks, Structure, Values, unstack
 
 Mechanism = Definition | CPT
 LARGE = 32  # with more equations, it is quicker to run them one at a time than to compile them all
@@ -95,10 +94,10 @@ class SCM:
         for name in params:
             if name in noise or name in equations:
                 raise ValueError(f"{name!r} is both a parameter and a noise or variable")
-        self._params = {name: _as_parameter(name, x) for name, x in params.items()}
+        self._params = {name: as_parameter(name, x) for name, x in params.items()}
         fixed = dict.fromkeys(fixed)
-        fixed |= {name: None for name in noise if name not in fixed and not _is_pytree(noise[name])}
-        self._laws = {name: _as_law(law) for name, law in noise.items() if name not in fixed}
+        fixed |= {name: None for name in noise if name not in fixed and not is_pytree(noise[name])}
+        self._laws = {name: as_law(law) for name, law in noise.items() if name not in fixed}
         laws = {**noise, **self._laws}
         self.structure = Structure(laws, fixed, equations, domains, self._params, paths).shared()
         self._cache = self.structure.cache
@@ -177,7 +176,7 @@ class SCM:
                 raise ValueError(f"the model has no parameter {name!r}: list it in SCM(params=)")
             check_choice("a parameter", name, self._params)
         types = self.structure.leaves[1]
-        new = {n: _as_parameter(n, x, types[n]) for n, x in (self._params | params).items()}
+        new = {n: as_parameter(n, x, types[n]) for n, x in (self._params | params).items()}
         model = self.tree_unflatten(self.tree_flatten_with_keys()[1], (self._laws, new))
         if params:
             model._check()
@@ -211,7 +210,7 @@ class SCM:
         used = {x for equation in self.structure.equations.values() for x in equation.inputs}
         if unused := [name for name in noise if name + suffix not in used]:
             raise ValueError(
-                f"no equation takes the noise {unused[0]!r}: use one of {listed(known)}"
+                f"no equation takes the noise {unused[0]!r}; the model has [{listed(known)}]"
             )
 
     def sample(
@@ -248,7 +247,7 @@ class SCM:
         """
         check_key(key)
         check_count("num_samples", num_samples)
-        do, noise = self._in_order(do or {}), Values()
+        do, noise = self.structure.in_order(do or {}), Values()
         # These two need inference, which is above the models.
         if given is not None:
             from cfjax.inference import distributions
@@ -275,15 +274,6 @@ class SCM:
             kinds = {x: self.structure.definitions[self._first(x)] for x in names}
             self._check_levels({x: values[x] for x in names if not isinstance(kinds[x], CPT)})
         return {name: values[name] for name in names}
-
-    def _in_order(self, do: Mapping[str, Any]) -> dict[str, Any]:
-        """Paths come first, so that their single steps hold. Those may count from the end."""
-        paths, found = self.structure.paths, {}
-        for name in sorted(do, key=lambda x: x not in paths):
-            last = re.fullmatch(r"(.+)\[-(\d+)\]", name) if paths else None
-            is_step = last and 0 < int(last[2]) <= len(paths.get(last[1], ()))
-            found[paths[last[1]][-int(last[2])] if last and is_step else name] = do[name]
-        return found
 
     def _forced(self, name: str, given: object, count: int) -> Values:
         """A row for each unit. A path gives its variables."""
@@ -353,7 +343,7 @@ class SCM:
 
     def bare(self) -> "SCM":
         """The equations and numbers alone, without what a subclass adds. Checks the leaves."""
-        laws, params = {n: _as_law(x) for n, x in self._laws.items()}, self.with_params()._params
+        laws, params = {n: as_law(x) for n, x in self._laws.items()}, self.with_params()._params
         for name, law in laws.items():
             expected, found = (
                 [*map(np.shape, jax.tree.leaves(x))] for x in (self.structure.leaves[0][name], law)
@@ -435,41 +425,3 @@ def replaced(
             definition.labels = labels
         equations[name] = definition
     return equations, domains
-
-
-def _is_pytree(law: Distribution) -> bool:
-    """Whether it draws the same with its parameters traced. A subclass need not list them all."""
-    nested = any(isinstance(x, Distribution | list) for x in vars(law).values())
-    if type(law).__module__.startswith("numpyro.") and not nested:
-        return True
-    try:
-        jax.eval_shape(lambda x: x.log_prob(x.sample(jax.random.key(0))), law)
-    except (AttributeError, TypeError, NotImplementedError):
-        return False
-    return vars(law).keys() <= vars(jax.tree.map(lambda x: x, law)).keys()
-
-
-def _as_law(law: Distribution) -> Distribution:
-    return jax.tree.map(lambda x: as_leaf(x, real=not law.is_discrete), law)
-
-
-def _as_parameter(name: str, value: Any, like: Any = None) -> Any:  # noqa: ANN401
-    """Checks a parameter, against the types `like` if given. A list of numbers is an array."""
-    if isinstance(value, list) and not any(map(np.ndim, jax.tree.leaves(value))):
-        value = jnp.asarray(value) if is_traced(value) else np.asarray(value)
-    if like is None:
-        value = jax.tree.map(as_leaf, value)
-    else:
-        expected, found = (jax.tree.map(np.shape, x) for x in (like, value))
-        if expected != found:
-            raise ValueError(f"the parameter {name!r} has shape {expected}; got shape {found}")
-        value = jax.tree.map(lambda x, old: as_leaf(x, old.dtype.kind == "f"), value, like)
-        for x, old in zip(jax.tree.leaves(value), jax.tree.leaves(like), strict=True):
-            if x.dtype.kind != old.dtype.kind:
-                raise ValueError(
-                    f"the parameter {name!r} holds {old.dtype}; got {x.dtype}. For any number, "
-                    "give it as a float in SCM(params=)"
-                )
-    if not is_traced(value) and any(np.isnan(x).any() for x in jax.tree.leaves(value)):
-        raise ValueError(f"the parameter {name!r} is NaN")
-    return value

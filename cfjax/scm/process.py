@@ -155,8 +155,8 @@ def _unroll(recipe: _Recipe, params: dict) -> tuple[Any, ...]:
     for name in step:
         if _LAST + name in used and _LAST + name not in equations:
             raise ValueError(f"an equation names {_LAST + name}, so `initial` needs a value for it")
-    for name in listed.keys() - step.keys():
-        raise ValueError(f"{name!r} is in domains, but is none of {', '.join(step)}")
+    if unknown := [name for name in listed if name not in step]:
+        raise ValueError(f"{unknown[0]!r} is in domains, but is none of {', '.join(step)}")
     functions = {
         name: x if isinstance(x, CPT) else read(name, x, known, params).by_position
         for name, x in step.items()

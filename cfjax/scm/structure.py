@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import re
 import weakref
 import zlib
 from collections import UserDict, defaultdict
@@ -265,6 +266,15 @@ class Structure:
                 free = equation(*(values[parent] for parent in equation.inputs), params=params)
                 values[name] = jnp.where(where[name], forced[name], free) if name in where else free
         return {name: values[name] for name in self.graph.variables}
+
+    def in_order(self, do: Mapping[str, Any]) -> dict[str, Any]:
+        """Paths come first, so that their single steps hold. Those may count from the end."""
+        paths, found = self.paths, {}
+        for name in sorted(do, key=lambda x: x not in paths):
+            last = re.fullmatch(r"(.+)\[-(\d+)\]", name) if paths else None
+            is_step = last and 0 < int(last[2]) <= len(paths.get(last[1], ()))
+            found[paths[last[1]][-int(last[2])] if last and is_step else name] = do[name]
+        return found
 
     def force(self, name: str, value: object) -> np.ndarray | jax.Array:
         """An intervention's value, in the variable's own dtype unless that would change it."""

@@ -32,6 +32,7 @@ METHOD, DRAWS = "sequential", 100_000
 _USUAL_WORK, _MORE_WORK, _MOST_WORK = 2**25, 2**28, 2**30
 _CLOSE = 0.01  # an error, as a share of the target's standard deviation
 _RARE, _CLOSE_RARE = 0.01, 0.03
+_HOPELESS = (reasons.NO_HITS, reasons.UNREACHED, reasons.HEAVY_VALUES)  # more draws seldom help
 _SCOUTS, _WIDE = 2048, 4.0
 
 
@@ -154,18 +155,12 @@ class _Query:
             if self.draws is not None:
                 is_done = spent() >= self.draws
             elif found.reason in reasons.FOR_WANT_OF_DRAWS:
-                hopeless = found.reason in (
-                    reasons.NO_HITS,
-                    reasons.UNREACHED,
-                    reasons.HEAVY_VALUES,
-                )
-                is_done = work >= (_MORE_WORK if hopeless else _MOST_WORK) or spent() >= (
-                    2**19 if hopeless else 2**22
-                )
+                is_hopeless = found.reason in _HOPELESS
+                most_work, most = (_MORE_WORK, 2**19) if is_hopeless else (_MOST_WORK, 2**22)
+                is_done = work >= most_work or spent() >= most
             else:
-                is_done = (spent() >= DRAWS or work >= _USUAL_WORK) and (
-                    is_close or work >= _MORE_WORK
-                )
+                has_enough = spent() >= DRAWS or work >= _USUAL_WORK
+                is_done = has_enough and (is_close or work >= _MORE_WORK)
             if is_done or budget.left() < 0:
                 return found if is_done else found.stop()
             found = more()
@@ -209,20 +204,23 @@ class _Query:
         return self._repeat(first, more, lambda: sums.draws, lambda x: _CLOSE_RARE * x.value)
 
     def _split(self) -> Answers | None:
-        plan, program = self.plan, self.plan.runner.program
+        plan = self.plan
         chains, _ = rare.split(plan, self.rng, min(_SCOUTS, plan.size))
         if chains is None:
             return None
         found = self._tilt(chains) or self._split_again(chains)
-        bounded = [x for x in plan.noises if type(plan.runner.law(x).law) is dist.Uniform]
-        bounded = [x for x in bounded if program.nodes[x].detail not in program.structure.tables]
-        edge = (
-            -normal.quantile(np.log(100 * np.finfo(plan.runner.blank(plan.noises[0]).dtype).eps))
-            if bounded
-            else 0
+        return found.flag(
+            any(self._is_at_bound(x, chains) for x in plan.noises), reasons.ROUNDING[32]
         )
-        is_lost = any(np.mean(chains.point[x] > edge) > 0.1 for x in bounded if x in chains.point)
-        return found.flag(is_lost, reasons.ROUNDING[32])
+
+    def _is_at_bound(self, noise: int, chains: rare.Chains) -> bool:
+        """Whether the event takes a uniform noise closer to its bound than floats can tell."""
+        runner = self.plan.runner
+        is_table = runner.nodes[noise].detail in runner.structure.tables
+        if is_table or noise not in chains.point or type(runner.law(noise).law) is not dist.Uniform:
+            return False
+        edge = -normal.quantile(np.log(100 * np.finfo(runner.blank(noise).dtype).eps))
+        return bool(np.mean(chains.point[noise] > edge) > 0.1)
 
     def _tilt(self, chains: rare.Chains) -> Answers | None:
         """It stands only if it covers the units that splitting found, and agrees on their mass."""

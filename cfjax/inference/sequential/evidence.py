@@ -40,7 +40,8 @@ class Evidence:
         self.is_possible = all(self.holds(x, self.fixed).all() for x in parts if x in self.fixed)
         self.smooth, self._smooth = set[int](), functools.cache(passage.is_smooth)
         for node in (random := program.ancestors([*self.conditions, *wanted], self.fixed)):
-            self.smooth.update([node] * self._is_smooth(node))
+            if self._is_smooth(node):
+                self.smooth.add(node)
         equalities = {x for x in random if program.nodes[x].op in ("==", "!=")}
         self.exact = {x for x in equalities if self.smooth.intersection(program.nodes[x].args)}
         if any(x not in parts or program.nodes[x].op == "!=" for x in self.exact):
@@ -76,8 +77,10 @@ class Evidence:
                 self.fixed[node] = self.constants[detail[0]]
             elif op != "noise" and node not in self.fixed and all(x in self.fixed for x in args):
                 self.fixed[node], wrong = runner.apply(node, [self.fixed[x] for x in args])
-                self.faults += [node] * bool(np.isnan(self.fixed[node]).any())
-                self.faults += [~node] * bool(wrong is not None and wrong.any())
+                if np.isnan(self.fixed[node]).any():
+                    self.faults.append(node)
+                if wrong is not None and wrong.any():
+                    self.faults.append(~node)
 
     def _pinned(self) -> Program:
         program, seen = self.runner.program, defaultdict[int, dict](dict)

@@ -40,7 +40,8 @@ class Block:
         for node in nodes:  # a row says that the node, less its linear part, is its offset
             offset, slopes = self._linearise(node)
             right[self.places[node] : self.places[node] + offset.size] = offset.ravel()
-            slopes += [(node, -np.eye(offset.size))] * (node not in evidence.exact)
+            if node not in evidence.exact:
+                slopes.append((node, -np.eye(offset.size)))
             for source, slope in slopes:
                 rows, columns = np.nonzero(slope := slope.reshape(offset.size, -1))
                 entries.append(
@@ -132,10 +133,10 @@ def find(evidence: Evidence) -> Block | None:
         return is_affine(kernel.tape, tuple(degrees))[0]
 
     for node in nodes:
-        others.update([parts[node]] * (parts[node] not in others and not is_linear(node)))
+        if parts[node] not in others and not is_linear(node):
+            others.add(parts[node])
+    own = [x for x in nodes if parts[x] not in others]
     try:
-        return (
-            Block(evidence, own) if (own := [x for x in nodes if parts[x] not in others]) else None
-        )
+        return Block(evidence, own) if own else None
     except np.linalg.LinAlgError:
         return None

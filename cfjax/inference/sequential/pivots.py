@@ -50,7 +50,8 @@ class Task(NamedTuple):
     def reached_by(self, sources: Sequence[int]) -> set[int]:
         found = set(sources)
         for node in self.nodes:
-            found.update([node] * bool(found.intersection(self.evidence.runner.nodes[node].args)))
+            if found.intersection(self.evidence.runner.nodes[node].args):
+                found.add(node)
         return found
 
 

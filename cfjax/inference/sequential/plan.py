@@ -121,8 +121,8 @@ class Plan:
 
     def abduct(self, particles: Particles, resample: bool = True) -> Particles:
         evidence = self.evidence
-        for node in evidence.faults:
-            raise BrokenError(node)
+        if evidence.faults:
+            raise BrokenError(evidence.faults[0])
         particles.update(evidence.fixed)
         particles.log_weights += 0 if evidence.is_possible else -np.inf
         if self.block:
