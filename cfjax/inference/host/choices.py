@@ -20,7 +20,7 @@ from cfjax.scm.counts import COUNT
 from cfjax.scm.cpt import Coupling
 from cfjax.scm.invertible import MARK
 
-_MOST_OPTIONS = 256
+_MOST_OPTIONS, _MOST_SEARCHES = 256, 2**22  # for one unit; and for them all
 _PROBES = np.array([1, 1e-3, 0.1, 3, 8])  # exponentials at which a noise is compared with a Gumbel
 
 
@@ -72,18 +72,17 @@ class Choice:
     def _ordered(self, values: Mapping[int, np.ndarray]) -> Options:
         law, gates = self.law, self.chain.passage.gates
         low, high = law.bounds()
-        count = max(len(values[x]) for x in self.inputs) if self.inputs else 1
-        ends, results = [np.full(count, low)], list[np.ndarray]()
+        ends, results = [np.full(1, low)], list[np.ndarray]()
         while (ends[-1] < high).any():
-            if len(results) == _MOST_OPTIONS:
-                raise UnsuitedError(
-                    f"{self._name!r} has over {_MOST_OPTIONS} values for one parent"
-                )
+            if len(results) == _MOST_OPTIONS or sum(map(len, ends)) > _MOST_SEARCHES:
+                raise UnsuitedError(f"{self._name!r} has too many thresholds")
             end, result, is_nan = self.chain.map(_cell, gates, ends[-1], values, high)
             if not results and is_nan.any():
                 raise UnsuitedError(f"{self._name!r} compares NaN at both ends of its noise")
-            ends.append(np.maximum(end, np.nextafter(ends[-1], high)))  # rounding may stall it
+            end = np.maximum(end, np.nextafter(ends[-1], high))  # rounding may stall a search
+            ends.append(end[:1] if (end == end[0]).all() else end)  # then one search serves all
             results.append(result)
+        ends = [*np.broadcast_arrays(*ends)]
         z = np.stack([np.where(x < high, law.to_normal(x.astype(float)), np.inf) for x in ends], 1)
         z[:, 0] = -np.inf
         log_masses = np.where(z[:, :-1] < z[:, 1:], normal.log_mass(z[:, :-1], z[:, 1:]), -np.inf)
