@@ -166,7 +166,6 @@ SEEN_IN_DRAWS = {
     "cannot measure": lambda t: mean(pair(lambda x, v: x + 1e-3 * v), x, y == t),
     "NaN or infinite": lambda t: mean(pair(lambda x, t: jax.nn.relu(x + t) ** 0.5, t=t), y),
     "boundary is not everywhere": lambda t: chance(pair(lambda x, v: jnp.maximum(x, v)), y > t),
-    "overlap": lambda t: chance(linear(1.0), (x > t) | (y > t)),
     "no solution for some": lambda t: mean(linear(1.0, v=dist.Uniform()), x, y == t),
     "too few draws": lambda t: chance(pair(lambda v: v, v=dist.Uniform()), y > 4 * t),
     "only first derivatives": jax.grad(lambda t: chance(linear(1.0), y > t)),
@@ -183,4 +182,4 @@ def test_refusals_name_their_cause(cause):
 @pytest.mark.long
 def test_a_refusal_that_draws_show_is_raised_under_jit_too():
     with pytest.raises(Exception, match="overlap"):
-        jax.jit(jax.grad(SEEN_IN_DRAWS["overlap"]))(0.5).block_until_ready()
+        jax.jit(jax.grad(lambda t: chance(linear(1.0), (x > t) | (y > t))))(0.5).block_until_ready()

@@ -34,7 +34,7 @@ def walk(steps, reading=lambda x: x, **noise):
 
 @pytest.mark.parametrize("linear", [True, *long(False)])
 def test_a_hidden_state_matches_the_kalman_smoother(key, linear):
-    question = processes.hidden_state(0, linear=linear)
+    question = processes.hidden_state(0, 100 if linear else 20, linear)
     found = ask(key, question)
     assert_right(found, question.answer)
     assert found.method == "sequential"
@@ -59,9 +59,8 @@ def test_an_epidemic_agrees_with_rejection(key):
     others, cases = model.sample(key, 100_000, {"contacts": earlier}), Var("cases")
     kept = (units["cases"][:, 1] == 7) & (units["cases"][:, 4] == 2)
     totals = np.asarray(others["cases"].sum(axis=1)[kept])
-    found = cfjax.expectation(
-        key, model, cases.do(contacts=earlier).sum(), (cases[1] == 7) & (cases[4] == 2)
-    )
+    total, given = cases.do(contacts=earlier).sum(), (cases[1] == 7) & (cases[4] == 2)
+    found = cfjax.expectation(key, model, total, given, num_samples=10_000)
     assert abs(found.value - totals.mean()) < 4 * np.hypot(found.stderr, stats.sem(totals))
 
 

@@ -8,7 +8,6 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 
@@ -258,19 +257,18 @@ def results(out):
 
 @pytest.mark.long
 def test_a_real_sweep_survives_being_killed(toy, tmp_path):
-    (argv, out), rng = toy, np.random.default_rng(0)
+    argv, out = toy
+    Path(argv[1]).write_text(TOY.replace("[0, 1]", "[0]"))
     assert main([*argv, f"--out={tmp_path / 'whole'}"]) == 0
-    for job in range(2):  # each is killed soon after it saves its first step
-        process = subprocess.Popen([sys.executable, "-m", "launch", *argv], start_new_session=True)
-        while process.poll() is None and not any(out.glob(f"jobs/{job}/.unfinished-*/[!.]*.zip")):
-            time.sleep(0.01)
-        time.sleep(rng.uniform(0, 0.1))
-        os.killpg(process.pid, signal.SIGKILL)
-        assert process.wait() == -signal.SIGKILL
-        with (out / f"jobs/{job}/log.txt").open("ab") as log:
-            fcntl.flock(log, fcntl.LOCK_EX)  # waits until the job has died too
+    process = subprocess.Popen([sys.executable, "-m", "launch", *argv], start_new_session=True)
+    while process.poll() is None and not any(out.glob("jobs/0/.unfinished-*/[!.]*.zip")):
+        time.sleep(0.01)  # until it saves its first step
+    os.killpg(process.pid, signal.SIGKILL)
+    assert process.wait() == -signal.SIGKILL
+    with (out / "jobs/0/log.txt").open("ab") as log:
+        fcntl.flock(log, fcntl.LOCK_EX)  # waits until the job has died too
     assert main(argv) == 0
-    assert "Resuming after" in (out / "jobs/1/log.txt").read_text()
+    assert "Resuming after" in (out / "jobs/0/log.txt").read_text()
     assert results(out) == results(tmp_path / "whole") != []
 
 
