@@ -59,9 +59,9 @@ def _sampler(bound: Bound, constants: list[np.ndarray], key: np.ndarray, noise: 
         try:
             kept = _factual(program) if noise else {}
             plan = Plan(program, constants, [program.target, *kept])
-            found = _in_sequence(program, plan, [*kept.values()], rng := np.random.default_rng(key))
+            found = _in_sequence(program, plan, [*kept.values()], np.random.default_rng(key))
             found = itertools.chain([next(found)], found)
-            return _Sampler(estimator.METHOD, reasons.FRAGILE * plan.is_fragile(rng), found)
+            return _Sampler(estimator.METHOD, reasons.FRAGILE if plan.is_fragile else 0, found)
         except UnsuitedError:
             pass
     verdict, draws = importance.posterior(Batch(Space(bound.program), key[None], constants, _TRIAL))

@@ -92,9 +92,8 @@ def answer(
     sides = [x for node in comparisons for x in program.nodes[node].args]
     plan = Plan(program, constants, [program.target, *events, *sides])
     try:
-        rng = np.random.default_rng(key)
-        found = _Query(plan, comparisons, rng, draws).answer(program, constants)
-        return found.flag(budget.left() > 0 and plan.is_fragile(rng), reasons.FRAGILE)
+        query = _Query(plan, comparisons, np.random.default_rng(key), draws)
+        return query.answer(program, constants).flag(bool(plan.is_fragile), reasons.FRAGILE)
     except BrokenError as error:
         return blame(program, error)
 

@@ -1,6 +1,5 @@
 """Orders the evidence into stages, each of which draws some noise and meets some conditions."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from cfjax.inference import budget
 from cfjax.inference.host.runner import UnsuitedError, any_of
 from cfjax.inference.sequential import gaussian, pivots
 from cfjax.inference.sequential.evidence import Evidence
-from cfjax.inference.sequential.particles import Particles
+from cfjax.inference.sequential.particles import Particles, systematic
 from cfjax.scm import kernels
 from cfjax.scm.program import Program
 
@@ -44,6 +43,8 @@ class Plan:
         size: The units in a population.
         work: The nodes that each unit takes.
         twins: As `Evidence.twins` gives them, for the nodes that come after the evidence.
+        is_fragile: Whether rounding in the observations moves the first wanted node more than
+            chance does. The first population settles that.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Plan:
         order = [x for stage in self.stages for x in (*stage.before, *stage.after)] + self.rest
         self._last = {arg: node for node in order for arg in program.nodes[node].args}
         self.twins = evidence.twins(self.rest) if evidence.exact else {}
+        self.is_fragile: bool | None = None
         sides = (x for y in evidence.exact for x in program.nodes[y].args)
         for node in (*self.wanted, *sides, *(x for twin in self.twins.values() for x in twin)):
             self._last[node] = -1
@@ -142,29 +144,31 @@ class Plan:
         return particles
 
     def finish(self, particles: Particles) -> Particles:
+        if self.is_fragile is None:
+            self.is_fragile = self._is_fragile(particles)
         self._compute(self.rest, particles)
         budget.count(particles.count)
         return particles
 
-    def is_fragile(self, rng: np.random.Generator) -> bool:
-        """Whether rounding in the observations moves the first wanted node more than chance."""
-        if not self.twins:
+    def _is_fragile(self, particles: Particles) -> bool:
+        """Finishes a few of the units twice, the second time with their noise nudged."""
+        if not (self.twins and particles.ess):
             return False
-        nodes, fixed = self.runner.nodes, self.evidence.fixed
-        nudged = copy.deepcopy(plain := self.abduct(Particles(self.size, rng)))
+        rng = np.random.default_rng(0)
+        rows = systematic(rng, particles.weights, _LEAST_UNITS)
+        plain, nudged = (Particles(len(rows), np.random.default_rng(1)) for _ in range(2))
+        for node, x in particles.items():
+            plain[node] = nudged[node] = x[rows] if len(x) > 1 else x
         for node in self.evidence.smooth.intersection(self.noises, plain):
-            u = plain[node]
-            factors = 1 + _NUDGE * np.resize([-1, 1], u.size * self.size // len(u))
-            nudged[node] = self._cast(node, u * rng.permutation(factors).reshape(-1, *u.shape[1:]))
-        a, b = (
-            np.where(x.log_weights > -np.inf, self.finish(x)[self.wanted[0]], 0.0)
-            for x in (plain, nudged)
-        )
-        weights = plain.weights * (nudged.log_weights > -np.inf)
-        seen = (fixed[x] for y in self.evidence.exact for x in nodes[y].args if x in fixed)
-        is_number = self.runner.blank(self.wanted[0]).dtype.kind == "f"
-        size = max(weights @ abs(a), *(abs(x).max() for x in seen if is_number), 0)
-        return weights @ (a - b) ** 2 > 4 * weights @ (a - weights @ a) ** 2 + (1e-3 * size) ** 2
+            factors = 1 + _NUDGE * rng.choice([-1, 1], (len(rows), *plain[node].shape[1:]))
+            nudged[node] = self._cast(node, plain[node] * factors)
+        for own in (plain, nudged):
+            self._compute(self.rest, own)
+        a, b = plain[self.wanted[0]], nudged[self.wanted[0]].astype(float)
+        sides = (x for y in self.evidence.exact for x in self.runner.nodes[y].args)
+        seen = [self.evidence.fixed[x] for x in sides if x in self.evidence.fixed]
+        size = max(abs(x).max() for x in [b, *(seen if a.dtype.kind == "f" else [])])
+        return bool(np.mean((a - b) ** 2) > 4 * np.var(a) + (1e-3 * size) ** 2)
 
     def _check(self, node: int, solved: np.ndarray | None, particles: Particles) -> None:
         holds = particles[node] if solved is None else particles[node] | solved
