@@ -16,6 +16,7 @@ import numpy as np
 from cfjax import _compilation, _linalg
 from cfjax._arrays import Array
 from cfjax.scm import derivatives, jaxprs
+from cfjax.scm.counts import COUNT
 from cfjax.scm.cpt import Lookup
 from cfjax.scm.equations import Params
 from cfjax.scm.structure import Structure
@@ -35,6 +36,12 @@ class Kernel:
 
     def __call__(self, *inputs: jax.Array) -> jax.Array:
         return self.tape.run(lambda step, *x: step.apply(*x), inputs)[0]
+
+    def spread(self, rows: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        """A count is slow to compile, so it is not compiled for each mix of long and short rows."""
+        if all(step.name != COUNT for step in self.tape.steps):
+            return rows
+        return [np.broadcast_to(x, (max(map(len, rows)), *x.shape[1:])) for x in rows]
 
     def __hash__(self) -> int:
         return self._hash
@@ -89,7 +96,7 @@ class Kernels:
         if isinstance(table := self.structure.equations[name].function, Lookup):
             return table(*inputs).astype(self.structure.types[name].dtype)
         kernel, numbers, _ = self.of(name, *inputs)
-        return over_units(Kernel.__call__, kernel, inputs, numbers)
+        return over_units(Kernel.__call__, kernel, kernel.spread(inputs), numbers)
 
 
 def unchanged(inputs: Sequence[np.ndarray], before: Sequence[np.ndarray]) -> np.ndarray:

@@ -95,7 +95,7 @@ class Runner:
         if op == "equation":
             with untraced():
                 kernel, numbers, _ = self.kernels.of(detail, *inputs)
-                return over_units(_checked, kernel, inputs, numbers)
+                return over_units(_checked, kernel, kernel.spread(inputs), numbers)
         value = _operate(op, detail, inputs, self.program.resolution)
         if value.dtype.kind == "i" and op in ("+", "-", "*", "sum"):
             true = _operate(op, detail, [x.astype(float) for x in inputs], 0)
