@@ -112,7 +112,7 @@ class Binder(Builder):
         for name, value in structure.in_order(do).items():
             check_choice("a variable in do", name, self.names)
             path = structure.paths.get(name, ())
-            kind = self.types[first := path[0] if path else name]
+            kind = self.types[first := structure.first(name)]
             kind = kind.update(shape=(len(path), *kind.shape)) if path else kind
             if not isinstance(value, Quantity):
                 array, levels = structure.force(first, value), structure.levels.get(first)
@@ -186,7 +186,8 @@ class Binder(Builder):
         return self.add(Node("stack", tuple(map(self.stack, nodes))), nodes.shape)
 
     def levels(self, name: str | None) -> domains.Levels:
-        return self.model.structure.levels.get(self.model._first(name or ""), {})
+        structure = self.model.structure
+        return structure.levels.get(structure.first(name or ""), {})
 
     def check_labels(self, first: str | None, second: str | None) -> None:
         """Two variables meet as their codes, so a label that they share must have one code."""

@@ -1,6 +1,5 @@
 """The structural causal model."""
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Collection, Mapping
@@ -13,11 +12,10 @@ from numpyro.distributions import Distribution, Uniform, constraints
 
 from cfjax import _compilation
 from cfjax._arrays import Array, module_of
-from cfjax._checks import check_choice, check_count, check_key, is_traced, listed
+from cfjax._checks import check_choice, check_count, check_key, is_traced
 from cfjax._devices import full_precision
 from cfjax._internals import untraced
-from cfjax.scm import counts
-from cfjax.scm import domains as domain_levels
+from cfjax.scm import counts, replacement
 from cfjax.scm.cpt import CPT
 from cfjax.scm.domains import Domain
 from cfjax.scm.equations import Definition, Params
@@ -120,15 +118,12 @@ class SCM:
             with untraced():
                 units = self._sample(jax.random.key(0), 1000, {})
             self._check_levels(
-                {name: x for name, x in units.items() if self._first(name) in unsure}
+                {name: x for name, x in units.items() if self.structure.first(name) in unsure}
             )
-
-    def _first(self, name: str) -> str:
-        return self.structure.paths.get(name, [name])[0]
 
     def _check_levels(self, values: Values) -> None:
         for name, x in values.items():
-            levels = self.structure.levels.get(self._first(name), {})
+            levels = self.structure.levels.get(self.structure.first(name), {})
             known = np.array([*levels.values()], np.float32)
             if levels and (other := np.setdiff1d(np.asarray(x, np.float32), known)).size:
                 raise ValueError(
@@ -201,17 +196,10 @@ class SCM:
             [2.0, 2.0]
         """
         laws, old, domains = self._parts()
-        new, domains = replaced(old, domains, equations or {})
+        new, domains = replacement.apply(old, domains, equations or {})
         model = SCM({**laws, **(noise or {})}, new, domains, self._params)
-        model._check_used(noise or {}, laws)
+        replacement.check_used(model.structure, noise or {}, laws)
         return model
-
-    def _check_used(self, noise: Collection[str], known: Collection[str], suffix: str = "") -> None:
-        used = {x for equation in self.structure.equations.values() for x in equation.inputs}
-        if unused := [name for name in noise if name + suffix not in used]:
-            raise ValueError(
-                f"no equation takes the noise {unused[0]!r}; the model has [{listed(known)}]"
-            )
 
     def sample(
         self,
@@ -271,13 +259,13 @@ class SCM:
                     f"the equation for {name!r} gave NaN for {count} of {num_samples} units"
                 )
         if self.structure.tables and not is_traced(values):  # a scan cannot check a table's rows
-            kinds = {x: self.structure.definitions[self._first(x)] for x in names}
+            kinds = {x: self.structure.definitions[self.structure.first(x)] for x in names}
             self._check_levels({x: values[x] for x in names if not isinstance(kinds[x], CPT)})
         return {name: values[name] for name in names}
 
     def _forced(self, name: str, given: object, count: int) -> Values:
         """A row for each unit. A path gives its variables."""
-        first, path = self._first(name), self.structure.paths.get(name)
+        first, path = self.structure.first(name), self.structure.paths.get(name)
         value, step = self.structure.force(first, given), self.structure.types[first].shape
         shape = (len(path), *step) if path else step
         if value.shape not in ((), step, shape, (count, *shape)):
@@ -404,24 +392,3 @@ def _sample(count: int, model: SCM, key: jax.Array, forced: Values, noise: Value
 @functools.partial(_compilation.jit, static=1)
 def _noise(count: int, model: SCM, key: jax.Array) -> Stacks:
     return model.structure.sample_noise(model.noise, key, (count,))
-
-
-def replaced(
-    old: Mapping[str, Mechanism], domains: Mapping[str, Domain], new: Mapping[str, Mechanism]
-) -> tuple[dict[str, Mechanism], dict[str, Domain]]:
-    """The equations and domains. A variable keeps its labels, which its children read by place."""
-    equations, domains = dict(old), dict(domains)
-    for name, definition in new.items():
-        check_choice("a variable to replace", name, old)
-        labels = getattr(old[name], "labels", domains.pop(name, None))
-        if not isinstance(definition, CPT):
-            domains |= {} if labels is None else {name: labels}
-        elif labels is not None and (levels := domain_levels.read(name, labels)):
-            if list(domain_levels.read(name, definition.labels)) != list(levels):
-                raise ValueError(
-                    f"a table for {name!r} needs the labels {[*levels]}, in that order"
-                )
-            definition = copy.copy(definition)
-            definition.labels = labels
-        equations[name] = definition
-    return equations, domains

@@ -13,10 +13,11 @@ from jax.typing import ArrayLike
 from cfjax import _compilation
 from cfjax._checks import check_choice, check_count, is_traced
 from cfjax.scm import domains as domain_levels
+from cfjax.scm import replacement
 from cfjax.scm.cpt import CPT
 from cfjax.scm.domains import Domain
 from cfjax.scm.equations import Params, read
-from cfjax.scm.model import SCM, Mechanism, replaced
+from cfjax.scm.model import SCM, Mechanism
 from cfjax.scm.structure import Laws, Structure, Values
 
 _LAST, _STEP = "last_", "step"
@@ -89,9 +90,9 @@ class Process(SCM):
     ) -> "Process":
         """As `SCM.replace`, for the equations and noise of every step."""
         steps, own, step, initial, domains = self._recipe
-        step, domains = replaced(step, domains, equations or {})
+        step, domains = replacement.apply(step, domains, equations or {})
         model = Process(steps, {**own, **(noise or {})}, step, initial, domains, self.params)
-        model._check_used(noise or {}, own, "[0]")
+        replacement.check_used(model.structure, noise or {}, own, "[0]")
         return model
 
     def __reduce__(self) -> tuple:

@@ -267,6 +267,10 @@ class Structure:
                 values[name] = jnp.where(where[name], forced[name], free) if name in where else free
         return {name: values[name] for name in self.graph.variables}
 
+    def first(self, name: str) -> str:
+        """A path's first variable, which has the type and levels of them all; or the name."""
+        return self.paths.get(name, [name])[0]
+
     def in_order(self, do: Mapping[str, Any]) -> dict[str, Any]:
         """Paths come first, so that their single steps hold. Those may count from the end."""
         paths, found = self.paths, {}
