@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, get_args, runtime_checkable
+from typing import Any, NamedTuple, get_args
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from cfjax._arrays import xp
 from cfjax._checks import check_choice, check_count, check_key, check_positive, is_traced
 from cfjax._devices import float64, full_precision
 from cfjax._internals import untraced
-from cfjax.inference import budget, engine, routes
+from cfjax.inference import budget, engine, fitted, routes
 from cfjax.inference.batching import merging
 from cfjax.inference.batching.box_program import template
 from cfjax.inference.batching.grouping import Group, Queries, limit
@@ -24,6 +24,7 @@ from cfjax.inference.noise import precision
 from cfjax.inference.statistics import reasons
 from cfjax.inference.statistics.diagnostics import Answers
 from cfjax.inference.statistics.estimate import Estimate
+from cfjax.inference.statistics.publication import publish, shaped
 from cfjax.scm import SCM, Box, Event, Quantity
 from cfjax.scm.binding import Bound, bind, broadcast
 from cfjax.scm.query import as_event
@@ -31,15 +32,8 @@ from cfjax.scm.query import as_event
 Given = Event | Sequence[Event | None] | None
 _DRAWS = 100_000
 _SINGLE_ONLY = "the equations fail in float64, so values within 1e-7 of a noise's bound are lost"
+_AS_TRUE = "takes the proxy as true: its fit has an error, and the data may not identify a box"
 _UNTRAINED = "an event that its draws do not cover, or unlike those in its training"
-
-
-@runtime_checkable
-class Fitted(Protocol):
-    """A model whose answers rest on more than its equations."""
-
-    def _caveats(self, queries: Sequence[Bound], chances: np.ndarray) -> tuple[str, ...]:
-        """What some answers assume. `chances` are the probabilities among them."""
 
 
 def check_model(key: jax.Array, model: SCM) -> None:
@@ -228,7 +222,7 @@ def estimate_boxes(
     batch = form.batch(_arrays.seeds(key, count), jax.tree.map(np.asarray, boxes), int(num_samples))
     groups = limit(np.arange(count), batch, np.ones(count, bool))
     answers = _learned(engine.answer, proposal, model, Answers.blank(count), list(groups))
-    caveats = model._caveats([], answers.value) if isinstance(model, Fitted) else ()
+    caveats = (_AS_TRUE, *model._grounds([]).caveats) if isinstance(model, fitted.Fitted) else ()
     return publish(model, answers, True, caveats)
 
 
@@ -254,9 +248,9 @@ def _estimate(
     lists: list[Any] = [target, given]
     targets, givens = (x if isinstance(x, list | tuple) else [x] * count for x in lists)
 
-    def bind_all() -> list[Bound]:
+    def bind_all(own: SCM = bare) -> list[Bound]:
         return [
-            bind(bare, a, b if b is None else as_event(b))
+            bind(own, a, b if b is None else as_event(b))
             for a, b in zip(targets, givens, strict=True)
         ]
 
@@ -271,18 +265,24 @@ def _estimate(
     if traced and options.seconds:
         raise ValueError("max_seconds cannot be kept under jit, vmap or grad: set num_samples")
 
+    def again(other: SCM, draws: int | None, reject: bool) -> Answers:
+        own = options._replace(method="rejection") if reject else options
+        if draws and queries.draws > draws:
+            own = own._replace(draws=draws)
+        if traced and own.proposal:
+            own = own._replace(method="auto", proposal=None)
+        changed = Queries(bind_all(other), shape, keys, int(own.draws or _DRAWS))
+        return _answer(other, changed, own, functools.partial(bind_all, other), traced)[0]
+
     with untraced(unless=traced), budget.of(options.seconds):
         answers, caveats = _answer(model, queries, options, bind_all, traced)
         if traced:
             each = xp.array([xp.broadcast_to(x.valid, shape) for x in bound]).ravel()
             answers = answers.fail(~(each & valid), reasons.INVALID)
-        if isinstance(model, Fitted):
-            caveats = (
-                *model._caveats(bound, answers.value[: len(keys) * is_probability]),
-                *caveats,
-            )
-    caveats = (*caveats, *routes.couplings(bound))
-    return shaped(publish(model, answers, is_probability, caveats), (*lengths, *shape))
+        whole, notes = fitted.account(model, bound, shape, answers, is_probability, again)
+    caveats = (*notes, *caveats, *routes.couplings(bound))
+    estimate = publish(model, whole, is_probability, caveats, answers.stderr)
+    return shaped(estimate, (*lengths, *shape))
 
 
 def _merged(
@@ -312,14 +312,6 @@ def _merged(
         )
     except ValueError:  # each may still be small enough
         return None
-
-
-def shaped(estimate: Estimate, shape: tuple[int, ...]) -> Estimate:
-    """Gives a batch its shape. One query that has no answer is an error, where that can be seen."""
-    estimate = jax.tree.map(lambda x: x.reshape(1, *shape), estimate)[0]
-    if not (is_traced(estimate) or shape) and np.isnan(estimate.value):
-        raise ValueError(estimate.reason)
-    return estimate
 
 
 def _answer(
@@ -384,12 +376,3 @@ def _learned(
             answers, rows, run(batch, "learned", trained).flag(coarse, reasons.UNFAMILIAR)
         )
     return answers
-
-
-def publish(
-    model: SCM, answers: Answers, is_probability: bool, caveats: tuple[str, ...]
-) -> Estimate:
-    """The answers, as users get them."""
-    value, log_value, *numbers, method, reason = answers
-    log_value, names = log_value if is_probability else None, reasons.names(model.structure)
-    return Estimate(value, log_value, *numbers, reason == 0, method, reason, caveats, names)  # type: ignore[call-arg]

@@ -1,9 +1,10 @@
 """The whole distribution of a counterfactual: units that meet some evidence, and quantiles."""
 
+import functools
 import itertools
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from cfjax._arrays import Array
 from cfjax._checks import check_count, check_positive, is_traced
 from cfjax._devices import full_precision
 from cfjax._internals import untraced
-from cfjax.inference import api, budget, routes
+from cfjax.inference import api, budget, fitted, routes
 from cfjax.inference.batching.batch import Batch
 from cfjax.inference.elimination import exact as elimination
 from cfjax.inference.elimination.twin import CostError
@@ -29,6 +30,7 @@ from cfjax.inference.sequential.plan import BrokenError, Plan
 from cfjax.inference.statistics import quantiles, reasons
 from cfjax.inference.statistics.diagnostics import Answers
 from cfjax.inference.statistics.estimate import Estimate
+from cfjax.inference.statistics.publication import publish, shaped
 from cfjax.scm import SCM, Event, Quantity
 from cfjax.scm.binding import Bound, bind
 from cfjax.scm.program import Program
@@ -209,35 +211,53 @@ def quantile(
         check_positive("max_seconds", max_seconds)
     if not isinstance(quantity, Quantity):
         raise TypeError(f"expected a quantity, such as Var('y').do(x=1); got {quantity!r}")
-    rebind = lambda: [bind(model.bare(), quantity + 0, given if given is None else as_event(given))]  # noqa: E731
-    (bound,) = rebind()
+
+    def rebind(own: SCM) -> list[Bound]:
+        return [bind(own.bare(), quantity + 0, given if given is None else as_event(given))]
+
+    (bound,) = rebind(model)
     if is_traced(key, model, level, bound.constants):
         raise ValueError("quantile runs outside jit, vmap and grad")
     if not ((levels := np.asarray(level, float)).size and np.all((levels > 0) & (levels < 1))):
         raise ValueError(f"level must lie strictly between 0 and 1; got {level}")
-    shape, size = np.broadcast_shapes(bound.shape, levels.shape), math.prod(bound.shape)
-    queries = np.broadcast_to(np.arange(size).reshape(bound.shape), shape).ravel()
-    levels, answers = np.broadcast_to(levels, shape).ravel(), Answers.blank(len(queries))
-    keys, constants, caveats = _arrays.seeds(key, size), bound.expand(bound.shape), list[str]()
+    levels = np.broadcast_to(levels, shape := np.broadcast_shapes(bound.shape, levels.shape))
+
+    def again(other: SCM, draws: int | None, reject: bool) -> Answers:
+        fewer = min(num_samples, int((draws or num_samples) / np.sqrt(4 * tail)))
+        return _quantiles(key, functools.partial(rebind, other), levels, fewer)[0]
+
+    # A quantile of a sum needs the joint law of its terms, as the mean of its size does.
+    whole_law = [bind(model.bare(), abs(quantity), given if given is None else as_event(given))]
+    tail = np.min(levels * (1 - levels))
     with untraced(), budget.of(max_seconds):
-        try:
-            law = routes.eliminate(elimination.law, [bound], [0], bound.shape, rebind, always=True)
-        except UnsuitedError as error:
-            law, caveats = None, [f"sampled, since {error}"] if isinstance(error, CostError) else []
-        for query in range(size):
-            rows = np.flatnonzero(queries == query)
-            if law is None:
-                own = [x[query : query + 1] for x in constants]
-                found = _sampled(bound, own, keys[query], levels[rows], num_samples)
-            else:
-                found = quantiles.exact(
-                    law.levels, law.logs[:, query % law.logs.shape[1]], levels[rows]
-                )
-            answers = _arrays.put(answers, rows, found)
+        answers, caveats = _quantiles(key, functools.partial(rebind, model), levels, num_samples)
+        whole, notes = fitted.account(model, whole_law, shape, answers, False, again)
     caveats += routes.couplings([bound], apart=False)
-    fitted = model._caveats([bound], np.zeros(0)) if isinstance(model, api.Fitted) else ()
-    estimate = api.publish(model, answers, False, (*fitted, *caveats))
-    return api.shaped(estimate, shape)
+    return shaped(publish(model, whole, False, (*notes, *caveats), answers.stderr), shape)
+
+
+def _quantiles(
+    key: jax.Array, rebind: Callable[[], list[Bound]], levels: np.ndarray, draws: int
+) -> tuple[Answers, list[str]]:
+    (bound,) = rebind()
+    size, answers, caveats = math.prod(bound.shape), Answers.blank(levels.size), []
+    queries = np.broadcast_to(np.arange(size).reshape(bound.shape), levels.shape).ravel()
+    keys, constants, levels = _arrays.seeds(key, size), bound.expand(bound.shape), levels.ravel()
+    try:
+        law = routes.eliminate(elimination.law, [bound], [0], bound.shape, rebind, always=True)
+    except UnsuitedError as error:
+        law, caveats = None, [f"sampled, since {error}"] if isinstance(error, CostError) else []
+    for query in range(size):
+        rows = np.flatnonzero(queries == query)
+        if law is None:
+            own = [x[query : query + 1] for x in constants]
+            found = _sampled(bound, own, keys[query], levels[rows], draws)
+        else:
+            found = quantiles.exact(
+                law.levels, law.logs[:, query % law.logs.shape[1]], levels[rows]
+            )
+        answers = _arrays.put(answers, rows, found)
+    return answers, caveats
 
 
 def _sampled(

@@ -1,31 +1,71 @@
-"""A proxy's header has its `design` and `findings`. Its arrays are under each variable's place."""
+"""A proxy's header has its `design` and `findings`. Its arrays are under each variable's place.
+
+A network is all that format 1 has. Any other mechanism is in the header's `mechanisms`, as a record
+whose arrays are under "arrays". The fit's errors are under "errors", and its counts under "tallies".
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
 
 from cfjax.io.records import from_json, to_json
 from cfjax.nn.masked import Weights
 from cfjax.nn.ordered import Curves
 from cfjax.proxies import Proxy
-from cfjax.proxies.mechanisms import Mechanism, Network
-from cfjax.proxies.training import Findings
+from cfjax.proxies.findings import Findings, Fit
+from cfjax.proxies.fitting.tables import Tally
+from cfjax.proxies.mechanisms.neural import Network, Neural
 
 KIND = "proxy"
 
 
 def take_apart(proxy: Proxy) -> tuple[dict, dict]:
     """The header and the arrays."""
-    tree = {}
-    for place, name in enumerate(proxy._design.graph.variables):
-        (weights, deep), curves = proxy._mechanisms[name]
-        own = {"weights": weights._asdict(), "deep": deep}
-        tree[str(place)] = own if curves is None else own | {"curves": curves._asdict()}
-    design, findings = to_json(proxy._design), to_json(proxy._findings._asdict())
-    return {"kind": KIND, "design": design, "findings": findings}, tree
+    fit, tree, records = proxy._fit, dict[str, Any](), {}
+    for place, name in enumerate(fit.design.graph.variables):
+        if isinstance(mechanism := fit.mechanisms[name], Neural):
+            (weights, deep), curves = mechanism
+            own = {"weights": weights._asdict(), "deep": deep}
+            own |= {} if curves is None else {"curves": curves._asdict()}
+        else:
+            own = {"arrays": {}}
+            records[str(place)] = to_json(_without_arrays(mechanism, own["arrays"]))
+        tree[str(place)] = own | ({"errors": dict(fit.errors[name])} if fit.errors else {})
+    tree["tallies"] = {
+        str(place): {"counts": x.counts, "squares": x.squares}
+        for place, x in enumerate(fit.tallies)
+    }
+    header = {"design": fit.design, "findings": fit.findings._asdict()}
+    header |= {"has_errors": bool(fit.errors), "tallies": [x.names for x in fit.tallies]}
+    return {"kind": KIND, "mechanisms": records} | {n: to_json(x) for n, x in header.items()}, tree
 
 
 def put_together(header: dict, tree: dict) -> Proxy:
     """The inverse of `take_apart`."""
-    design, mechanisms = from_json(header["design"]), {}
+    design, mechanisms, errors = from_json(header["design"]), {}, {}
     for place, name in enumerate(design.graph.variables):
         own = tree[str(place)]
-        curves = Curves(**own["curves"]) if "curves" in own else None
-        mechanisms[name] = Mechanism(Network(Weights(**own["weights"]), own["deep"]), curves)
-    return Proxy(design, mechanisms, Findings(**from_json(header["findings"])))
+        if "arrays" in own:
+            record = from_json(header["mechanisms"][str(place)])
+            mechanisms[name] = jax.tree.map(own["arrays"].__getitem__, record)
+        else:
+            curves = Curves(**own["curves"]) if "curves" in own else None
+            mechanisms[name] = Neural(Network(Weights(**own["weights"]), own["deep"]), curves)
+        errors[name] = own.get("errors", {})
+    names = enumerate(header.get("tallies", ()))
+    tallies = tuple(Tally(tuple(x), **tree["tallies"][str(place)]) for place, x in names)
+    findings = Findings(**from_json(header["findings"]))
+    return Proxy(
+        Fit(design, mechanisms, findings, errors if header.get("has_errors") else None, tallies)
+    )
+
+
+def _without_arrays(mechanism: Any, arrays: dict[str, np.ndarray]) -> Any:  # noqa: ANN401
+    """With each array's name in its place."""
+
+    def name(array: np.ndarray) -> str:
+        arrays[key := str(len(arrays))] = array
+        return key
+
+    return jax.tree.map(name, mechanism)

@@ -13,6 +13,10 @@ from cfjax.generators.tabular.check import Check
 from cfjax.generators.tabular.regressions import Regressions
 from cfjax.nn import Training
 from cfjax.proxies.design import Design
+from cfjax.proxies.mechanisms.basis import Basis
+from cfjax.proxies.mechanisms.labels import Labels
+from cfjax.proxies.mechanisms.ordered import Ordered
+from cfjax.proxies.mechanisms.saturated import LabelTable, StepTable
 from cfjax.proxies.variables import Variable
 from cfjax.scm import Graph
 from cfjax.tables import Column, Layout, rules
@@ -30,6 +34,7 @@ _TYPES |= {kind.__name__: kind for kind in (Column, Field, Grid, Groups, Layout,
 _TYPES |= {
     kind.__name__: kind for kind in (Bands, Check, Design, Graph, Regressions, Training, Variable)
 }
+_TYPES |= {kind.__name__: kind for kind in (Basis, Labels, LabelTable, Ordered, StepTable)}
 _RULES = ("Exclusion", "Lookup", "OneHot", "Order", "Range", "Sum", "Support")
 _TYPES |= {name: getattr(rules, name) for name in _RULES} | {"Code": Code, "Encoding": Encoding}
 

@@ -12,11 +12,15 @@ from cfjax._arrays import Array, module_of
 
 def segment(x: Array, knots: Array) -> Array:
     """The index of the segment that x is in, or is nearest to. The knots lie in the last axis."""
+    if isinstance(x, np.ndarray) and isinstance(knots, np.ndarray) and knots.ndim == 1:
+        return knots[1:-1].searchsorted(x, "right")
     return (x[..., None] >= knots[..., 1:-1]).sum(axis=-1)
 
 
 def ends(points: Array, index: Array) -> tuple[Array, Array]:
     """The points at the two ends of a segment."""
+    if isinstance(index, np.ndarray) and isinstance(points, np.ndarray) and points.ndim == 1:
+        return points[index], points[index + 1]
     points = points[(None,) * (index.ndim + 1 - points.ndim)]
     places = index[..., None] + np.arange(2)
     if module_of(points, index) is np:

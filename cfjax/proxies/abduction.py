@@ -2,20 +2,13 @@
 
 import functools
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from cfjax import _compilation, _internals
-from cfjax._chunks import in_chunks
-from cfjax._devices import full_precision
-from cfjax.inference.abduction import Abduction, Columns, Replayed, predict
-from cfjax.nn import causal
-from cfjax.proxies import diagnostics
-from cfjax.proxies.design import Design
-from cfjax.proxies.mechanisms import Mechanisms
+from cfjax.inference.abduction import Abduction, Columns, Replayed
+from cfjax.proxies import gaps, runs
 from cfjax.proxies.model import Proxy
-from cfjax.scm.structure import Structure, Values
+
+_AT_ONCE, _SWEEPS = 8192, 20
 
 
 class Inversion(Abduction):
@@ -34,44 +27,67 @@ class Inversion(Abduction):
     def hides_noise(self) -> bool:
         return any(self.model._design[name].numbers is not None for name in self.moving)
 
-    @full_precision()
     def _run(self, rows: Columns, forced: Columns, uniform: np.ndarray) -> Replayed:
-        design, fitted = self.model._design, jax.device_put(self.model._mechanisms)
-        states = [{n: design[n].standardise(x) for n, x in v.items()} for v in (rows, forced)]
-        # Longer chunks are faster, but a hidden cause takes hundreds of points for each row.
-        size = 1024 if design.latents else 4096
-        run = functools.partial(_replay, design, self.model.structure, fitted)
-        moved, stays, noise = in_chunks(run, *states, uniform, size=size)
-        return {name: design[name].restore(x) for name, x in moved.items()}, stays, noise
+        own, parts = runs_of(self.model), []
+        for some in (np.s_[at : at + _AT_ONCE] for at in range(0, len(uniform), _AT_ONCE)):
+            before, new = ({name: x[some] for name, x in v.items()} for v in (rows, forced))
+            parts.append(self._chunk(own, before, new, uniform[some]))
+        moved, stays, noise = zip(*parts, strict=True)
+        moved, stays = (
+            {n: np.concatenate([x[n] for x in v]) for n in v[0]} for v in (moved, stays)
+        )
+        return moved, stays, np.concatenate(noise)
+
+    def _chunk(
+        self, fitted: runs.Runs, before: dict, forced: Columns, uniform: np.ndarray
+    ) -> Replayed:
+        design, graph = fitted.design, fitted.design.graph
+        ends = np.cumsum([v.column.size + 1 for v in design.variables])[:-1]
+        parts = dict(zip(graph.variables, np.split(uniform, ends, axis=1), strict=True))
+        own, moving = {name: x[:, :-1] for name, x in parts.items()}, graph.descendants(forced)
+        latents = np.zeros((len(uniform), len(design.latents)))
+        for district in graph.districts:
+            if len(district) > 1 and set(district) & set(moving):
+                shares = np.exp(fitted.posterior(district, before, own)[0]).cumsum(axis=1)
+                picks = np.sum(shares[:, :-1] < parts[district[0]][:, -1:], axis=1)
+                latents[:, design.hidden(district)] = fitted.points(district)[0][picks]
+        before |= dict(enumerate(latents.T))
+        after, noise = {**before, **forced}, [latents]
+        same = {name: after[name] == before[name] for name in graph.variables}
+        for name in moving:
+            worlds, field = (fitted.causes(name, v) for v in (before, after)), design[name].field
+            new, kept = fitted[name].move(*worlds, before[name], own[name])  # type: ignore[call-arg]
+            new, old = field.restore(new), before[name]
+            # What does not change keeps its cell exactly, so that no rounding passes on.
+            same[name] = np.all([same[parent] for parent in graph.parents(name)], axis=0)
+            same[name] |= new == (old if design[name].numbers is None else field.snap(old))
+            after[name] = np.where(same[name], old, new)
+            noise.append(kept)
+        return {n: after[n] for n in moving}, {n: same[n] for n in moving}, np.hstack(noise)
 
 
-@functools.partial(_compilation.jit, static=1, options=_internals.SMALL_SUMS)
-@functools.partial(jax.vmap, in_axes=(None, None, None, 0, 0, 0))
-def _replay(
-    design: Design,
-    owner: Structure,
-    fitted: Mechanisms,
-    states: Values,
-    forced: Values,
-    uniform: jax.Array,
-) -> tuple[Values, Values, jax.Array]:
-    graph, cuts = design.graph, np.cumsum([v.column.size + 1 for v in design.variables])[:-1]
-    own = dict(zip(graph.variables, jnp.split(uniform, cuts), strict=True))
-    x = {name: design[name].encode(states[name], own[name][0]) for name in states}
-    moving, latents = graph.descendants(forced), jnp.zeros(len(design.latents))
-    for district in graph.districts:
-        if len(district) > 1 and set(district) & set(moving):
-            points, found = diagnostics.posterior(design, fitted, district, states, x)
-            shares = jnp.cumsum(jax.nn.softmax(sum(terms for terms, _ in found.values())))
-            place = jnp.sum(shares[:-1] < own[district[0]][-1])
-            latents = latents.at[design.hidden(district)].set(jnp.asarray(points)[place])
+def runs_of(proxy: Proxy) -> runs.Runs:
+    """Its mechanisms, as they run on rows."""
+    return runs.Runs(proxy._design, proxy._fit.mechanisms, proxy.structure)
 
-    def equation(name: str, *worlds: Values) -> tuple[jax.Array, jax.Array]:
-        variable, (network, curves), hidden = design[name], fitted[name], design.hidden([name])
-        before, after = (network(design.inputs(name, v, latents[hidden])) for v in worlds)
-        noise.append(causal.abduct(variable.layout, curves, before, x[name], own[name][:-1]))
-        new = causal.generate(variable.column, curves, after, noise[-1])
-        return variable.snap(states[name]), variable.decode(new)
 
-    noise, inputs = [latents], {name: graph.parents(name) for name in moving}
-    return *predict(inputs, equation, states, forced), jnp.concatenate(noise)
+def fill(rng: np.random.Generator, proxy: Proxy, rows: Columns) -> dict[str, np.ndarray]:
+    """Rows that have every variable, with a draw in each gap from its law given the rest."""
+    fitted, design = runs_of(proxy), proxy._design
+    some = np.flatnonzero(np.any([np.isnan(x) for x in rows.values()], axis=0))
+    cells: dict = dict(enumerate(rng.normal(size=(len(design.latents), len(some)))))
+    holes: dict = dict.fromkeys(cells, np.arange(len(some)))
+    uniforms = functools.partial(runs.uniforms, rng, design)
+    for name in proxy.variables:
+        cells[name] = rows[name][some]
+        if (places := np.flatnonzero(np.isnan(cells[name]))).size:
+            causes, holes[name] = [x[places] for x in fitted.causes(name, cells)], places
+            cells[name][places] = fitted[name].draw(causes, uniforms(name, len(places)))
+    mechanisms = {name: fitted[name] for name in proxy.variables}
+    inputs = {name: fitted.inputs(name) for name in proxy.variables}
+    for _ in range(_SWEEPS):
+        gaps.redraw(rng, mechanisms, inputs, uniforms, cells, holes)
+    filled = {name: x.copy() for name, x in rows.items()}
+    for name, x in filled.items():
+        x[some] = cells[name]
+    return filled

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,25 @@ class Design:
         """The places of the hidden causes of some variables."""
         return np.flatnonzero([not set(names).isdisjoint(acts) for acts in self.latents])
 
-    def inputs(self, name: str, states: States, latents: jax.Array) -> jax.Array:
-        """What one unit's mechanism sees, given that mechanism's own `latents`."""
-        seen = [self[parent].features(states[parent]) for parent in self.graph.parents(name)]
-        return jnp.concatenate([*seen, latents])
+    def sizes(self, names: Sequence[str]) -> list[int]:
+        """How many levels each of some discrete variables has."""
+        return [len(self[name].numbers) for name in names]  # type: ignore[arg-type]
+
+    def family(self, names: Collection[str]) -> list[str]:
+        """Some variables and their parents, causes first."""
+        found = {*names, *(parent for name in names for parent in self.graph.parents(name))}
+        return [name for name in self.graph.variables if name in found]
+
+    def blanket(self, name: str) -> list[str]:
+        """The earlier variables that its law depends on, given the rest (Tian and Pearl, 2002)."""
+        graph = self.graph
+        if not self.hidden([name]).size:
+            return graph.parents(name)
+        earlier = graph.subgraph(graph.variables[: graph.variables.index(name) + 1])
+        return self.family(next(names for names in earlier.districts if name in names))[:-1]
+
+    def inputs(self, name: str, causes: Sequence[jax.Array]) -> jax.Array:
+        """What one unit's network sees, given its parents' states and then its hidden causes."""
+        parents = self.graph.parents(name)
+        seen = [self[parent].features(x) for parent, x in zip(parents, causes, strict=False)]
+        return jnp.concatenate([*seen, jnp.array(causes[len(parents) :], float)])

@@ -12,16 +12,19 @@ import pandas as pd
 from cfjax._checks import check_choice, check_key, is_traced
 from cfjax.nn import Training
 from cfjax.proxies import graphs
-from cfjax.proxies import training as fitting
+from cfjax.proxies.data import Data
 from cfjax.proxies.design import Design
+from cfjax.proxies.fitting import procedure
 from cfjax.proxies.graphs import GraphLike, Pairs
 from cfjax.proxies.model import Proxy
 from cfjax.proxies.variables import Variable
 from cfjax.scm import Graph
+from cfjax.tables import frames
 from cfjax.tables.schema import by_name, check_size
 
 Method = Literal["auto", "flow", "ncm", "adversarial"]
-FEWEST_ROWS = 50
+FEWEST_ROWS = 10
+_MOST_TALLIED = 32  # values in each column of a table of counts
 
 
 def fit_scm(
@@ -30,6 +33,7 @@ def fit_scm(
     graph: GraphLike,
     *,
     confounded: Pairs = (),
+    sample_weight: object = None,
     method: Method = "auto",
     training: Training | None = None,
     progress: bool = False,
@@ -42,13 +46,17 @@ def fit_scm(
 
     Args:
         key: The random key.
-        frame: Independent rows, with no missing cells.
-        graph: A dict from each column to its parents, or a networkx `DiGraph`. A column with no
-            entry has no parents.
-        confounded: The pairs of columns that share a hidden cause.
+        frame: Independent rows. Any missing cells are taken to be missing at random.
+        graph: A dict from each column to its parents; DOT, dagitty or GML text, or a `Path` to it;
+            a list of edges; an adjacency matrix; or a networkx `DiGraph`. A column that it leaves
+            out has no parents.
+        confounded: The pairs of columns that share a hidden cause, besides the graph's own.
+        sample_weight: Whole numbers count the units that each row stands for. Fractions are a
+            survey's weights, and so are whole numbers that sum to over 200,000, unless the frame
+            lists distinct combinations of levels.
         method: "flow" and "ncm" maximise the likelihood, and only "ncm" takes hidden causes. "auto"
             picks between them. "adversarial" trains as Xia et al. (2023) do, and fits worse.
-        training: Replaces the default settings.
+        training: Replaces the default settings for any networks.
         progress: Shows progress bars.
 
     Returns:
@@ -78,35 +86,63 @@ def fit_scm(
         raise TypeError(f"frame must be a pandas DataFrame; got {type(frame).__name__}")
     if not isinstance(training, Training | None):
         raise TypeError(f"training must be a cfjax.nn.Training; got {training!r}")
-    columns = by_name(frame)
     check_size(*frame.shape)
-    design, left_out = _plan(columns, graphs.read(graph, confounded, list(columns)), method)
+    frame, weights, are_counts = _weighted(frame, sample_weight)
+    columns = by_name(frame)
+    typical = columns
+    if weights is not None:
+        typical = by_name(frame.iloc[np.r_[: len(frame), frames.repeats(weights)]])
+    design, left_out = _plan(typical, graphs.read(graph, confounded, list(columns)), method)
     for variable in design.variables:
-        labels = variable.field.labels
-        numeric = labels and not any(isinstance(label, str) for label in labels)
-        if numeric and not np.array_equal(variable.values, labels):  # type: ignore[arg-type]
-            raise ValueError(
-                f"the levels of {variable.name!r} are too close for their size. Subtract a "
-                "constant, or make them text"
-            )
-        if abs(variable.centre) * jnp.finfo(jnp.result_type(float)).eps > 1e-3 * variable.spread:
-            raise ValueError(
-                f"column {variable.name!r} varies by too little beside its mean, "
-                f"{variable.centre:g}, for this precision. Subtract a constant, or enable x64"
-            )
+        _check_precision(variable)
     for name, why in left_out.items():
         warnings.warn(f"Column {name!r} is left out of the model, because {why}.", stacklevel=2)
     numbers = {v.name: v.field.read(columns[v.name]) for v in design.variables}
-    proxy = Proxy(design, *fitting.fit(key, design, numbers, training, progress))
+    data = Data.of(numbers, weights) if are_counts else Data.surveyed(numbers, weights)  # type: ignore[arg-type]
+    proxy = Proxy(procedure.fit(key, design, data, training, progress))
     for doubt in proxy.doubts:
         warnings.warn(f"{doubt[0].upper()}{doubt[1:]}.", stacklevel=2)
     return proxy
 
 
-def check_rows(count: int) -> None:
+def check_rows(count: int, fewest: int = FEWEST_ROWS) -> None:
     """Refuses too few."""
-    if count < FEWEST_ROWS:
-        raise ValueError(f"too few rows: a fit needs at least {FEWEST_ROWS}; got {count}")
+    if count < fewest:
+        raise ValueError(f"too few rows: a fit needs at least {fewest}; got {count}")
+
+
+def _weighted(
+    frame: pd.DataFrame, sample_weight: object
+) -> tuple[pd.DataFrame, np.ndarray | None, bool]:
+    """The rows that count, any weights that repeating them does not meet, and if those are counts."""
+    if sample_weight is None:
+        return frame, None, True
+    if isinstance(sample_weight, pd.Series) and not sample_weight.index.equals(frame.index):
+        raise ValueError(
+            "sample_weight has another index than the frame. Reindex it, or give an array to go by "
+            "position"
+        )
+    if frames.are_counts(weights := frames.check_weights(sample_weight, len(frame))):
+        return frame.iloc[frames.repeats(weights)], None, True
+    is_tally = not np.any(weights % 1) and not frame.duplicated().any()
+    few = frame.nunique() <= min(_MOST_TALLIED, len(frame) / 2)
+    is_tally = is_tally and few.sum() >= max(frame.shape[1] - 1, 1)  # one may hold the counts
+    return frame[weights > 0], weights[weights > 0], bool(is_tally)
+
+
+def _check_precision(variable: Variable) -> None:
+    labels = variable.field.labels
+    numeric = labels and not any(isinstance(label, str) for label in labels)
+    if numeric and not np.array_equal(variable.values, labels):  # type: ignore[arg-type]
+        raise ValueError(
+            f"the levels of {variable.name!r} are too close for their size. Subtract a "
+            "constant, or make them text"
+        )
+    if abs(variable.centre) * jnp.finfo(jnp.result_type(float)).eps > 1e-3 * variable.spread:
+        raise ValueError(
+            f"column {variable.name!r} varies by too little beside its mean, "
+            f"{variable.centre:g}, for this precision. Subtract a constant, or enable x64"
+        )
 
 
 def _plan(
@@ -119,12 +155,10 @@ def _plan(
     check_rows(min(map(len, columns.values()), default=0))
     variables, left_out = [], {}
     for name in dict.fromkeys([*graph.variables, *columns]):
-        if gaps := np.count_nonzero(columns[name].isna()):
-            raise ValueError(
-                f"column {name!r} has {gaps:,} missing {'cell' if gaps == 1 else 'cells'}. Fill "
-                "them in, make them a level, or drop those rows or the column"
-            )
-        if isinstance(found := Variable.infer(columns[name]), Variable):
+        found = Variable.infer(columns[name])
+        if isinstance(found, Variable) and (count := columns[name].count()) < FEWEST_ROWS:
+            found = f"only {count} of its cells are not missing"
+        if isinstance(found, Variable):
             variables.append(found)
         elif name in graph.variables:
             raise ValueError(f"the graph names {name!r}, which cannot be modelled, because {found}")

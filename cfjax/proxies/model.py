@@ -7,15 +7,17 @@ import jax
 import numpy as np
 import pandas as pd
 
+from cfjax.inference.fitted import Grounds
+from cfjax.inference.statistics import reasons
 from cfjax.proxies import caveats, equations
-from cfjax.proxies.design import Design
-from cfjax.proxies.mechanisms import Mechanisms
-from cfjax.proxies.training import Findings
+from cfjax.proxies.findings import Fit
 from cfjax.scm import SCM
 from cfjax.scm.binding import Bound
 from cfjax.scm.cpt import CPT
 from cfjax.scm.equations import Definition
 from cfjax.scm.structure import Laws
+
+Equations = Mapping[str, Definition | CPT]
 
 
 class Proxy(SCM):
@@ -36,40 +38,40 @@ class Proxy(SCM):
         ((), ['log_likelihood', 'stderr', 'calibration', 'mechanism'])
     """
 
-    def __init__(self, design: Design, mechanisms: Mechanisms, findings: Findings) -> None:
+    def __init__(self, fit: Fit) -> None:
         """Proxies come from `fit_scm` and `load`, and are not built directly."""
-        noise, functions, params = equations.build(design, mechanisms)
-        super().__init__(noise, functions, design.domains, params)
-        self._design, self._findings, self._fit = design, findings, (mechanisms, self.params)
-        self.method, self.doubts = design.method, findings.doubts
+        noise, functions, params = equations.build(fit.design, fit.mechanisms)
+        super().__init__(noise, functions, fit.design.domains, params)
+        self._design, self._findings, self._origin = fit.design, fit.findings, (fit, self.params)
+        self.method, self.doubts = fit.design.method, fit.findings.doubts
 
     @property
-    def _mechanisms(self) -> Mechanisms:
-        """The networks, which have inverses and likelihoods. `params` were derived from them."""
-        mechanisms, params = self._fit
+    def _fit(self) -> Fit:
+        """Its mechanisms have inverses and likelihoods. `params` were derived from them."""
+        fit, params = self._origin
         same = functools.partial(np.allclose, rtol=1e-6)  # a device rounds them to float32
         if not jax.tree.all(jax.tree.map(same, params, self.params)):
             raise ValueError(
                 "this proxy's params were changed after its fit, so it only takes queries and "
                 "`sample`. Use the proxy that fit_scm gave"
             )
-        return mechanisms
+        return fit
 
     def _check(self) -> None:
         """These equations are right by construction, and slow to compile."""
 
-    def _caveats(self, queries: Sequence[Bound], chances: np.ndarray) -> tuple[str, ...]:
-        return caveats.of(self._design, self._findings, queries, chances)
+    def _grounds(self, queries: Sequence[Bound], known: frozenset[str] = frozenset()) -> Grounds:
+        fit, params = self._origin
+        names = dict(zip(fit.design.graph.variables, params, strict=True))
+        errors = fit.errors and {names[name]: own for name, own in fit.errors.items()}
+        return Grounds(*caveats.judge(fit, queries, known), fit.findings.rows, errors)
 
-    def replace(
-        self, equations: Mapping[str, Definition | CPT] | None = None, noise: Laws | None = None
-    ) -> SCM:
-        """As `SCM.replace`. The new model's answers keep the fit's caveats."""
-        notes = caveats.common(self._design, self._findings, [])
-        return _Changed.of(super().replace(equations, noise), notes)
+    def replace(self, equations: Equations | None = None, noise: Laws | None = None) -> SCM:
+        """As `SCM.replace`. The new model's answers keep the fit's error and its caveats."""
+        return _Changed.of(super().replace(equations, noise), self, frozenset(equations or ()))
 
     def __reduce__(self) -> tuple:
-        return type(self), (self._design, self._mechanisms, self._findings)
+        return type(self), (self._fit,)
 
     @property
     def held_out(self) -> pd.DataFrame:
@@ -86,20 +88,28 @@ class Proxy(SCM):
 
 
 class _Changed(SCM):
-    """A proxy with some other mechanisms."""
+    """A proxy in which the `known` variables have other mechanisms."""
 
-    notes: tuple[str, ...]
+    proxy: Proxy
+    known: frozenset[str]
 
     @classmethod
-    def of(cls, model: SCM, notes: tuple[str, ...]) -> "_Changed":
+    def of(cls, model: SCM, proxy: Proxy, known: frozenset[str]) -> "_Changed":
         changed = cls(*model._parts(), model.params)
-        changed.notes = notes
+        changed.proxy, changed.known = proxy, known
         return changed
 
-    def replace(
-        self, equations: Mapping[str, Definition | CPT] | None = None, noise: Laws | None = None
-    ) -> SCM:
-        return self.of(super().replace(equations, noise), self.notes)
+    def replace(self, equations: Equations | None = None, noise: Laws | None = None) -> SCM:
+        return self.of(
+            super().replace(equations, noise), self.proxy, self.known.union(equations or ())
+        )
 
-    def _caveats(self, queries: Sequence[Bound], chances: np.ndarray) -> tuple[str, ...]:
-        return ("nothing checks that the data identify a query with new mechanisms", *self.notes)
+    def _grounds(self, queries: Sequence[Bound]) -> Grounds:
+        grounds = self.proxy._grounds(queries, self.known)
+        if all(
+            self.known.isdisjoint(pair) or self.known >= {*pair} for pair in self.graph.confounded
+        ):
+            return grounds
+        note = "the data do not identify a mechanism that shares noise with a fitted one"
+        codes = [np.array(reasons.UNIDENTIFIED)] * len(queries)
+        return grounds._replace(caveats=(note, *grounds.caveats), reasons=codes)

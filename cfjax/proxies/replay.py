@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cfjax.inference.abduction import Abduction, Columns
-from cfjax.proxies import caveats
+from cfjax.proxies import abduction, caveats
 from cfjax.proxies.abduction import Inversion
 from cfjax.proxies.model import Proxy
 from cfjax.proxies.variables import nearest
@@ -51,6 +51,14 @@ class Replay:
         """Where these values lead away from the data."""
         return []
 
+    def fill(self, rng: np.random.Generator, numbers: Columns) -> Columns:
+        """The rows, with a draw in each gap."""
+        name, count = max(((n, np.isnan(x).sum()) for n, x in numbers.items()), key=lambda x: x[1])
+        raise ValueError(
+            f"column {name!r} has cells that are missing ({count:,} in all), which only a proxy "
+            "takes, in a frame that has all its variables. Drop the column to leave it unobserved"
+        )
+
     def doubts(self, causes: Collection[str]) -> list[str]:
         """What the data leave in doubt about the effect of some variables."""
         return []
@@ -85,10 +93,17 @@ class ProxyReplay(Replay):
         return (Inversion if whole else Abduction)(self.model, tuple(self.fields), self.forced)
 
     def caveats(self, forced: Columns) -> list[str]:
-        found = []
+        fit, found = self.model._origin[0], []
         for name, values in forced.items():
-            found += caveats.outside(self.model._design[name], values.min(), values.max(), "do")
-        return found + caveats.without_overlap(self.model._findings, forced)
+            children = (child for cause, child in fit.design.graph.edges if cause == name)
+            far = caveats.outside(fit.design[name], values, values, "do")
+            found += far or [x for y in children for x in caveats.unseen(fit, y, name, values)][:1]
+        return [text for text, _ in found] + caveats.without_overlap(fit.findings, forced)
+
+    def fill(self, rng: np.random.Generator, numbers: Columns) -> Columns:
+        if not isinstance(self.abduction, Inversion):
+            return super().fill(rng, numbers)
+        return abduction.fill(rng, self.model, numbers)
 
     def doubts(self, causes: Collection[str]) -> list[str]:
         found = [*self.model.doubts, *caveats.without_overlap(self.model._findings, causes)]

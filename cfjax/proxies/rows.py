@@ -32,7 +32,8 @@ def counterfactual(
     Args:
         key: The random key.
         model: Any SCM. Its variables that the frame lacks are taken as unobserved.
-        frame: Rows with no missing cells. Columns that are not variables are passed through.
+        frame: The rows. Columns that are not variables are passed through. A proxy also takes
+            missing cells, which stay missing unless they are set to a value.
         do: The value or label to force on some columns: one for all rows, or one for each. Or a
             quantity of each row, such as `Var("y") + 1`.
 
@@ -73,28 +74,32 @@ def counterfactual(
     fields = {name: kind.field(model, columns[name]) for name in model.variables if name in columns}
     numbers = {name: field.read(columns[name]) for name, field in fields.items()}
     for name, values in numbers.items():
-        if (gaps := ~(values >= 0) if fields[name].labels else np.isnan(values)).any():
+        if fields[name].labels and (odd := values < 0).any():
             raise ValueError(
-                f"column {name!r} has cells that are missing, or are levels that the model lacks, "
-                f"such as {cells.plain(columns[name][gaps].iloc[0])!r} ({gaps.sum():,} in all)"
+                f"column {name!r} has cells with levels that the model lacks, such as "
+                f"{cells.plain(columns[name][odd].iloc[0])!r} ({odd.sum():,} in all)"
             )
-    if moved := {name: x for name, x in do.items() if isinstance(x, Quantity)}:
+    replay, seen = kind(model, fields, tuple(do)), numbers
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    if any(np.isnan(x).any() for x in numbers.values()):
+        numbers = dict(replay.fill(rng, numbers))
+    if relative_to := {name: x for name, x in do.items() if isinstance(x, Quantity)}:
         own = {n: translate(model, n, fields[n].labels, (), x) for n, x in numbers.items()}
-        do |= relative.of_rows(model, moved, own, len(frame))
+        do |= relative.of_rows(model, relative_to, own, len(frame))
     forced = {name: _forced(model, fields[name], value, len(frame)) for name, value in do.items()}
-    replay = kind(model, fields, tuple(do))
     for caveat in replay.caveats(forced):
         warnings.warn(f"{caveat}.", stacklevel=3)  # past `full_precision`
     # A row that already has the forced values is its own counterfactual.
-    changes = np.flatnonzero(np.any([forced[name] != numbers[name] for name in do], axis=0))
+    changes = np.flatnonzero(np.any([forced[name] != seen[name] for name in do], axis=0))
     if not changes.size:
         return frame.copy()
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     uniform = rng.uniform(1e-6, 1 - 1e-6, (len(frame), replay.noise_size))
     before, new = ({name: x[changes] for name, x in v.items()} for v in (numbers, forced))
     for name, moved_to in (replay(before, new, uniform[changes])[0] | new).items():
-        (values := numbers[name].copy())[changes] = moved_to
-        columns[name] = fields[name].write(columns[name], numbers[name], values)
+        (values := seen[name].copy())[changes] = moved_to
+        if name in relative_to or name not in do:
+            values[np.isnan(seen[name])] = np.nan
+        columns[name] = fields[name].write(columns[name], seen[name], values)
     return pd.DataFrame(columns).set_axis(frame.columns, axis=1).set_axis(frame.index)
 
 

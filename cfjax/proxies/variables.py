@@ -21,6 +21,8 @@ from cfjax.tables.scales import Grid
 
 PLAIN, FLEXIBLE, POWER = range(3)  # which mechanisms see a feature
 _STEPS, _LISTED = 32, 16  # the most values that each get a step, and that each get a feature
+MOST_LEVELS = 1_000
+_FEW = 8  # values, which are levels even in a small table
 _MARGIN = 1.0  # in standard deviations: new rows often pass the old extremes by a little
 _SCORES = np.linspace(-3.2, 3.2, 33)
 
@@ -48,11 +50,11 @@ class Variable:
 
     @classmethod
     def infer(cls, column: pd.Series) -> Self | str:
-        """The variable for a column with no gaps, or the reason why there is none."""
+        """The variable for a column, or the reason why there is none."""
         field = kinds.infer(column, np.zeros(len(column), int))
         if isinstance(field, str):
             return field
-        return refusal(field) or cls.of(field, field.read(column))
+        return refusal(field, MOST_LEVELS) or cls.of(field, field.read(column.dropna()))
 
     @classmethod
     def of(cls, field: Field, numbers: np.ndarray) -> Self:
@@ -61,7 +63,9 @@ class Variable:
         if field.scale is None:
             return cls(field)
         numbers = numbers.clip(field.scale.low, field.scale.high)
-        options = {"times": field.form in ("date", "duration"), "ranks": bool(field.labels)}
+        is_few = len(np.unique(numbers[:100])) <= min(_FEW, len(numbers) / 2)
+        ranks = bool(field.labels) or (is_few and len(numbers) <= 100)
+        options = {"times": field.form in ("date", "duration"), "ranks": ranks}
         if isinstance(scale := scales.choose(numbers, **options), Grid):
             grid = scales.choose(numbers, ranks=True, steps=_STEPS)
             field, scale = dataclasses.replace(field, scale=grid), scales.smooth(numbers)
@@ -122,6 +126,11 @@ class Variable:
         """The states of some numbers."""
         return (numbers - self.centre) / self.spread
 
+    def usual(self, numbers: np.ndarray) -> np.ndarray:
+        """The numbers, with gross outliers moved to the ends of the rest."""
+        scale = self.field.scale
+        return numbers if scale is None else numbers.clip(scale.low, scale.high)
+
     def restore(self, states: np.ndarray) -> np.ndarray:
         """The inverse of `standardise`, to the nearest number that the variable can take."""
         return self.field.restore(states.astype(float) * self.spread + self.centre)
@@ -139,10 +148,6 @@ class Variable:
     def level(self, state: jax.Array) -> jax.Array:
         """The place of the nearest of `numbers`."""
         return jnp.sum(state[..., None] > (self._states[1:] + self._states[:-1]) / 2, axis=-1)
-
-    def snap(self, state: jax.Array) -> jax.Array:
-        """The nearest state that the variable can take."""
-        return state if self.numbers is None else jnp.asarray(self._states)[self.level(state)]
 
     def encode(self, state: jax.Array, uniform: jax.Array) -> jax.Array:
         """The coordinates of a state. `uniform` places it among its ties."""
@@ -197,10 +202,10 @@ class Variable:
         return jnp.stack(found, axis=-1)
 
 
-def refusal(field: Field) -> str | None:
+def refusal(field: Field, most: int = fields.MOST_LEVELS) -> str | None:
     """Why a field cannot be a variable, if it cannot."""
-    if field.has_many_levels:
-        return f"it has {len(field.labels):,} levels, and the most is {fields.MOST_LEVELS}"
+    if field.scale is None and len(field.labels) > most:
+        return f"it has {len(field.labels):,} levels, and the most is {most:,}"
     return kinds.CONSTANT if len(field.labels) == 1 else None
 
 

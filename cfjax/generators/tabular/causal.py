@@ -11,8 +11,10 @@ import numpy as np
 import pandas as pd
 
 from cfjax.inference import abduction
-from cfjax.proxies import fit, graphs, training
+from cfjax.proxies import fit, graphs
+from cfjax.proxies.data import Data
 from cfjax.proxies.design import Design
+from cfjax.proxies.fitting import procedure
 from cfjax.proxies.model import Proxy
 from cfjax.proxies.replay import Replay, check_scalar, kind_for
 from cfjax.proxies.variables import Variable, refusal
@@ -21,6 +23,8 @@ from cfjax.tables.fields import Field
 from cfjax.tables.rules import Columns
 from cfjax.tables.scales import Smooth
 from cfjax.tables.schema import Rows, Schema
+
+_FEWEST_ROWS = 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,24 +46,24 @@ class Causal:
         cls, seed: int, schema: Schema, rows: Rows, graph: Graph, progress: bool = False
     ) -> Self:
         """Fits a proxy to parts with no gaps. A column that the graph lacks has no parents."""
-        fit.check_rows(len(rows.a))
+        fit.check_rows(len(rows.a), _FEWEST_ROWS)
         fields, numbers = _fields(schema), _numbers(schema, rows)
         graph = dataclasses.replace(
             graph, variables=tuple({**dict.fromkeys(graph.variables), **fields})
         )
         variables = tuple(Variable.of(fields[name], numbers[name]) for name in graph.variables)
         design = Design(graph, variables, "ncm" if graph.confounded else "flow")
-        found = training.fit(jax.random.key(seed), design, numbers, progress=progress)
-        return cls(schema, Proxy(design, *found), is_given=False)
+        found = procedure.fit(jax.random.key(seed), design, Data.of(numbers), progress=progress)
+        return cls(schema, Proxy(found), is_given=False)
 
     def refit(self, seed: int, rows: Rows) -> Self:
         """The same mechanisms, fitted to other rows with no gaps."""
         if self.is_given:
             return self
-        proxy = cast(Proxy, self.model)
-        design, findings, numbers = proxy._design, proxy._findings, _numbers(self.schema, rows)
-        weights = training.refit(jax.random.key(seed), design, numbers, findings)
-        return dataclasses.replace(self, model=Proxy(design, weights, findings))
+        old, data = cast(Proxy, self.model)._fit, Data.of(_numbers(self.schema, rows))
+        return dataclasses.replace(
+            self, model=Proxy(procedure.refit(jax.random.key(seed), old, data))
+        )
 
     @functools.cached_property
     def replay(self) -> Replay:

@@ -26,11 +26,13 @@ class Estimate:
         value: The estimate. In a batch, or under a transformation, it is NaN for a query that has
             no answer.
         log_value: Its logarithm, which does not underflow, for a probability; otherwise None.
-        stderr: The standard error, from sampling and rounding alone. With no hits, it is set so
-            that `interval` ends at an upper bound.
+        stderr: The standard error, from sampling, rounding and any fit to data. With no hits, it is
+            set so that `interval` ends at an upper bound.
+        sampling_stderr: The part from sampling and rounding, which more draws would shrink.
         ess: The number of plain draws that the weighted ones are worth. Infinite if exact.
         hit_rate: The share of the draws that met the event and the evidence.
-        reliable: Whether the draws passed every check on `value` and `stderr`.
+        reliable: Whether the draws passed every check on `value` and `stderr`; and for a fitted
+            model, whether the data can answer the query.
         caveats: What the answer rests on besides sampling and rounding.
 
     Examples:
@@ -44,6 +46,7 @@ class Estimate:
     value: Array
     log_value: Array | None
     stderr: Array
+    sampling_stderr: Array
     ess: Array
     hit_rate: Array
     reliable: Array

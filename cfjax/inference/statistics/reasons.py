@@ -50,6 +50,10 @@ UNREACHED = _code("the evidence is impossible, or too rare to find: a search fou
 REJECTED = _code("the evidence is impossible, or too rare to find: try importance sampling")
 INVALID = _code("a number is NaN, an unknown level, or outside what its noise's law allows")
 BUDGET = _code("time ran out before the draws were all made: raise max_seconds")
+UNIDENTIFIED = _code("the data do not identify it, so this is one of many answers that fit them")
+EXTRAPOLATED = _code("the data have no rows like those that it asks about")
+CONTRADICTED = _code("the data contradict the part of the graph that it rests on")
+NO_FIT_ERROR = _code("the error of the fit is unknown, since other likely fits gave no answer")
 FOR_WANT_OF_DRAWS = (FEW, NO_HITS, HEAVY_WEIGHTS, HEAVY_VALUES, UNREACHED)
 
 # These name a culprit. Their codes also hold its place in `names`.

@@ -18,7 +18,6 @@ from cfjax._compilation import planned
 from cfjax.inference import Estimate, expectation
 from cfjax.proxies import identification
 from cfjax.proxies.design import Design
-from cfjax.proxies.equations import Form
 from cfjax.proxies.model import Proxy
 from cfjax.scm import SCM, Event, Quantity
 from cfjax.scm.binding import Bound
@@ -39,6 +38,8 @@ def extremes(
     """The least and the greatest value that a greedy search finds, estimated afresh."""
     design, (target, given) = proxy._design, query
     candidates = _candidates(design, bound, coupled)
+    if not candidates:
+        return expectation(key, proxy.bare(), [target], given, num_samples=num_samples)
     model = _twisted(proxy.bare(), design, tuple(candidates)).with_params(**proxy.params)
     keys = (jax.random.fold_in(key, step) for step in itertools.count())
 
@@ -61,7 +62,7 @@ def _candidates(
     design: Design, query: Bound, coupled: Collection[str]
 ) -> dict[tuple[str, str], np.ndarray]:
     """The twists to try, for each variable and each parent that differs between its worlds."""
-    program, found = query.program, {}
+    program, found = query.unfolded, {}
     uses = identification.copies(program, [program.target, program.given])
     for name in (name for name in design.graph.variables if name in coupled):
         inputs = [identification.parent_nodes(design.graph, program, node) for node in uses[name]]
@@ -84,7 +85,7 @@ def _candidates(
 def _twisted(proxy: SCM, design: Design, slots: tuple[tuple[str, str], ...]) -> SCM:
     """The model with a dial for each slot. Its parameters are left for the caller to set."""
 
-    def twist(name: str, dial: jax.Array, form: Form, *inputs: jax.Array) -> ArrayLike:
+    def twist(name: str, dial: jax.Array, form: object, *inputs: jax.Array) -> ArrayLike:
         equation, flips = proxy.structure.equations[name], jnp.zeros(())
         for slot, (child, parent) in enumerate(slots):
             if child == name:

@@ -8,7 +8,7 @@ from jax.scipy.special import logit
 
 from cfjax.nn import Training, causal, observation
 from cfjax.nn.training import Params
-from cfjax.proxies.flow import Examples, Flow
+from cfjax.proxies.fitting.flow import Examples, Flow
 
 TRAINING = Training(epochs=80, learning_rate=2e-3, momentum=0.5, keep_best=False)
 _WIDTH, _PENALTY, _CRITIC_STEPS = 64, 10.0, 5

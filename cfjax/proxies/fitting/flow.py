@@ -12,12 +12,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import stats
 
 from cfjax.nn import causal, ordered
 from cfjax.nn.masked import MaskedNetworks, Weights, lasso
 from cfjax.proxies.design import Design
-from cfjax.proxies.mechanisms import Mechanism, Mechanisms, Network
+from cfjax.proxies.mechanisms.neural import Network, Neural
+from cfjax.proxies.runs import spread_out
 from cfjax.proxies.variables import FLEXIBLE, PLAIN, POWER
 from cfjax.tables import Layout
 
@@ -156,7 +156,7 @@ class Flow(nn.Module):
         free = flexible[causal.numbers(wiring.layout)]
         return Network(weights, self.deep), self.units.curves(self._fixed("knots"), free)
 
-    def apart(self) -> Mechanisms:
+    def apart(self) -> dict[str, Neural]:
         """Each target's own mechanism."""
         wiring, ((whole, deep), curves), found = self.wiring, self.together(), {}
         numbers = causal.numbers(wiring.layout).tolist()
@@ -179,15 +179,8 @@ class Flow(nn.Module):
             network = Network(weights, deep[place][None])
             if not inputs.any():  # the heads are constant
                 weights = weights._replace(second=0 * weights.second, offset=network(jnp.zeros(0)))
-            found[name] = Mechanism(network._replace(weights=weights), own)
+            found[name] = Neural(network._replace(weights=weights), own)
         return found
-
-
-def spread_out(count: int, size: int) -> np.ndarray:
-    """So many points, spread evenly over the unit cube of `size` dimensions."""
-    if not size:
-        return np.empty((1, 0))
-    return stats.qmc.Sobol(size, scramble=False).random(count) + 0.5 / count
 
 
 def _draws(key: jax.Array, rows: int, size: int) -> jax.Array:

@@ -1,0 +1,40 @@
+"""All that a fit gives."""
+
+from typing import NamedTuple
+
+from cfjax.inference.fitted import Errors
+from cfjax.proxies.design import Design
+from cfjax.proxies.fitting.tables import Tally
+from cfjax.proxies.runs import Mechanisms
+
+
+class Findings(NamedTuple):
+    """What a fit found.
+
+    Attributes:
+        rows: How many independent ones it had, or what its weighted rows are worth.
+        flexible: The variables whose mechanisms are networks with hidden units.
+        held_out: For each variable, what `diagnostics.summarise` gives.
+        doubts: Where the data contradict the graph or the fit.
+        no_overlap: What `overlap.lacking` gives.
+        conflicts: The sets of variables among which the data contradict the graph.
+        incomplete: The variables that had missing cells.
+    """
+
+    rows: int
+    flexible: tuple[str, ...]
+    held_out: dict[str, tuple[float, ...]]
+    doubts: tuple[str, ...]
+    no_overlap: tuple[str, ...] = ()
+    conflicts: tuple[tuple[str, ...], ...] = ()
+    incomplete: tuple[str, ...] = ()
+
+
+class Fit(NamedTuple):
+    """A file of format 1 has no `errors`, which are by variable, and no discrete districts' `tallies`."""
+
+    design: Design
+    mechanisms: Mechanisms
+    findings: Findings
+    errors: Errors | None = None
+    tallies: tuple[Tally, ...] = ()

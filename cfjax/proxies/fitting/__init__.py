@@ -1,0 +1,1 @@
+"""From rows to mechanisms, with the error of their fit."""

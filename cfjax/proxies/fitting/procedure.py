@@ -1,0 +1,214 @@
+"""Fits a design to rows: trials on most of them, a final fit to all, and then that fit's error."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from cfjax._devices import full_precision
+from cfjax.inference.fitted import Errors
+from cfjax.nn import Training
+from cfjax.proxies import equations, runs
+from cfjax.proxies.data import Data
+from cfjax.proxies.design import Design
+from cfjax.proxies.findings import Findings, Fit
+from cfjax.proxies.fitting import (
+    closed,
+    diagnostics,
+    last_layer,
+    missing,
+    networks,
+    overlap,
+    tables,
+)
+from cfjax.proxies.mechanisms.base import Score
+from cfjax.proxies.mechanisms.neural import Neural
+from cfjax.proxies.runs import Mechanisms, Runs
+
+REPLICATES = 48
+_TRIAL_SHARES = 0.3, 0.6  # of the epochs, for plain and for flexible networks
+_MOST_SCORED, _MOST_TRAINED = 20_000, 200_000  # rows
+_STUCK = 0.05  # nats for each row
+Scores = dict[str, Score]
+
+
+@full_precision()
+@threadpool_limits.wrap(1, "blas")  # on such small matrices, threads take longer
+def fit(
+    key: jax.Array,
+    design: Design,
+    data: Data,
+    training: Training | None = None,
+    progress: bool = False,
+) -> Fit:
+    """A network replaces a regression only if held-out rows favour it by a standard error."""
+    run = _Run(key, design, data, training, progress)
+    held_out, flexible = run.trial()
+    mechanisms = run.final(flexible, held_out)
+    scores, sample = run.score(mechanisms), run.sample
+    doubts, conflicts = diagnostics.doubts(design, sample.numbers, scores, run.confounded.values())
+    summaries = {}
+    for name in design.graph.variables:
+        there = np.flatnonzero(sample.numbers[_OBSERVED + name][: run.tested])
+        summaries[name] = diagnostics.summarise(
+            design[name], Score(*(x[there] for x in held_out[name]))
+        )
+    incomplete = tuple(name for name, x in data.numbers.items() if np.isnan(x).any())
+    no_overlap = overlap.lacking(design, sample)
+    findings = Findings(
+        round(data.size), flexible, summaries, doubts, no_overlap, conflicts, incomplete
+    )
+    tallies = tables.tallies(design, run.tables)
+    return Fit(design, mechanisms, findings, run.errors(mechanisms), tallies)
+
+
+@full_precision()
+@threadpool_limits.wrap(1, "blas")
+def refit(key: jax.Array, old: Fit, data: Data) -> Fit:
+    """The final fit alone, to other rows, and without its error."""
+    run = _Run(key, old.design, data, None, False)
+    return Fit(old.design, run.final(old.findings.flexible), old.findings)
+
+
+_OBSERVED = "\0"  # before a variable's name, it names the column that says where it had a cell
+
+
+class _Run:
+    def __init__(
+        self, key: jax.Array, design: Design, data: Data, training: Training | None, progress: bool
+    ) -> None:
+        self.key, self.design, self.training, self.progress = key, design, training, progress
+        self.rng = rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        self.tables, graph = missing.complete(rng, design, data), design.graph
+        there = {_OBSERVED + name: ~np.isnan(x) for name, x in data.numbers.items()}
+        marked = self.tables[0]._replace(numbers={**self.tables[0].numbers, **there})
+        self.plenty = marked.sample(rng, _MOST_TRAINED + _MOST_SCORED)
+        self.sample = self.plenty.take(np.s_[:_MOST_SCORED])
+        self.tested = (count := len(self.sample.weights)) // 5
+        self.uniform = {name: runs.uniforms(rng, design, name, count) for name in graph.variables}
+        self.learners: dict[str, closed.Learner] = {}
+        self.confounded: dict[tuple[str, ...], tables.DistrictFit] = {}
+        self.neural: list[str] = []  # the variables that only networks can fit
+        for district in graph.districts:
+            parents = [name for name in design.family(district) if name not in district]
+            if design.method == "adversarial":
+                self.neural += district
+            elif len(district) == 1:
+                own = closed.learner(design, district[0], parents, self.sample, data.size)
+                self.learners[district[0]] = own
+            elif tables.suits(design, district, parents, data.size):
+                own = tables.DistrictFit(design, district, self.tables, rng)
+                self.confounded[*district,] = own
+            else:
+                self.neural += district
+
+    def score(self, mechanisms: Mechanisms) -> Scores:
+        return Runs(self.design, mechanisms).scores(self.sample.numbers, self.uniform)
+
+    def trial(self) -> tuple[Scores, tuple[str, ...]]:
+        """The scores of the best fits to all but the tested rows, and which are flexible."""
+        design, most, fitted = self.design, self.sample.take(np.s_[self.tested :]), Mechanisms()
+        for name, learner in self.learners.items():
+            cautious = {"prior": 1.0} if isinstance(learner, tables.TableFit) else {}
+            fitted[name] = learner.fit(most, closed.SWEEPS, **cautious)
+        for district in self.confounded:
+            fitted |= tables.DistrictFit(design, district, [most], self.rng).mechanisms
+        plain = self.score(fitted)
+        asked = [
+            name
+            for name, learner in self.learners.items()
+            if not isinstance(learner, tables.TableFit)
+            and diagnostics.leaves_pattern(design, name, self.sample.numbers, plain[name], self.rng)
+        ]
+        if not (targets := asked + self.neural):
+            return plain, ()
+        # Repeating rows keeps their number, so that the final fit need not compile again.
+        rows = np.arange(self.tested, len(self.plenty.weights))
+        most = self.plenty.take(np.resize(rows, len(self._trained.weights)))
+        if self.neural and design.method != "adversarial":
+            plain |= self._train(most, self.neural, (), "Plain trial", _TRIAL_SHARES[0])[1]
+        rich = self._train(most, targets, targets, "Flexible trial", _TRIAL_SHARES[1], plain)[1]
+        flexible: tuple[str, ...] = ()
+        for district in (names for names in design.graph.districts if names[0] in targets):
+            gain = _gain(rich, plain or rich, district)[: self.tested]
+            flexible += tuple(district) * bool(np.mean(gain) >= np.std(gain) / len(gain) ** 0.5)
+        return plain | {name: rich[name] for name in flexible}, flexible
+
+    @functools.cached_property
+    def _trained(self) -> Data:
+        """The rows of the final networks. A survey's thinned sample would be too few."""
+        whole = self.tables[0]
+        return whole if whole.size <= _MOST_TRAINED else self.plenty.take(np.s_[:_MOST_TRAINED])
+
+    def final(self, flexible: Sequence[str], rival: Scores | None = None) -> Mechanisms:
+        """The fit to all the rows."""
+        fitted, whole = Mechanisms(), self.tables[0]
+        for name, learner in self.learners.items():
+            if isinstance(learner, tables.TableFit):
+                fitted[name] = learner.pooled(self.tables)
+            elif name not in flexible:
+                is_large = len(whole.weights) > 2 * _MOST_SCORED
+                if is_large:  # so that few passes over all the rows are enough
+                    learner.fit(self.sample, closed.SWEEPS)
+                fitted[name] = learner.fit(whole, 1 if is_large else closed.SWEEPS)
+        for own in self.confounded.values():
+            fitted |= own.mechanisms
+        if targets := [*dict.fromkeys([*self.neural, *flexible])]:
+            rival = None if self.design.method == "adversarial" else rival
+            fitted |= self._train(self._trained, targets, flexible, "Final fit", 1.0, rival)[0]
+        return {name: fitted[name] for name in self.design.graph.variables}
+
+    def _train(
+        self,
+        data: Data,
+        targets: Sequence[str],
+        flexible: Sequence[str],
+        label: str,
+        share: float,
+        rival: Scores | None = None,
+    ) -> tuple[Mechanisms, Scores]:
+        """A fit that loses to its rival on the training rows may be stuck, and starts again."""
+
+        def attempt(key: jax.Array) -> tuple[Mechanisms, Scores]:
+            options = self.training, share, label if self.progress else None
+            fitted = Mechanisms(networks.fit(key, self.design, data, targets, flexible, *options))
+            return fitted, self.score(fitted) if rival is not None or share < 1 else {}
+
+        def gain(scores: Scores, others: Scores, district: list[str]) -> float:
+            return float(_gain(scores, others, district)[self.tested :].mean())
+
+        fitted, scores = attempt(self.key)
+        districts = [names for names in self.design.graph.districts if names[0] in targets]
+        if rival and any(gain(scores, rival, names) < -_STUCK for names in districts):
+            others, theirs = attempt(jax.random.fold_in(self.key, 1))
+            for district in (names for names in districts if gain(theirs, scores, names) > 0):
+                fitted |= {name: others[name] for name in district}
+                scores |= {name: theirs[name] for name in district}
+        return fitted, scores
+
+    def errors(self, mechanisms: Mechanisms) -> Errors:
+        """The correction and the draws of the error, as changes to the model's parameters."""
+        design, rng, found = self.design, self.rng, {}
+        for district in design.graph.districts:
+            others: Sequence
+            if isinstance(mechanisms[district[0]], Neural):
+                own = {name: mechanisms[name] for name in district}
+                others = last_layer.replicates(design, own, self.tables, rng, REPLICATES)  # type: ignore[arg-type]
+            elif len(district) > 1:
+                others = self.confounded[*district,].replicates(rng, REPLICATES)
+            else:
+                each = self.learners[district[0]].replicates(self.tables, rng, REPLICATES)
+                others = [{district[0]: mechanism} for mechanism in each]
+            for name in district:
+                forms = [equations.form(design[name], x[name]) for x in (mechanisms, *others)]
+                changes = jax.tree.map(lambda old, *new: np.float32(np.array(new) - old), *forms)
+                paths = jax.tree.leaves_with_path(changes)
+                found[name] = {jax.tree_util.keystr(path): x for path, x in paths if x.any()}
+        return found
+
+
+def _gain(scores: Scores, rival: Scores, district: list[str]) -> np.ndarray:
+    """For each row. It is clipped, since a short trial leaves a few far out in a thin tail."""
+    return np.clip(sum(scores[v].log_likelihood - rival[v].log_likelihood for v in district), -2, 2)

@@ -1,0 +1,1 @@
+"""The kinds of mechanism that a proxy is made of."""

@@ -1,0 +1,135 @@
+"""The terms of a regression: each parent's features, and products of two or three of them."""
+
+import dataclasses
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy import linalg, ndimage
+
+from cfjax._arrays import Array, module_of
+from cfjax.nn import monotone
+from cfjax.proxies.mechanisms.base import Causes
+from cfjax.proxies.variables import Variable
+
+_MOST_WAVES, _FEW_LEVELS = 16, 10
+_MOST_TERMS, _ROWS_PER_TERM = 140, 6  # beyond the linear ones
+_MOST_WEIGHTS = 3_000  # of all the heads, likewise
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Basis:
+    """A feature is a broken line over its parent's knots, and goes on straight beyond them.
+
+    Attributes:
+        knots: For each parent, rising numbers.
+        heights: For each parent, of shape (features, knots).
+        products: Each has three places among the features, of which the first is the constant.
+    """
+
+    knots: tuple[Array, ...]
+    heights: tuple[Array, ...]
+    products: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, causes: Causes, shape: tuple[int, ...] = ()) -> Array:
+        """The terms, in the first axis, for causes of that shape."""
+        xp = module_of(self, causes)
+        features = [xp.ones((1, *shape))]
+        for x, knots, heights in zip(causes, self.knots, self.heights, strict=True):
+            at = monotone.segment(x, knots)
+            slopes = xp.diff(heights) / xp.diff(knots)
+            features.append(heights[:, at] + slopes[:, at] * (x - knots[at]))
+        single = xp.concatenate(features)
+        if not self.products:
+            return single
+        first, second, third = np.array(self.products).T
+        products = single[second] * single[third]
+        return xp.concatenate([single, products * single[first] if first.any() else products])
+
+
+class Terms(NamedTuple):
+    """A basis, and what a prior needs to know of each term.
+
+    Attributes:
+        basis: The functions.
+        roughness: Its prior precision, up to a factor for its group.
+        groups: One for each set of parents. Group 0 has the constant and the linear terms.
+    """
+
+    basis: Basis
+    roughness: np.ndarray
+    groups: np.ndarray
+
+    @classmethod
+    def of(
+        cls, parents: Sequence[Variable], causes: Causes, rows: float, heads: int = 1
+    ) -> "Terms":
+        """The smoothest terms that so many rows can support. `causes` is a sample of them."""
+        budget = int(min(_MOST_TERMS, rows / _ROWS_PER_TERM, _MOST_WEIGHTS / heads))
+        waves = min((rows / 2) ** (1 / 3), _MOST_WAVES, 1 + budget / 2 / max(len(parents), 1))
+        parts = [_features(v, x, max(int(waves), 1)) for v, x in zip(parents, causes, strict=True)]
+        roughness, groups, own, curved = [1.0], [()], [], 0
+        for index, (variable, (_, heights)) in enumerate(zip(parents, parts, strict=True)):
+            count, is_label = len(heights), variable.field.scale is None
+            costs = np.ones(count) if is_label else np.arange(1.0, count + 1) ** 3
+            # A product is likelier to matter if it has a flag in it, or if the parents are few.
+            fee = 2 + len(parents) / 4 if is_label else 2.0 + len(parents)
+            shares = costs * max(count / 3, 1) if is_label else costs
+            own.append((fee, list(enumerate(shares, len(roughness)))))
+            free = 0 if is_label and count > _FEW_LEVELS else count if is_label else 1
+            roughness += costs.tolist()
+            groups += [()] * free + [(index,)] * (count - free)  # type: ignore[list-item]
+            curved += 0 if is_label else count - 1
+        chosen = heapq.nsmallest(max(budget - curved, 0), _products(own, rows / 2))
+        names = {group: place for place, group in enumerate(dict.fromkeys(groups))}
+        for _, group, _ in chosen:
+            names.setdefault(group, len(names))  # type: ignore[arg-type]
+        knots, heights = zip(*parts, strict=True) if parts else ((), ())
+        return cls(
+            Basis(knots, heights, tuple(places for *_, places in chosen)),
+            np.array(roughness + [cost for cost, *_ in chosen]),
+            np.array([names[group] for group in groups + [group for _, group, _ in chosen]]),  # type: ignore[index, misc]
+        )
+
+
+def _products(
+    own: Sequence[tuple[float, list[tuple[int, float]]]], most: float
+) -> Iterator[tuple[float, tuple[int, ...], tuple[int, ...]]]:
+    """The roughness, the parents and the features of each product that is smooth enough."""
+    for size in (2, 3) if len(own) <= 12 else (2,):
+        for group in itertools.combinations(range(len(own)), size):
+            fees = sorted(own[parent][0] for parent in group)
+            partial = [(float(np.prod(fees[:-1])), (0,) * (3 - size))]
+            for parent in group:
+                grown = ((c * x, (*at, i)) for c, at in partial for i, x in own[parent][1])
+                partial = heapq.nsmallest(_MOST_TERMS, (x for x in grown if x[0] <= most))
+            yield from ((cost, group, places) for cost, places in partial)
+
+
+def _features(variable: Variable, x: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A label's centred indicators; or a line, and then ever rougher orthonormal splines."""
+    if variable.field.scale is None:
+        size = len(variable.field.labels)
+        shares = (np.bincount(x.astype(int), minlength=size) + 0.5) / (len(x) + size / 2)
+        centred = np.eye(size) - shares[:, None]
+        return np.arange(size, dtype=float), centred if size > 2 else 2 * centred[1:]
+    knots = np.array(variable.knots) * variable.spread + variable.centre
+    apart = np.diff(knots) > np.minimum(2e-6 * abs(knots[1:]), 0.01 * variable.spread)
+    knots = knots[np.r_[True, apart]]  # single precision must tell them apart
+    states, widths = variable.standardise(knots), np.diff(knots) / variable.spread
+    if len(knots) == 2:
+        return knots, states[None]
+    at = monotone.segment(x, knots)
+    share = ((x - knots[at]) / np.diff(knots)[at]).clip(0, 1)
+    mass = np.bincount(at, 1 - share, len(knots)) + np.bincount(at + 1, share, len(knots))
+    # The splines are those of Demmler and Reinsch. They bend more freely where rows are dense.
+    bends = np.diff(np.diff(np.eye(len(knots)), axis=0) / widths[:, None], axis=0)
+    spans = (widths[1:] + widths[:-1]) / 2
+    stiffness = np.exp(3 * ndimage.gaussian_filter1d(np.log(spans), 3, mode="nearest")) / spans
+    root = np.sqrt(mass / len(x) + 0.002)
+    waves = linalg.svd(bends * stiffness[:, None] ** 0.5 / root, full_matrices=False)[2] / root
+    return knots, np.vstack([states, waves[::-1][: count - 1]])

@@ -1,0 +1,106 @@
+"""A regression for a number: in suitable units, it is a location plus a scale times its noise."""
+
+import dataclasses
+
+import jax
+import numpy as np
+from scipy import special
+
+from cfjax._arrays import Array, module_of
+from cfjax.nn.monotone import interpolate, segment
+from cfjax.proxies.mechanisms.base import Causes, Score, above, between, place
+from cfjax.proxies.mechanisms.basis import Basis
+from cfjax.scm.invertible import rising
+
+SCORES = np.linspace(-6, 6, 97)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ordered:
+    """The height of a cell is location + scale · noise, where the noise rises with a normal u.
+
+    Attributes:
+        basis: The terms.
+        weights: Those of the location, and of the scale's logarithm.
+        limits: The least and the greatest logarithm of the scale.
+        noise: Its value where u is at each of `SCORES`.
+        knots, heights: The units, as a broken line from numbers to heights. If there is one
+            height fewer, the knots are the only numbers, and the heights are the cuts between them.
+    """
+
+    basis: Basis
+    weights: Array
+    limits: Array
+    noise: Array
+    knots: Array
+    heights: Array
+
+    @property
+    def is_discrete(self) -> bool:
+        return len(self.heights) < len(self.knots)
+
+    def heads(self, terms: Array) -> tuple[Array, Array]:
+        """The location and the scale."""
+        (location, spread), xp = self.weights @ terms, module_of(self, terms)
+        return location, xp.exp(xp.clip(spread, self.limits[0], self.limits[1]))
+
+    def __call__(self, causes: Causes, u: jax.Array) -> jax.Array:
+        """One unit's number."""
+        own = *self.heads(self.basis(causes)), self.noise
+        height = rising(_height, _normal, u, own)
+        if self.is_discrete:
+            return self.knots[above(height, self.heights)]
+        return rising(
+            lambda height, line: interpolate(height, *line[::-1]),
+            lambda x, line: interpolate(x, *line),
+            height,
+            (self.knots, self.heights),
+        )
+
+    def number(self, height: np.ndarray) -> np.ndarray:
+        """The cells at some heights."""
+        if self.is_discrete:
+            return self.knots[above(height, self.heights)]
+        return interpolate(height, self.heights, self.knots)
+
+    def interval(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The heights that give each discrete cell."""
+        cuts, level = np.r_[-1e9, self.heights, 1e9], place(x, self.knots)
+        return cuts[level], cuts[level + 1]
+
+    def abduct(self, terms: np.ndarray, x: np.ndarray, uniform: np.ndarray) -> tuple[Array, ...]:
+        """The normals behind some cells, and the cells' log-likelihoods."""
+        own = *self.heads(terms), self.noise
+        if self.is_discrete:
+            return between(*(_normal(end, own) for end in self.interval(x)), uniform[:, 0])
+        u = _normal(interpolate(x, self.knots, self.heights), own)
+        stretch = (np.diff(self.heights) / np.diff(self.knots))[segment(x, self.knots)] / own[1]
+        stretch *= (np.diff(SCORES) / np.diff(self.noise))[segment(u, SCORES)]
+        return u, np.log(stretch) - (u**2 + np.log(2 * np.pi)) / 2
+
+    def score(self, causes: Causes, x: np.ndarray, uniform: np.ndarray) -> Score:
+        u, log_likelihood = self.abduct(self.basis(causes, x.shape), x, uniform)
+        return Score(log_likelihood, special.ndtr(u)[:, None])
+
+    def draw(self, causes: Causes, uniform: np.ndarray) -> np.ndarray:
+        return self._generate(causes, special.ndtri(uniform[:, 0]))
+
+    def move(
+        self, before: Causes, after: Causes, x: np.ndarray, uniform: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        u, _ = self.abduct(self.basis(before, x.shape), x, uniform)
+        return self._generate(after, u), u[:, None]
+
+    def _generate(self, causes: Causes, u: np.ndarray) -> np.ndarray:
+        return self.number(_height(u, (*self.heads(self.basis(causes, u.shape)), self.noise)))
+
+
+def _height(u: Array, own: tuple[Array, ...]) -> Array:
+    location, scale, noise = own
+    return location + scale * interpolate(u, module_of(u, own).asarray(SCORES), noise)
+
+
+def _normal(height: Array, own: tuple[Array, ...]) -> Array:
+    location, scale, noise = own
+    return interpolate((height - location) / scale, noise, module_of(height, own).asarray(SCORES))

@@ -1,0 +1,222 @@
+"""A range that holds the truth, for variables of any kind.
+
+The variables that a query reads, each in its world, are its *leaves*. They are cut into bins, and a
+linear program ranges over every joint law of the bins that agrees with each law that the data
+identify. A leaf also equals its factual value wherever its intervention came about by itself. Those
+are the bounds of Fréchet, and of Manski (1990).
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from scipy import sparse, special
+
+from cfjax import _compilation
+from cfjax.inference import fitted
+from cfjax.proxies import identification
+from cfjax.proxies.design import Design
+from cfjax.proxies.model import Proxy
+from cfjax.proxies.partial_id import intervals
+from cfjax.proxies.partial_id.polytope import Extremes, Polytope, spread
+from cfjax.proxies.partial_id.question import Question
+from cfjax.scm import Var
+from cfjax.scm.binding import Binder, Bound
+from cfjax.scm.program import COMPARISONS, Program
+
+_CELLS, _MOST_BINS, _MOST_LEAVES, _MOST_CELLS = 12_000, 100, 8, 200_000
+_REPLICATES, _REPLICATE_DRAWS = 24, 20_000
+_FAR = 1e4  # times the greatest finite cost, for an infinite one
+
+
+def add_factual(binder: Binder, design: Design) -> None:
+    """Adds the node of every variable in the factual world, which `extremes` may need."""
+    for name in design.graph.variables:
+        binder.node(Var(name))
+
+
+def extremes(key: jax.Array, proxy: Proxy, question: Question, draws: int) -> Extremes:
+    """The laws are the proxy's, and their error is that of its fit."""
+    query, design, program = question.query, proxy._design, question.query.unfolded
+    leaves, ties = _leaves(design, question)
+    groups = _identified(design, query, leaves)
+    constants = [value for value, _ in query.constants]
+    values = np.array(_sample(tuple(leaves), draws, program, key, constants), float)
+    bins = _bins(design, query, leaves, values, {leaf for group in groups for leaf in group})
+    shape = [len(low) for low, _ in bins]
+    if math.prod(shape) > _MOST_CELLS:
+        raise ValueError("the query reads too many variables or thresholds for a range")
+    cells = np.indices(shape).reshape(len(shape), -1)
+    known = {x: (low[at], high[at]) for x, (low, high), at in zip(leaves, bins, cells, strict=True)}
+    found = intervals.evaluate(query, known, question.roots)
+    allowed = np.ones(cells.shape[1], bool)
+    if question.assumed is not None:
+        allowed &= found[question.assumed][1] > 0
+    for leaf, factual, world in ties:
+        same = [intervals.evaluate(query, known, [x])[x][0] for _, x in world]
+        held = [
+            (known[own][0] == x) & (known[own][1] == x)
+            for (own, _), x in zip(world, same, strict=True)
+        ]
+        allowed &= ~np.all(held, axis=0) | (
+            cells[leaves.index(leaf)] == cells[leaves.index(factual)]
+        )
+    # A cell in which the evidence may hold, and may not, is split in two.
+    must, may = (np.broadcast_to(x, allowed.shape) > 0 for x in found[program.given])
+    kept = np.r_[np.flatnonzero(allowed & may), np.flatnonzero(allowed & ~must)]
+    given = 1.0 * (np.arange(len(kept)) < np.sum(allowed & may))
+
+    def rows(levels: np.ndarray) -> list[np.ndarray]:
+        places = ([leaves.index(leaf) for leaf in group] for group in groups)
+        return [np.ravel_multi_index(levels[at], [shape[i] for i in at]) for at in places]
+
+    sizes = [math.prod(shape[leaves.index(leaf)] for leaf in group) for group in groups]
+
+    def law(values: np.ndarray) -> np.ndarray:
+        levels = [high[:-1].searchsorted(x) for (_, high), x in zip(bins, values, strict=True)]
+        counts = (
+            np.bincount(x, None, size)
+            for x, size in zip(rows(np.array(levels)), sizes, strict=True)
+        )
+        return np.r_[[], *counts] / values.shape[1]
+
+    chances, errors = law(values), []
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    changes = proxy._grounds([]).errors or {}
+    for row in range(_REPLICATES):  # the first is the correction, which stands for the bias
+        other = fitted.changed(proxy.bare(), changes, row)
+        own = Program(other, program.nodes, program.target, program.given, program.joint)
+        errors.append(
+            law(np.array(_sample(tuple(leaves), _REPLICATE_DRAWS, own, key, constants), float))
+        )
+    base = law(np.array(_sample(tuple(leaves), _REPLICATE_DRAWS, program, key, constants), float))
+    noise = np.array(errors) - base
+    noise += rng.normal(size=noise.shape) * np.sqrt((chances + 1 / draws) / draws)
+    noise[0] *= _REPLICATES**0.5
+    columns = np.arange(len(kept))
+    blocks = [
+        sparse.csr_array((np.ones(len(kept)), (x, columns)), (size, len(kept)))
+        for x, size in zip(rows(cells[:, kept]), sizes, strict=True)
+    ]
+    matrix = sparse.vstack([sparse.csr_array((0, len(kept))), *blocks], "csr")
+    near, distance = Polytope(
+        sparse.csr_array(np.ones((1, len(kept)))), matrix, chances, noise
+    ).nearest()
+    ends = []
+    for sign, values in zip((1, -1), found[program.target], strict=True):
+        costs = np.where(given, sign * np.broadcast_to(values, allowed.shape)[kept], 0)
+        value, stderr = _lowest(near, costs, given)
+        ends.append((sign * value + 0.0, stderr))
+    conflict = distance.value and distance.value / spread(noise @ distance.slopes)
+    return Extremes(*np.transpose(ends), None, conflict)
+
+
+def _lowest(laws: Polytope, costs: np.ndarray, given: np.ndarray) -> tuple[float, float]:
+    is_finite = np.isfinite(costs)
+    far = _FAR * (abs(costs[is_finite]).max(initial=0) or 1)
+    if (found := laws.lowest(costs.clip(-far, far), given)) is None:
+        return costs[given > 0].min(initial=np.inf), 0.0  # exact evidence has no mass in any bin
+    if found.law[~is_finite].sum() > 1e-9:
+        return -np.inf, 0.0
+    if not is_finite.all():  # they have no mass, and would only cost precision
+        found = laws.lowest(np.where(is_finite, costs, 0), given) or found
+    return found.value, spread(laws.errors @ found.slopes)
+
+
+def _leaves(design: Design, question: Question) -> tuple[list[int], list[tuple]]:
+    """With each tie of a leaf to its factual value: those two, and what its world sets to what."""
+    query, program, ties = question.query, question.query.unfolded, []
+    equations = {i for i, node in enumerate(program.nodes) if node.op == "equation"}
+    above = program.ancestors(question.roots, equations)
+    leaves = sorted(
+        equations & {*question.roots, *(x for i in above for x in program.nodes[i].args)}
+    )
+    if len(leaves) > _MOST_LEAVES:
+        raise ValueError(
+            f"a range can read up to {_MOST_LEAVES} variables or worlds; got {len(leaves)}"
+        )
+    factual = {program.nodes[i].detail: i for i in sorted(equations) if _is_factual(program, i)}
+    are_discrete = all(design[program.nodes[leaf].detail].numbers is not None for leaf in leaves)
+    for leaf in list(leaves):
+        name, sources = program.nodes[leaf].detail, set()
+        for node in (x for x in program.ancestors([leaf]) if x in equations):
+            sources |= identification.parent_nodes(design.graph, program, node).items()
+        forced = [(x, at) for x, at in sources if program.nodes[at].op != "equation"]
+        is_plain = len({x for x, _ in sources}) == len(sources) and all(
+            program.nodes[at].op == "constant" and design[x].numbers is not None for x, at in forced
+        )
+        is_plain &= all(program.nodes[at].detail == x for x, at in sources.difference(forced))
+        wanted = are_discrete or any(identification.joint_obstacles(design.graph, query, [leaf]))
+        more = [*dict.fromkeys([*leaves, factual[name], *(factual[x] for x, _ in forced)])]
+        if forced and is_plain and wanted and len(more) <= _MOST_LEAVES:
+            leaves = more
+            ties.append((leaf, factual[name], [(factual[x], at) for x, at in forced]))
+    return leaves, ties
+
+
+def _is_factual(program: Program, node: int) -> bool:
+    """Whether no intervention reaches it."""
+    nodes, equations = program.nodes, program.structure.equations
+    own = (nodes[i] for i in program.ancestors([node]) if nodes[i].op != "noise")
+    return all(
+        op == "equation" and tuple(nodes[x].detail for x in args) == equations[name].inputs
+        for op, args, name in own
+    )
+
+
+def _identified(design: Design, query: Bound, leaves: Sequence[int]) -> list[tuple[int, ...]]:
+    """The largest sets of leaves whose joint law the data identify."""
+    found: list[tuple[int, ...]] = []
+    for size in range(len(leaves), 0, -1):
+        for group in itertools.combinations(leaves, size):
+            is_new = not any({*group} <= {*other} for other in found)
+            if is_new and not any(identification.joint_obstacles(design.graph, query, group)):
+                found.append(group)
+    return found
+
+
+def _bins(
+    design: Design, query: Bound, leaves: Sequence[int], values: np.ndarray, known: set[int]
+) -> list[intervals.Interval]:
+    """The ends of each leaf's bins, which one variable shares in all its worlds."""
+    program = query.unfolded
+    names = [program.nodes[leaf].detail for leaf in leaves]
+    sizes = [math.inf if design[x].values is None else len(design[x].values) for x in names]  # type: ignore[arg-type]
+    count = max(
+        n for n in range(2, _MOST_BINS + 1) if n == 2 or np.minimum(sizes, n).prod() <= _CELLS
+    )
+    shares, found = special.ndtr(np.linspace(-3, 3, count - 1) * min(count / 20, 1)), {}
+    for name in dict.fromkeys(names):
+        own = [leaf for leaf, x in zip(leaves, names, strict=True) if x == name]
+        drawn, levels = values[np.equal(names, name)], design[name].values
+        edges = [*np.quantile(drawn, shares, method="lower")]
+        for op, args, _ in program.nodes:
+            for other in (program.nodes[x] for x in args if op in COMPARISONS and {*args} & {*own}):
+                if other.op == "constant":
+                    edge = float(query.constants[other.detail[0]][0])
+                    edges += [np.nextafter(edge, -np.inf), edge]
+        if levels is None:
+            ends = (drawn.min(), drawn.max()) if known.issuperset(own) else (-np.inf, np.inf)
+            high = np.unique([*edges, max(ends[1], *edges)])
+            found[name] = np.r_[min(ends[0], high[0]), np.nextafter(high[:-1], np.inf)], high
+        else:
+            levels = np.sort(levels.astype(program.structure.types[name].dtype).astype(float))
+            place = np.unique(levels if len(levels) <= count else edges).searchsorted(levels)
+            found[name] = (
+                levels[np.diff(place, prepend=-1) > 0],
+                levels[np.diff(place, append=-1) != 0],
+            )
+    return [found[name] for name in names]
+
+
+@functools.partial(_compilation.jit, static=2)
+def _sample(
+    leaves: tuple[int, ...], count: int, program: Program, key: jax.Array, constants: list
+) -> list[jax.Array]:
+    def unit(noise: dict) -> list[jax.Array]:
+        return [*map(program.evaluate(noise, constants, leaves).get, leaves)]  # type: ignore[list-item]
+
+    return jax.vmap(unit)(program.model.sample_noise(key, (count,)))
