@@ -14,7 +14,7 @@ from cfjax._arrays import xp
 from cfjax._checks import check_choice, check_count, check_key, check_positive, is_traced
 from cfjax._devices import float64, full_precision
 from cfjax._internals import untraced
-from cfjax.inference import budget, engine, fitted, routes
+from cfjax.inference import budget, engine, fitted, replicates, routes
 from cfjax.inference.batching import merging
 from cfjax.inference.batching.box_program import template
 from cfjax.inference.batching.grouping import Group, Queries, limit
@@ -265,10 +265,8 @@ def _estimate(
     if traced and options.seconds:
         raise ValueError("max_seconds cannot be kept under jit, vmap or grad: set num_samples")
 
-    def again(other: SCM, draws: int | None, reject: bool) -> Answers:
-        own = options._replace(method="rejection") if reject else options
-        if draws and queries.draws > draws:
-            own = own._replace(draws=draws)
+    def again(other: SCM, draws: int | None) -> Answers:
+        own = options._replace(draws=draws) if draws and queries.draws > draws else options
         if traced and own.proposal:
             own = own._replace(method="auto", proposal=None)
         changed = Queries(bind_all(other), shape, keys, int(own.draws or _DRAWS))
@@ -279,7 +277,9 @@ def _estimate(
         if traced:
             each = xp.array([xp.broadcast_to(x.valid, shape) for x in bound]).ravel()
             answers = answers.fail(~(each & valid), reasons.INVALID)
-        whole, notes = fitted.account(model, bound, shape, answers, is_probability, again)
+        way = [replicates.traced] if traced else [replicates.simulated, key, queries, answers]
+        repeat = functools.partial(*way, again)  # type: ignore[arg-type]
+        whole, notes = fitted.account(model, bound, shape, answers, is_probability, repeat)
     caveats = (*notes, *caveats, *routes.couplings(bound))
     estimate = publish(model, whole, is_probability, caveats, answers.stderr)
     return shaped(estimate, (*lengths, *shape))

@@ -16,7 +16,7 @@ from cfjax._arrays import Array
 from cfjax._checks import check_count, check_positive, is_traced
 from cfjax._devices import full_precision
 from cfjax._internals import untraced
-from cfjax.inference import api, budget, fitted, routes
+from cfjax.inference import api, budget, fitted, replicates, routes
 from cfjax.inference.batching.batch import Batch
 from cfjax.inference.elimination import exact as elimination
 from cfjax.inference.elimination.twin import CostError
@@ -222,16 +222,16 @@ def quantile(
         raise ValueError(f"level must lie strictly between 0 and 1; got {level}")
     levels = np.broadcast_to(levels, shape := np.broadcast_shapes(bound.shape, levels.shape))
 
-    def again(other: SCM, draws: int | None, reject: bool) -> Answers:
+    def again(other: SCM, draws: int | None) -> Answers:
         fewer = min(num_samples, int((draws or num_samples) / np.sqrt(4 * tail)))
         return _quantiles(key, functools.partial(rebind, other), levels, fewer)[0]
 
     # A quantile of a sum needs the joint law of its terms, as the mean of its size does.
     whole_law = [bind(model.bare(), abs(quantity), given if given is None else as_event(given))]
-    tail = np.min(levels * (1 - levels))
+    tail, repeat = np.min(levels * (1 - levels)), functools.partial(replicates.in_turn, again)
     with untraced(), budget.of(max_seconds):
         answers, caveats = _quantiles(key, functools.partial(rebind, model), levels, num_samples)
-        whole, notes = fitted.account(model, whole_law, shape, answers, False, again)
+        whole, notes = fitted.account(model, whole_law, shape, answers, False, repeat)
     caveats += routes.couplings([bound], apart=False)
     return shaped(publish(model, whole, False, (*notes, *caveats), answers.stderr), shape)
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cfjax.inference.fitted import Errors
+from cfjax.inference.replicates import Errors
 from cfjax.proxies.design import Design
 from cfjax.proxies.fitting.tables import Tally
 from cfjax.proxies.runs import Mechanisms

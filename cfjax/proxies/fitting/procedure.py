@@ -8,7 +8,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from cfjax._devices import full_precision
-from cfjax.inference.fitted import Errors
+from cfjax.inference.replicates import STEP, Errors
 from cfjax.nn import Training
 from cfjax.proxies import equations, runs
 from cfjax.proxies.data import Data
@@ -25,6 +25,7 @@ from cfjax.proxies.fitting import (
 )
 from cfjax.proxies.mechanisms.base import Score
 from cfjax.proxies.mechanisms.neural import Neural
+from cfjax.proxies.mechanisms.saturated import Table
 from cfjax.proxies.runs import Mechanisms, Runs
 
 REPLICATES = 48
@@ -197,13 +198,19 @@ class _Run:
                 own = {name: mechanisms[name] for name in district}
                 others = last_layer.replicates(design, own, self.tables, rng, REPLICATES)  # type: ignore[arg-type]
             elif len(district) > 1:
-                others = self.confounded[*district,].replicates(rng, REPLICATES)
+                others = self.confounded[*district,].replicates(rng, REPLICATES, STEP)
             else:
-                each = self.learners[district[0]].replicates(self.tables, rng, REPLICATES)
+                learner = self.learners[district[0]]
+                share = [STEP] * isinstance(learner, tables.TableFit)
+                each = learner.replicates(self.tables, rng, REPLICATES, *share)
                 others = [{district[0]: mechanism} for mechanism in each]
+            # A table's own draws are shortened, since its chances are not linear in its cuts.
+            step = 1 if isinstance(mechanisms[district[0]], Table) else STEP
             for name in district:
                 forms = [equations.form(design[name], x[name]) for x in (mechanisms, *others)]
-                changes = jax.tree.map(lambda old, *new: np.float32(np.array(new) - old), *forms)
+                changes = jax.tree.map(
+                    lambda old, *new: np.float32(step * (np.array(new) - old)), *forms
+                )
                 paths = jax.tree.leaves_with_path(changes)
                 found[name] = {jax.tree_util.keystr(path): x for path, x in paths if x.any()}
         return found

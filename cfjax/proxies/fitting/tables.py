@@ -20,6 +20,7 @@ from cfjax.proxies.mechanisms.saturated import LabelTable, StepTable, Table, cut
 MOST_CELLS, _MOST_CONFOUNDED_CELLS = 4096, 256
 _FEW_CELLS, _ROWS_PER_CELL = 32, 10
 _STATES = {1: 48, 2: 12, 3: 6, 4: 4}  # of each hidden cause, by their number
+_PRIOR = 1e-3  # rows, which give a law to a cell that has none
 _ROUNDS, _REPLICATE_ROUNDS = 3000, 300
 
 
@@ -89,24 +90,30 @@ class TableFit:
     def __init__(self, design: Design, name: str, parents: Sequence[str]) -> None:
         self.design, self.name, self.parents = design, name, parents
 
-    def fit(self, data: Data, sweeps: int = 1, prior: float = 1e-3) -> Table:
+    def fit(self, data: Data, sweeps: int = 1, prior: float = _PRIOR) -> Table:
         """A cell's law leans to the whole column's by `prior` rows."""
         self.mechanism = self.pooled([data], prior)
         return self.mechanism
 
-    def pooled(self, tables: Sequence[Data], prior: float = 1e-3) -> Table:
+    def pooled(self, tables: Sequence[Data], prior: float = _PRIOR) -> Table:
         """The fit to several completions of one table."""
-        counts = self._tally(tables).counts.mean(axis=0)
-        overall = counts.reshape(-1, counts.shape[-1]).sum(axis=0) + prior
-        return self._table(counts + prior * overall / overall.sum())
+        return self._table(self._chances(self._tally(tables), prior))
 
     def replicates(
-        self, tables: Sequence[Data], rng: np.random.Generator, count: int
+        self, tables: Sequence[Data], rng: np.random.Generator, count: int, share: float = 1
     ) -> list[Table]:
-        """The fit, which needs no correction, and then so many draws from its posterior."""
+        """The fit, and then so many that lie a `share` of the way to draws from its posterior."""
         tally = self._tally(tables)
         drawn = tally.draws(rng, count, 1 / tally.counts.shape[-1])
-        return [self.pooled(tables), *map(self._table, drawn)]
+        chances = self._chances(tally)
+        drawn = chances + share * (drawn / drawn.sum(axis=-1, keepdims=True) - chances)
+        return [*map(self._table, (chances, *drawn))]
+
+    def _chances(self, tally: Tally, prior: float = _PRIOR) -> np.ndarray:
+        counts = tally.counts.mean(axis=0)
+        overall = counts.reshape(-1, counts.shape[-1]).sum(axis=0) + prior
+        counts = counts + prior * overall / overall.sum()
+        return counts / counts.sum(axis=-1, keepdims=True)
 
     def _tally(self, tables: Sequence[Data]) -> Tally:
         return Tally.of(self.design, [*self.parents, self.name], tables)
@@ -163,10 +170,13 @@ class DistrictFit:
     def mechanisms(self) -> dict[str, Table]:
         return self._tables([law[0] for law in self.laws])
 
-    def replicates(self, rng: np.random.Generator, count: int) -> list[dict[str, Table]]:
-        """The fit, and then so many fits to draws from the counts' posterior."""
+    def replicates(
+        self, rng: np.random.Generator, count: int, share: float
+    ) -> list[dict[str, Table]]:
+        """The fit, and then fits to counts a `share` of the way to so many posterior draws."""
         prior = 1 / cells(self.design, self.district)
         counts = self.tally.draws(rng, count, prior).reshape(count, -1)
+        counts = share * counts + (1 - share) * self.tally.counts.mean(axis=0).ravel()
         laws = [np.repeat(law, count, axis=0) for law in self.laws]
         laws, _ = self._climb(laws, counts, _REPLICATE_ROUNDS, 1e-4 / counts[0].sum() ** 0.5)
         return [self.mechanisms, *(self._tables(each) for each in zip(*laws, strict=True))]

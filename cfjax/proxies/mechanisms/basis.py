@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import linalg, ndimage
 
-from cfjax._arrays import Array, module_of
+from cfjax._arrays import Array
 from cfjax.nn import monotone
 from cfjax.proxies.mechanisms.base import Causes
 from cfjax.proxies.variables import Variable
@@ -35,20 +36,49 @@ class Basis:
     heights: tuple[Array, ...]
     products: tuple[tuple[int, ...], ...] = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, causes: Causes, shape: tuple[int, ...] = ()) -> Array:
-        """The terms, in the first axis, for causes of that shape."""
-        xp = module_of(self, causes)
-        features = [xp.ones((1, *shape))]
+    def __call__(self, causes: Causes, shape: tuple[int, ...]) -> np.ndarray:
+        """The terms, in the first axis, for rows of that shape."""
+        count = 1 + sum(map(len, self.heights))
+        terms, start = np.empty((count + len(self.products), *shape)), 1
+        terms[0] = 1
         for x, knots, heights in zip(causes, self.knots, self.heights, strict=True):
-            at = monotone.segment(x, knots)
-            slopes = xp.diff(heights) / xp.diff(knots)
-            features.append(heights[:, at] + slopes[:, at] * (x - knots[at]))
-        single = xp.concatenate(features)
+            own = terms[start : (start := start + len(heights))]
+            if len(heights) == len(knots):  # only a category has a feature for each
+                own[:] = heights[:, x.astype(int)]
+            else:
+                at, slopes = monotone.segment(x, knots), np.diff(heights) / np.diff(knots)
+                np.multiply(slopes.take(at, axis=1), x - knots[at], out=own)
+                own += heights.take(at, axis=1)
+        for term, (first, second, third) in zip(terms[count:], self.products, strict=True):
+            np.multiply(terms[second], terms[third], out=term)
+            if first:
+                term *= terms[first]
+        return terms
+
+    def weigh(self, weights: jax.Array, causes: Causes) -> jax.Array:
+        """The weights times one unit's terms, as matrix products, which XLA runs far faster."""
+        parts = zip(causes, self.knots, self.heights, strict=True)
+        single = jnp.concatenate([jnp.ones(1), *itertools.starmap(_line, parts)])
         if not self.products:
-            return single
-        first, second, third = np.array(self.products).T
-        products = single[second] * single[third]
-        return xp.concatenate([single, products * single[first] if first.any() else products])
+            return single @ weights.T
+        terms = np.array([*((0, 0, at) for at in range(len(single))), *self.products])
+        pairs, which = np.unique(terms[:, :2], axis=0, return_inverse=True)
+        places = np.full((len(pairs), len(single)), len(terms))
+        places[which, terms[:, 2]] = np.arange(len(terms))
+        table = jnp.pad(weights, [(0, 0), (0, 1)])[:, places]
+        first, second = (single @ np.eye(len(single))[:, at] for at in pairs.T)
+        if len(table) <= 2:
+            return jnp.stack([jnp.sum(single @ own.T * first * second) for own in table])
+        return jnp.einsum("g,hpg->hp", single, table) @ (first * second)
+
+
+def _line(x: jax.Array, knots: jax.Array, heights: jax.Array) -> jax.Array:
+    """One parent's features."""
+    if len(heights) == len(knots):
+        return (x == knots) + jnp.diag(heights) - 1
+    places, widths = np.arange(len(knots) - 1), jnp.diff(knots)
+    ends = np.where(places == 0, -np.inf, 0), jnp.where(places == places[-1], np.inf, widths)
+    return heights[:, 0] + jnp.clip(x - knots[:-1], *ends) @ (jnp.diff(heights) / widths).T
 
 
 class Terms(NamedTuple):

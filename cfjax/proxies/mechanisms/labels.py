@@ -59,6 +59,8 @@ class Labels(Choice):
     weights: Array
 
     def logits(self, causes: Causes, shape: tuple[int, ...] = ()) -> Array:
+        if not shape:
+            return self.basis.weigh(self.weights, causes)
         return (self.weights @ self.basis(causes, shape)).T
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
@@ -40,15 +41,16 @@ class Ordered:
     def is_discrete(self) -> bool:
         return len(self.heights) < len(self.knots)
 
-    def heads(self, terms: Array) -> tuple[Array, Array]:
-        """The location and the scale."""
-        (location, spread), xp = self.weights @ terms, module_of(self, terms)
-        return location, xp.exp(xp.clip(spread, self.limits[0], self.limits[1]))
+    def heads(self, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The location and the scale of some rows."""
+        location, spread = self.weights @ terms
+        return location, np.exp(spread.clip(*self.limits))
 
     def __call__(self, causes: Causes, u: jax.Array) -> jax.Array:
         """One unit's number."""
-        own = *self.heads(self.basis(causes)), self.noise
-        height = rising(_height, _normal, u, own)
+        location, spread = self.basis.weigh(self.weights, causes)
+        scale = jnp.exp(jnp.clip(spread, *self.limits))
+        height = rising(_height, _normal, u, (location, scale, self.noise))
         if self.is_discrete:
             return self.knots[above(height, self.heights)]
         return rising(

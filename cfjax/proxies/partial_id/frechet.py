@@ -16,7 +16,7 @@ import numpy as np
 from scipy import sparse, special
 
 from cfjax import _compilation
-from cfjax.inference import fitted
+from cfjax.inference import replicates
 from cfjax.proxies import identification
 from cfjax.proxies.design import Design
 from cfjax.proxies.model import Proxy
@@ -87,13 +87,13 @@ def extremes(key: jax.Array, proxy: Proxy, question: Question, draws: int) -> Ex
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     changes = proxy._grounds([]).errors or {}
     for row in range(_REPLICATES):  # the first is the correction, which stands for the bias
-        other = fitted.changed(proxy.bare(), changes, row)
+        other = replicates.changed(proxy.bare(), changes, row)
         own = Program(other, program.nodes, program.target, program.given, program.joint)
         errors.append(
             law(np.array(_sample(tuple(leaves), _REPLICATE_DRAWS, own, key, constants), float))
         )
     base = law(np.array(_sample(tuple(leaves), _REPLICATE_DRAWS, program, key, constants), float))
-    noise = np.array(errors) - base
+    noise = (np.array(errors) - base) / replicates.STEP
     noise += rng.normal(size=noise.shape) * np.sqrt((chances + 1 / draws) / draws)
     noise[0] *= _REPLICATES**0.5
     columns = np.arange(len(kept))
