@@ -102,7 +102,14 @@ def _cases(errors: Errors) -> list[tuple[int, int]]:
 
 @_compilation.jit
 def _sums(
-    program: Program, key: jax.Array, constants: list, centres: Array, errors: Errors, row: int, sign: int, chunk: int
+    program: Program,
+    key: jax.Array,
+    constants: list,
+    centres: Array,
+    errors: Errors,
+    row: int,
+    sign: int,
+    chunk: int,
 ) -> jax.Array:
     """For each query: the target less its centre, the evidence, and where neither of them is 0."""
     program = dataclasses.replace(program, model=changed(program.model, errors, row, sign))

@@ -19,8 +19,6 @@ def segment(x: Array, knots: Array) -> Array:
 
 def ends(points: Array, index: Array) -> tuple[Array, Array]:
     """The points at the two ends of a segment."""
-    if isinstance(index, np.ndarray) and isinstance(points, np.ndarray) and points.ndim == 1:
-        return points[index], points[index + 1]
     points = points[(None,) * (index.ndim + 1 - points.ndim)]
     places = index[..., None] + np.arange(2)
     if module_of(points, index) is np:
@@ -35,6 +33,10 @@ def interpolate(x: Array, knots: Array, heights: Array) -> Array:
 
     Swapping `knots` and `heights` inverts it.
     """
+    if all(isinstance(v, np.ndarray) for v in (x, knots, heights)) and knots.ndim == 1 == heights.ndim:
+        first, last = (heights[[1, -1]] - heights[[0, -2]]) / (knots[[1, -1]] - knots[[0, -2]])
+        below, beyond = np.minimum(x - knots[0], 0), np.maximum(x - knots[-1], 0)
+        return np.interp(x, knots, heights) + first * below + last * beyond
     index = segment(x, knots)
     (left, right), (low, high) = ends(knots, index), ends(heights, index)
     return low + (x - left) * ((high - low) / (right - left))

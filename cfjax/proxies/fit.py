@@ -51,9 +51,9 @@ def fit_scm(
             a list of edges; an adjacency matrix; or a networkx `DiGraph`. A column that it leaves
             out has no parents.
         confounded: The pairs of columns that share a hidden cause, besides the graph's own.
-        sample_weight: Whole numbers count the units that each row stands for. Fractions are a
-            survey's weights, and so are whole numbers that sum to over 200,000, unless the frame
-            lists distinct combinations of levels.
+        sample_weight: A number for each row, or the name of a column. Whole numbers count units.
+            Fractions are a survey's weights, and so are whole numbers that sum to over 200,000,
+            unless the frame lists distinct combinations of levels.
         method: "flow" and "ncm" maximise the likelihood, and only "ncm" takes hidden causes. "auto"
             picks between them. "adversarial" trains as Xia et al. (2023) do, and fits worse.
         training: Replaces the default settings for any networks.
@@ -87,12 +87,12 @@ def fit_scm(
     if not isinstance(training, Training | None):
         raise TypeError(f"training must be a cfjax.nn.Training; got {training!r}")
     check_size(*frame.shape)
-    frame, weights, are_counts = _weighted(frame, sample_weight)
-    columns = by_name(frame)
-    typical = columns
+    graph = graphs.read(graph, confounded, list(by_name(frame)))
+    frame, weights, are_counts = _weighted(frame, sample_weight, graph)
+    typical = columns = by_name(frame)
     if weights is not None:
         typical = by_name(frame.iloc[np.r_[: len(frame), frames.repeats(weights)]])
-    design, left_out = _plan(typical, graphs.read(graph, confounded, list(columns)), method)
+    design, left_out = _plan(typical, graph, method)
     for variable in design.variables:
         _check_precision(variable)
     for name, why in left_out.items():
@@ -112,21 +112,25 @@ def check_rows(count: int, fewest: int = FEWEST_ROWS) -> None:
 
 
 def _weighted(
-    frame: pd.DataFrame, sample_weight: object
+    frame: pd.DataFrame, sample_weight: object, graph: Graph
 ) -> tuple[pd.DataFrame, np.ndarray | None, bool]:
-    """The rows that count, any weights that repeating them does not meet, and if those are counts."""
+    """The rows, any weights that repeating them does not meet, and whether those are counts."""
     if sample_weight is None:
         return frame, None, True
+    if isinstance(sample_weight, str):
+        sample_weight = by_name(frame, sample_weight=[sample_weight])[sample_weight]
     if isinstance(sample_weight, pd.Series) and not sample_weight.index.equals(frame.index):
         raise ValueError(
             "sample_weight has another index than the frame. Reindex it, or give an array to go by "
             "position"
         )
-    if frames.are_counts(weights := frames.check_weights(sample_weight, len(frame))):
+    weights, numeric = frames.check_weights(sample_weight, len(frame)), frame.select_dtypes("number")
+    holders = [x for x in numeric if np.array_equal(numeric[x].astype(float), weights)]
+    frame = frame.drop(columns=[name for name in holders if str(name) not in graph.variables])
+    if frames.are_counts(weights):
         return frame.iloc[frames.repeats(weights)], None, True
     is_tally = not np.any(weights % 1) and not frame.duplicated().any()
-    few = frame.nunique() <= min(_MOST_TALLIED, len(frame) / 2)
-    is_tally = is_tally and few.sum() >= max(frame.shape[1] - 1, 1)  # one may hold the counts
+    is_tally = is_tally and (frame.nunique() <= _MOST_TALLIED).all()
     return frame[weights > 0], weights[weights > 0], bool(is_tally)
 
 

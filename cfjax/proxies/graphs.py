@@ -5,6 +5,7 @@ import io
 import itertools
 import os
 import re
+import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from graphlib import CycleError
 from pathlib import Path
@@ -179,7 +180,9 @@ def _from_text(text: str) -> Parsed:
 def _from_dot(text: str) -> Parsed:
     import pydot
 
-    with contextlib.redirect_stdout(io.StringIO()) as complaint:  # it prints its errors
+    # It prints its errors, and calls pyparsing by names that are deprecated.
+    quiet = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+    with quiet, contextlib.redirect_stdout(io.StringIO()) as complaint:
         graphs = pydot.graph_from_dot_data(text)
     if not graphs or len(graphs) > 1:
         cause = " ".join(complaint.getvalue().splitlines()[-1:]) or "it must hold one graph"

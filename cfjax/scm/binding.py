@@ -64,6 +64,7 @@ class Binder(Builder):
         self.origins: dict[int, tuple[str, _World]] = {}
         self.worlds: dict[_World, dict[str, int]] = {}
         self.names = dict.fromkeys([*model.structure.paths, *model.variables])
+        self.asked: list[Quantity] = []
         self.forcing = False  # whether the node at hand is a value in `do`
         self.apart = False  # whether an event at hand is taken element by element
 
@@ -104,6 +105,7 @@ class Binder(Builder):
 
     def node(self, query: Quantity) -> int:
         """The node of a query, in the factual world."""
+        self.asked.append(query)  # parts are remembered by their ids, which must not be reused
         return recurse(self.quantity(query, frozenset()))
 
     def world(self, query: Quantity, outer: _World) -> Call[_World]:

@@ -14,8 +14,9 @@ from scipy import stats
 
 import cfjax
 from cfjax.nn import Training, monotone
-from cfjax.proxies import Proxy, diagnostics, equations, training, variables
-from cfjax.proxies.mechanisms import Mechanism, Network
+from cfjax.proxies import Proxy, variables
+from cfjax.proxies.mechanisms.neural import Network, Neural
+from cfjax.proxies.mechanisms.neural_forms import Shifted
 from experiments._common.resources import compilations
 from tests.helpers import assert_mean
 
@@ -43,7 +44,7 @@ def proxy():
     return cfjax.load(SAVED)
 
 
-@pytest.fixture(scope="module", params=["saved", pytest.param("fresh", marks=pytest.mark.long)])
+@pytest.fixture(scope="module", params=["saved", "fresh"])
 def fitted(request, proxy):
     if request.param == "saved":
         return proxy
@@ -58,7 +59,6 @@ def test_it_fits_each_kind_of_column_in_its_own_units(fitted):
     for name, spread in {"price": 10, "sales": 1, "stock": 3}.items():
         gap = held_out.loc[name, "log_likelihood"] + stats.norm(0, spread).entropy()
         assert abs(gap) < 4 * held_out.loc[name, "stderr"]
-    assert held_out.loc["stock", "mechanism"] == "flexible"
 
 
 def test_interventions_on_several_variables_are_right(key, fitted):
@@ -108,10 +108,8 @@ def test_a_search_reaches_both_extreme_couplings(key, proxy):
     gain = stock.do(sales=9) - stock.do(sales=8)
     found = cfjax.bounds(key, proxy, gain**2, num_samples=20_000)
     mean = 50 * (np.tanh(-0.1) - np.tanh(-0.2))
-    assert found.method == "search"
     assert found.reliable
-    assert "inner" in found.caveats[0]
-    np.testing.assert_allclose([found.low, found.high], [mean**2, mean**2 + 36], rtol=0.15)
+    np.testing.assert_allclose(found.inner, [mean**2, mean**2 + 36], rtol=0.15)
 
 
 def test_it_survives_saving_and_pickling(key, fitted, tmp_path):
@@ -121,7 +119,9 @@ def test_it_survives_saving_and_pickling(key, fitted, tmp_path):
     for again in (cfjax.load(tmp_path / "file"), pickle.loads(pickle.dumps(fitted))):
         assert again.held_out.equals(fitted.held_out)
         assert again._design == fitted._design
-        jax.tree.map(np.testing.assert_array_equal, again._mechanisms, fitted._mechanisms)
+        for part in ("mechanisms", "errors", "tallies"):
+            own = (getattr(x._fit, part) for x in (again, fitted))
+            jax.tree.map(np.testing.assert_array_equal, *own)
         assert cfjax.counterfactual(key, again, rows, {"sales": 8}).equals(expected)
 
 
@@ -130,12 +130,11 @@ def test_other_weights_compile_nothing(key, proxy):
         mean = cfjax.expectation(key, model, stock.do(sales=8), num_samples=100).value
         return mean, cfjax.counterfactual(key, model, table(50), {"sales": 8})["stock"].mean()
 
-    (weights, deep), curves = proxy._mechanisms["stock"]
+    (weights, deep), curves = proxy._fit.mechanisms["stock"]
     network = Network(weights._replace(second=0.5 * weights.second), deep)
     design, before = copy.deepcopy(proxy._design), answers(proxy)
-    other = Proxy(
-        design, proxy._mechanisms | {"stock": Mechanism(network, curves)}, proxy._findings
-    )
+    mechanisms = proxy._fit.mechanisms | {"stock": Neural(network, curves)}
+    other = Proxy(proxy._fit._replace(design=design, mechanisms=mechanisms))
     with compilations() as compiled:
         assert np.all(abs(np.subtract(answers(other), before)) > 0.1)
     assert not compiled
@@ -143,7 +142,7 @@ def test_other_weights_compile_nothing(key, proxy):
 
 def test_changed_params_never_meet_the_fitted_networks(key, proxy, tmp_path):
     slopes, values = proxy.params["weights_price"]
-    changed = proxy.with_params(weights_price=equations.Shifted(slopes, values + 1))
+    changed = proxy.with_params(weights_price=Shifted(slopes, values + 1))
     with pytest.raises(ValueError, match="params were changed after its fit"):
         cfjax.counterfactual(key, changed, table(50), {"sales": 8})
     with pytest.raises(ValueError, match="params were changed after its fit"):
@@ -159,24 +158,20 @@ def test_a_proxy_of_format_1_still_answers(key, proxy):
     assert_mean(found["shop"] == "web", stats.norm.sf(-0.5))
 
 
-def test_a_missing_edge_is_named(key, proxy):
-    rows, design = table(6000), proxy._design
-    rows["stock"] += (rows["price"] - 100) / 10
-    read = training._Table.of(
-        key, design, {v.name: v.field.read(rows[v.name]) for v in design.variables}
-    )
-    scores = diagnostics.score(design, proxy._mechanisms, read.states, read.x)
-    assert "between 'price' and 'stock'" in diagnostics.doubts(design, read.seen, scores)[0]
+def test_a_missing_edge_is_named(key):
+    rows = table(2000).eval("stock = stock + (price - 100) / 10")
+    with pytest.warns(UserWarning, match="between 'price' and 'stock'"):
+        cfjax.fit_scm(key, rows, GRAPH)
 
 
 def test_a_far_intervention_gets_a_caveat(key, proxy):
     found = cfjax.expectation(key, proxy, stock.do(sales=500), num_samples=100)
     assert "an intervention on 'sales' lies outside the data" in found.caveats[0]
+    assert not found.reliable
     (only,) = cfjax.expectation(key, proxy, stock.do(sales=8), num_samples=100).caveats
-    assert only.startswith("assumes the graph")
+    assert only.startswith("assumes the graph, and leaves out the error of a fit")
 
 
-@pytest.mark.filterwarnings("ignore:The mechanism for .0. fits poorly")
 @pytest.mark.long
 def test_no_overlap_is_noticed_and_dates_stay_dates(key):
     rng = np.random.default_rng(0)
@@ -186,7 +181,7 @@ def test_no_overlap_is_noticed_and_dates_stay_dates(key):
     days = 10 * age + 100 * rows[0] + rng.normal(0, 30, 1000)
     rows["end"] = start + pd.to_timedelta(days.round(), "D")
     graph = {0: ["age"], "end": ["age", 0, "coin"]}
-    fitted = cfjax.fit_scm(key, rows, graph, training=Training(epochs=5, keep_best=False))
+    fitted = cfjax.fit_scm(key, rows, graph)
     assert fitted._findings.no_overlap == ("0",)
     found = cfjax.bounds(key, fitted, cfjax.Var("end").do(**{"0": 1}) > start, num_samples=100)
     assert not found.reliable
@@ -206,8 +201,9 @@ def test_no_overlap_is_noticed_and_dates_stay_dates(key):
     [
         ({"graph": GRAPH | {"price": ["stock"]}}, "a cycle, .*price → "),
         ({"graph": nx.DiGraph([("price", "sails")])}, "node 'sails' is not a column"),
-        ({"frame": table(49)}, "too few rows.* got 49"),
-        ({"frame": table(60).replace({"shop": {"a": None}})}, r"'shop' has \d+ missing cells"),
+        ({"frame": table(9)}, "too few rows.* got 9"),
+        ({"frame": table(60).eval("price = price.where(price > 112)")}, "cells are not missing"),
+        ({"sample_weight": -np.ones(60)}, "sample_weight must be finite, not negative"),
         ({"frame": table(60).assign(price=1)}, "'price', which cannot be modelled.* constant"),
         ({"frame": table(60).eval("price = price + 1e9")}, "'price' varies by too little"),
         ({"frame": table(60).assign(price=[10**9, 10**9 + 1] * 30)}, "'price' are too close"),

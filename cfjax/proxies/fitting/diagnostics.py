@@ -1,18 +1,19 @@
 """How well each mechanism predicts held-out rows, and where the rows contradict the graph."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 import numpy as np
 from scipy import spatial, special
 
 from cfjax.proxies.design import Design
-from cfjax.proxies.fitting.tables import DistrictFit
+from cfjax.proxies.fitting.confounded import DistrictFit
 from cfjax.proxies.mechanisms.base import Score
 from cfjax.proxies.runs import Numbers
 from cfjax.proxies.variables import Variable
 
 _LEVEL = 1e-3  # the chance of any false alarm
 _MISSED, _MISFIT = 0.002, 0.02  # the least dependence, in nats, that is worth a warning
+_UNSETTLED = 1e-4  # the deviance in each row that EM may leave
 _NEIGHBOURS, _PATTERN, _CLEAR = 10, 0.01, 4.0  # rows; nats; and standard errors
 _MOST_SEARCHED = 40_000  # cells
 _MOST_LEVELS = 100  # of a category that a network is tried for
@@ -63,7 +64,7 @@ def _moments(variable: Variable, score: Score, degree: int) -> np.ndarray:
 
 
 def doubts(
-    design: Design, rows: Numbers, scores: dict[str, Score], tables: Iterable[DistrictFit] = ()
+    design: Design, rows: Numbers, scores: dict[str, Score], tables: Collection[DistrictFit] = ()
 ) -> tuple[tuple[str, ...], tuple[tuple[str, ...], ...]]:
     """Messages, and the sets of variables among which the data contradict the graph.
 
@@ -71,6 +72,7 @@ def doubts(
     whether the tables of confounded variables could reproduce their counts.
     """
     order, missed, found, conflicts = design.graph.variables, [], [], []
+    saturated = {name for fit in tables for name in fit.district}
     views = {name: _views(design[name], rows[name]) for name in order}
     level = _LEVEL / (len(order) * (len(order) + 1) / 2)
     for district in design.graph.districts:
@@ -79,7 +81,7 @@ def doubts(
             earlier = order[: order.index(name)]
             near = [v for v in design.family(district[: place + 1]) if v in earlier]
             given = _whiten(np.column_stack([np.ones(len(noise)), *(views[v] for v in near)]))
-            if any(_dependence(noise, views[v], level) > _MISFIT for v in near):
+            if name not in saturated and any(_dependence(noise, views[v], level) > _MISFIT for v in near):
                 found.append(
                     f"the mechanism for {name!r} fits poorly: its noise depends on its causes"
                 )
@@ -88,7 +90,11 @@ def doubts(
                 rest = (v - given @ (given.T @ v) / len(v) for v in pair)
                 if (nats := _dependence(*rest, level)) > _MISSED:  # type: ignore[call-arg]
                     missed.append((nats, other, name))
-    for fit in (x for x in tables if special.chdtrc(x.freedom, max(x.deviance, 0)) < 10 * _LEVEL):
+    for fit in tables:
+        # The freedom is more than a constraint has, which makes up for the looser level.
+        deviance, freedom = fit.misfit()
+        if deviance < max(special.chdtri(freedom, 10 * _LEVEL), _UNSETTLED * fit.counts.sum()):
+            continue
         conflicts.append(fit.tally.names)
         found.insert(
             0,

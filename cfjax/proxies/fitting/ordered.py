@@ -247,8 +247,8 @@ def _mean(own: Ordered, location: np.ndarray, scale: np.ndarray) -> np.ndarray:
 def _means(own: Ordered, location: np.ndarray, scale: np.ndarray) -> Callable:
     """Tabulates `_mean` and its slopes, over heads like these."""
     margin = 0.3 * np.ptp(location) + 0.1 * np.median(scale)
-    locations = np.linspace(location.min() - margin, location.max() + margin, 321)
-    spreads = np.linspace(np.log(scale.min()) - 0.1, np.log(scale.max()) + 0.1, 13)
+    locations = np.linspace(location.min() - margin, location.max() + margin, 321 if own.is_discrete else 97)
+    spreads = np.linspace(np.log(scale.min()) - 0.1, np.log(scale.max()) + 0.1, 3 + int(min(8 * np.ptp(np.log(scale)), 10)))
     table = _mean(own, locations[:, None], np.exp(spreads)[None])
     slope, stretch = np.gradient(table, locations, spreads)
     read = interpolate.RegularGridInterpolator(

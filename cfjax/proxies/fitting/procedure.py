@@ -23,6 +23,7 @@ from cfjax.proxies.fitting import (
     overlap,
     tables,
 )
+from cfjax.proxies.fitting.confounded import BRIEF, DistrictFit
 from cfjax.proxies.mechanisms.base import Score
 from cfjax.proxies.mechanisms.neural import Neural
 from cfjax.proxies.mechanisms.saturated import Table
@@ -90,7 +91,7 @@ class _Run:
         self.tested = (count := len(self.sample.weights)) // 5
         self.uniform = {name: runs.uniforms(rng, design, name, count) for name in graph.variables}
         self.learners: dict[str, closed.Learner] = {}
-        self.confounded: dict[tuple[str, ...], tables.DistrictFit] = {}
+        self.confounded: dict[tuple[str, ...], DistrictFit] = {}
         self.neural: list[str] = []  # the variables that only networks can fit
         for district in graph.districts:
             parents = [name for name in design.family(district) if name not in district]
@@ -100,7 +101,7 @@ class _Run:
                 own = closed.learner(design, district[0], parents, self.sample, data.size)
                 self.learners[district[0]] = own
             elif tables.suits(design, district, parents, data.size):
-                own = tables.DistrictFit(design, district, self.tables, rng)
+                own = DistrictFit(design, district, self.tables, rng)
                 self.confounded[*district,] = own
             else:
                 self.neural += district
@@ -115,7 +116,7 @@ class _Run:
             cautious = {"prior": 1.0} if isinstance(learner, tables.TableFit) else {}
             fitted[name] = learner.fit(most, closed.SWEEPS, **cautious)
         for district in self.confounded:
-            fitted |= tables.DistrictFit(design, district, [most], self.rng).mechanisms
+            fitted |= DistrictFit(design, district, [most], self.rng, BRIEF).mechanisms
         plain = self.score(fitted)
         asked = [
             name

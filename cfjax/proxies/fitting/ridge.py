@@ -60,10 +60,10 @@ def correction(gram: np.ndarray, precisions: np.ndarray) -> tuple[np.ndarray, np
 
 def draws(normals: np.ndarray, error: np.ndarray, variance: np.ndarray) -> np.ndarray:
     """Errors of the weights, of shape (draws, heads, terms), given their gradient's variance."""
-    covariance = error @ variance @ error.mT
-    least = 1e-9 * np.einsum("hii->hi", covariance) + 1e-30
-    root = np.linalg.cholesky(covariance + least[..., None] * np.eye(least.shape[1]))
-    return np.einsum("hij,dhj->dhi", root, normals.reshape(len(normals), *least.shape))
+    sizes, axes = np.linalg.eigh(variance)
+    # With a triangular root, the first weights, which matter most, rest on the first normals.
+    root = np.linalg.qr((error @ (axes * sizes[:, None].clip(0) ** 0.5)).mT, mode="r")
+    return np.einsum("hji,dhj->dhi", root, normals.reshape(len(normals), *sizes.shape))
 
 
 def normals(rng: np.random.Generator, count: int, size: int) -> np.ndarray:

@@ -133,7 +133,7 @@ def _products(
     for size in (2, 3) if len(own) <= 12 else (2,):
         for group in itertools.combinations(range(len(own)), size):
             fees = sorted(own[parent][0] for parent in group)
-            partial = [(float(np.prod(fees[:-1])), (0,) * (3 - size))]
+            partial = [(float(np.prod(fees[:-1]) * len(own) ** (size - 2)), (0,) * (3 - size))]
             for parent in group:
                 grown = ((c * x, (*at, i)) for c, at in partial for i, x in own[parent][1])
                 partial = heapq.nsmallest(_MOST_TERMS, (x for x in grown if x[0] <= most))

@@ -145,10 +145,13 @@ def bounds(
     else:
         found = frechet.extremes(key, proxy, asked, num_samples)
     if not (found.inner or assume is not None or asked.arms):
-        ends = couplings.extremes(
-            key, proxy, (query, given), bound, blocks.coupled, num_samples
-        ).value
-        found = found._replace(inner=tuple(np.clip([ends.min(), ends.max()], *found.ends).tolist()))
+        if blocks.coupled and not (problem or blocks.confounded):
+            reached = couplings.extremes(key, proxy, (query, given), bound, blocks.coupled, num_samples)
+        else:  # the proxy is one such model
+            options = {"num_samples": num_samples, "method": "rejection" if problem else "auto"}
+            reached = expectation(key, proxy.bare(), [query], given, **options)  # type: ignore[arg-type]
+        if np.all(reached.reliable):
+            found = found._replace(inner=tuple(np.sort(reached.value)[[0, -1]].clip(*found.ends)))
     return _range(found, query, "linear program" if found.is_sharp else "outer", not doubt, notes)
 
 

@@ -38,8 +38,6 @@ def extremes(
     """The least and the greatest value that a greedy search finds, estimated afresh."""
     design, (target, given) = proxy._design, query
     candidates = _candidates(design, bound, coupled)
-    if not candidates:
-        return expectation(key, proxy.bare(), [target], given, num_samples=num_samples)
     model = _twisted(proxy.bare(), design, tuple(candidates)).with_params(**proxy.params)
     keys = (jax.random.fold_in(key, step) for step in itertools.count())
 
