@@ -15,14 +15,15 @@ import cfjax
 from experiments._common import flags, output, resources
 from experiments._common.flags import flag
 from experiments._common.job import start
-from experiments._studies import cold_start, peers, scaling
+from experiments._studies import cold_start, graph_speed, peers, scaling
 
 # Each comparison's function, its arguments and the packages that it needs.
 _COMPARISONS: dict[str, tuple[Callable[..., peers.Rows], tuple, tuple[str, ...]]] = {
     "cvae": (peers.cvae, (), ("torch",)),
     "rare": (peers.rare_event, (), ("pyro",)),
     "proposal": (peers.proposal, (), ()),
-    "graph": (peers.graph, (), ("dowhy",)),
+    "small_graph": (graph_speed.compare, (2_000, 3), ("dowhy",)),
+    "graph": (graph_speed.compare, (10**6, 7), ("dowhy",)),
     "pcf_continuous": (peers.pcf, ("chain",), ()),
     "pcf_mixed": (peers.pcf, ("payroll",), ()),
     "cold_start": (cold_start.first_answers, (), ()),

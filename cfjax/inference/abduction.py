@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from cfjax import _compilation, _linalg
 from cfjax._chunks import in_chunks
@@ -236,7 +236,7 @@ def _evidence(
 def _spread(model: SCM, name: str) -> float:
     """A variable's scale, which depends on no table, and which a heavy tail cannot inflate."""
     drawn = np.asarray(model.sample(jax.random.key(0), 1000)[name], float)
-    return float(stats.iqr(np.unique(drawn)) or 1e-30)
+    return float(np.ptp(np.quantile(np.unique(drawn), [0.25, 0.75])) or 1e-30)
 
 
 def _direct(
@@ -251,10 +251,12 @@ def _resample(
     space: Space, found: tuple[Stratum, ...], constants: list, uniform: np.ndarray, particles: int
 ) -> tuple[Values, np.ndarray]:
     """Equal rows share their particles, and all rows share the normals behind them."""
+    from scipy.stats import qmc  # which is slow to import
+
     cells = np.column_stack([x.reshape(len(uniform), -1) for x in constants])
     _, first, which = np.unique(cells, axis=0, return_index=True, return_inverse=True)
     size = len(space.coordinates)
-    points = stats.qmc.Sobol(max(size, 1), seed=0).random(particles)[:, :size]
+    points = qmc.Sobol(max(size, 1), seed=0).random(particles)[:, :size]
     normals = special.ndtri(points.clip(1e-7, 1 - 1e-7))[None]
     step, order = _DRAWS_AT_ONCE // particles, np.argsort(which, kind="stable")
     parts = []

@@ -267,7 +267,7 @@ def _estimate(
 
     def again(other: SCM, draws: int | None) -> Answers:
         own = options._replace(draws=draws) if draws and queries.draws > draws else options
-        if traced and own.proposal:
+        if own.proposal and (traced or other.structure is not model.structure):
             own = own._replace(method="auto", proposal=None)
         changed = Queries(bind_all(other), shape, keys, int(own.draws or _DRAWS))
         return _answer(other, changed, own, functools.partial(bind_all, other), traced)[0]
@@ -277,7 +277,9 @@ def _estimate(
         if traced:
             each = xp.array([xp.broadcast_to(x.valid, shape) for x in bound]).ravel()
             answers = answers.fail(~(each & valid), reasons.INVALID)
-        way = [replicates.traced] if traced else [replicates.simulated, key, queries, answers]
+        way = (
+            [replicates.traced] if traced else [replicates.simulated, key, bind_all, shape, answers]
+        )
         repeat = functools.partial(*way, again)  # type: ignore[arg-type]
         whole, notes = fitted.account(model, bound, shape, answers, is_probability, repeat)
     caveats = (*notes, *caveats, *routes.couplings(bound))

@@ -1,7 +1,7 @@
 """Adds the error of a fit to the answers of a model that was fitted to data."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, cast, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -28,12 +28,14 @@ class Grounds(NamedTuple):
         reasons: For each, the code of why the data cannot answer it, or 0, in its batch's shape.
         rows: What the data are worth.
         errors: None if the fit has no record of them.
+        model: What they apply to. It may be simpler than the fitted one.
     """
 
     caveats: tuple[str, ...]
     reasons: Sequence[Array]
     rows: int
     errors: Errors | None
+    model: SCM
 
 
 @runtime_checkable
@@ -57,7 +59,7 @@ def account(
     """
     if not isinstance(model, Fitted):
         return answers, ()
-    caveats, codes, rows, errors = model._grounds(queries)
+    caveats, codes, rows, errors, simpler = model._grounds(queries)
     codes = xp.concatenate([xp.broadcast_to(code, shape).ravel() for code in codes])
     is_open = (codes != 0) & ~xp.isnan(answers.value)
     answers = answers._replace(reason=xp.where(is_open, codes, answers.reason))
@@ -75,7 +77,7 @@ def account(
         return answers, caveats
     spread = xp.where(is_rare & ~(is_certain & (answers.value == 1)), _UNSEEN / rows / Z95, 0)
     if is_traced(answers) or not _is_far_tail(answers, chance * rows):
-        values = repeat(cast(SCM, model).bare(), errors, int(_DRAWS * max(rows, 400) ** 0.5))
+        values = repeat(simpler.bare(), errors, int(_DRAWS * max(rows, 400) ** 0.5))
         answers = _corrected(answers, values[:2], ~is_open & ~is_rare, is_probability)
         found, is_known = _spread(values[2:])
         answers, spread = answers.flag(~is_known, reasons.NO_FIT_ERROR), xp.fmax(spread, found)

@@ -15,10 +15,10 @@ import numpy as np
 from cfjax import _compilation
 from cfjax._arrays import Array, module_of
 from cfjax._checks import is_traced
-from cfjax.inference.batching.grouping import Queries
 from cfjax.inference.statistics.diagnostics import Answers
 from cfjax.inference.statistics.estimate import METHODS
 from cfjax.scm import SCM
+from cfjax.scm.binding import Bound
 from cfjax.scm.program import Program
 
 STEP = 1 / 3  # changes are this share of the error, so that answers move in proportion
@@ -66,7 +66,8 @@ def traced(again: Again, model: SCM, errors: Errors, draws: int) -> Array:
 
 def simulated(
     key: jax.Array,
-    queries: Queries,
+    bind: Callable[[SCM], list[Bound]],
+    shape: tuple[int, ...],
     answers: Answers,
     again: Again,
     model: SCM,
@@ -74,10 +75,11 @@ def simulated(
     draws: int,
 ) -> Array:
     """As `in_turn`. Where plain draws are enough, they spare the estimators' study of each model."""
-    centres = np.split(np.nan_to_num(answers.value), len(queries.bound))
+    queries = bind(model)
+    centres = np.split(np.nan_to_num(answers.value), len(queries))
     runs = [
-        functools.partial(_sums, *jax.device_put((x.program, key, x.expand(queries.shape), centre)))
-        for x, centre in zip(queries.bound, centres, strict=True)
+        functools.partial(_sums, *jax.device_put((x.program, key, x.expand(shape), centre)))
+        for x, centre in zip(queries, centres, strict=True)
     ]
     changes = jax.device_put(errors)
 

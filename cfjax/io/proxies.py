@@ -1,7 +1,7 @@
 """A proxy's header has its `design` and `findings`. Its arrays are under each variable's place.
 
-A network is all that format 1 has. Any other mechanism is in the header's `mechanisms`, as a record
-whose arrays are under "arrays". The fit's errors are under "errors", and its counts under "tallies".
+A network is all that format 1 has. Any other mechanism, or a network's stand-in, is a record in
+the header's `mechanisms`, with its "arrays" beside the variable's "errors". Counts are "tallies".
 """
 
 from typing import Any
@@ -24,12 +24,13 @@ def take_apart(proxy: Proxy) -> tuple[dict, dict]:
     """The header and the arrays."""
     fit, tree, records = proxy._fit, dict[str, Any](), {}
     for place, name in enumerate(fit.design.graph.variables):
+        own: dict[str, Any] = {"arrays": {}}
         if isinstance(mechanism := fit.mechanisms[name], Neural):
             (weights, deep), curves = mechanism
-            own = {"weights": weights._asdict(), "deep": deep}
+            own |= {"weights": weights._asdict(), "deep": deep}
             own |= {} if curves is None else {"curves": curves._asdict()}
-        else:
-            own = {"arrays": {}}
+            mechanism = (fit.stand_ins or {}).get(name, mechanism)
+        if not isinstance(mechanism, Neural):
             records[str(place)] = to_json(_without_arrays(mechanism, own["arrays"]))
         tree[str(place)] = own | ({"errors": dict(fit.errors[name])} if fit.errors else {})
     tree["tallies"] = {
@@ -44,12 +45,14 @@ def take_apart(proxy: Proxy) -> tuple[dict, dict]:
 def put_together(header: dict, tree: dict) -> Proxy:
     """The inverse of `take_apart`."""
     design, mechanisms, errors = from_json(header["design"]), {}, {}
+    stand_ins: dict = {}
     for place, name in enumerate(design.graph.variables):
         own = tree[str(place)]
         if "arrays" in own:
             record = from_json(header["mechanisms"][str(place)])
-            mechanisms[name] = jax.tree.map(own["arrays"].__getitem__, record)
-        else:
+            home = stand_ins if "weights" in own else mechanisms
+            home[name] = jax.tree.map(own["arrays"].__getitem__, record)
+        if "weights" in own:
             curves = Curves(**own["curves"]) if "curves" in own else None
             mechanisms[name] = Neural(Network(Weights(**own["weights"]), own["deep"]), curves)
         errors[name] = own.get("errors", {})
@@ -57,7 +60,14 @@ def put_together(header: dict, tree: dict) -> Proxy:
     tallies = tuple(Tally(tuple(x), **tree["tallies"][str(place)]) for place, x in names)
     findings = Findings(**from_json(header["findings"]))
     return Proxy(
-        Fit(design, mechanisms, findings, errors if header.get("has_errors") else None, tallies)
+        Fit(
+            design,
+            mechanisms,
+            findings,
+            errors if header.get("has_errors") else None,
+            stand_ins,
+            tallies,
+        )
     )
 
 

@@ -33,7 +33,10 @@ def interpolate(x: Array, knots: Array, heights: Array) -> Array:
 
     Swapping `knots` and `heights` inverts it.
     """
-    if all(isinstance(v, np.ndarray) for v in (x, knots, heights)) and knots.ndim == 1 == heights.ndim:
+    if (
+        all(isinstance(v, np.ndarray) for v in (x, knots, heights))
+        and knots.ndim == 1 == heights.ndim
+    ):
         first, last = (heights[[1, -1]] - heights[[0, -2]]) / (knots[[1, -1]] - knots[[0, -2]])
         below, beyond = np.minimum(x - knots[0], 0), np.maximum(x - knots[-1], 0)
         return np.interp(x, knots, heights) + first * below + last * beyond

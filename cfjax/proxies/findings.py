@@ -31,10 +31,18 @@ class Findings(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """A file of format 1 has no `errors`, which are by variable, and no discrete districts' `tallies`."""
+    """A file of format 1 has only the first three.
+
+    Attributes:
+        design, mechanisms, findings: The model, and what was found of it.
+        errors: For each variable. They apply to its entry in `stand_ins`, if it has one.
+        stand_ins: The regressions that networks replaced.
+        tallies: The counts of the discrete districts.
+    """
 
     design: Design
     mechanisms: Mechanisms
     findings: Findings
     errors: Errors | None = None
+    stand_ins: Mechanisms | None = None
     tallies: tuple[Tally, ...] = ()

@@ -124,7 +124,10 @@ def _weighted(
             "sample_weight has another index than the frame. Reindex it, or give an array to go by "
             "position"
         )
-    weights, numeric = frames.check_weights(sample_weight, len(frame)), frame.select_dtypes("number")
+    weights, numeric = (
+        frames.check_weights(sample_weight, len(frame)),
+        frame.select_dtypes("number"),
+    )
     holders = [x for x in numeric if np.array_equal(numeric[x].astype(float), weights)]
     frame = frame.drop(columns=[name for name in holders if str(name) not in graph.variables])
     if frames.are_counts(weights):

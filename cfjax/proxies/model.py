@@ -43,6 +43,9 @@ class Proxy(SCM):
         noise, functions, params = equations.build(fit.design, fit.mechanisms)
         super().__init__(noise, functions, fit.design.domains, params)
         self._design, self._findings, self._origin = fit.design, fit.findings, (fit, self.params)
+        self._simpler: SCM | None = None  # with the stand-ins, to which the errors apply
+        if fit.stand_ins:
+            self._simpler = Proxy(Fit(fit.design, fit.mechanisms | fit.stand_ins, fit.findings))
         self.method, self.doubts = fit.design.method, fit.findings.doubts
 
     @property
@@ -64,11 +67,13 @@ class Proxy(SCM):
         fit, params = self._origin
         names = dict(zip(fit.design.graph.variables, params, strict=True))
         errors = fit.errors and {names[name]: own for name, own in fit.errors.items()}
-        return Grounds(*caveats.judge(fit, queries, known), fit.findings.rows, errors)
+        return Grounds(
+            *caveats.judge(fit, queries, known), fit.findings.rows, errors, self._simpler or self
+        )
 
     def replace(self, equations: Equations | None = None, noise: Laws | None = None) -> SCM:
         """As `SCM.replace`. The new model's answers keep the fit's error and its caveats."""
-        return _Changed.of(super().replace(equations, noise), self, frozenset(equations or ()))
+        return _Changed.of(self, self, self._simpler, frozenset(), equations, noise)
 
     def __reduce__(self) -> tuple:
         return type(self), (self._fit,)
@@ -91,21 +96,30 @@ class _Changed(SCM):
     """A proxy in which the `known` variables have other mechanisms."""
 
     proxy: Proxy
+    simpler: SCM | None
     known: frozenset[str]
 
     @classmethod
-    def of(cls, model: SCM, proxy: Proxy, known: frozenset[str]) -> "_Changed":
+    def of(
+        cls,
+        old: SCM,
+        proxy: Proxy,
+        simpler: SCM | None,
+        known: frozenset[str],
+        equations: Equations | None,
+        noise: Laws | None,
+    ) -> "_Changed":
+        model = SCM.replace(old, equations, noise)
         changed = cls(*model._parts(), model.params)
-        changed.proxy, changed.known = proxy, known
+        changed.proxy, changed.known = proxy, known.union(equations or ())
+        changed.simpler = simpler and SCM.replace(simpler, equations, noise)
         return changed
 
     def replace(self, equations: Equations | None = None, noise: Laws | None = None) -> SCM:
-        return self.of(
-            super().replace(equations, noise), self.proxy, self.known.union(equations or ())
-        )
+        return self.of(self, self.proxy, self.simpler, self.known, equations, noise)
 
     def _grounds(self, queries: Sequence[Bound]) -> Grounds:
-        grounds = self.proxy._grounds(queries, self.known)
+        grounds = self.proxy._grounds(queries, self.known)._replace(model=self.simpler or self)
         if all(
             self.known.isdisjoint(pair) or self.known >= {*pair} for pair in self.graph.confounded
         ):

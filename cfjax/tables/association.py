@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special
 
 _CHANCE = 0.01
 _UNSEEN_SHARE = 0.02
@@ -26,14 +26,14 @@ def bins(numbers: np.ndarray, count: int) -> np.ndarray:
 
 def _chi_square(table: np.ndarray) -> tuple[float, int]:
     table = table[table.any(axis=1)][:, table.any(axis=0)]
-    expected = stats.contingency.expected_freq(table)
+    expected = np.outer(table.sum(axis=1), table.sum(axis=0) / table.sum())
     return np.sum((table - expected) ** 2 / expected), (len(table) - 1) * (table.shape[1] - 1)
 
 
 def differs(table: np.ndarray, chance: float = _CHANCE) -> bool:
     """Whether the groups differ by more than they would with this probability."""
     statistic, freedom = _chi_square(table)
-    return bool(freedom and stats.chi2.sf(statistic, freedom) < chance)
+    return bool(freedom and special.chdtrc(freedom, statistic) < chance)
 
 
 def strength(table: np.ndarray) -> float:

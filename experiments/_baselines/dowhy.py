@@ -8,9 +8,11 @@ import pandas as pd
 
 
 def fit(
-    frame: pd.DataFrame, graph: nx.DiGraph, quality: str = "BETTER"
+    frame: pd.DataFrame, graph: nx.DiGraph, quality: str | None = "BETTER"
 ) -> Callable[[pd.DataFrame, Callable[[str], str]], pd.DataFrame]:
-    """A function that moves rows, given each group's new one. DoWhy chooses the mechanisms.
+    """A function that moves rows, given each group's new one.
+
+    DoWhy chooses the mechanisms, with that `quality` of search. With None, they are all linear.
 
     Raises:
         NotImplementedError: If a caused column has labels, whose noise `gcm` cannot infer.
@@ -22,7 +24,13 @@ def fit(
     gcm.config.disable_progress_bars()
     gcm.util.general.set_random_seed(0)
     model = gcm.InvertibleStructuralCausalModel(graph)
-    gcm.auto.assign_causal_mechanisms(model, frame, quality=gcm.auto.AssignmentQuality[quality])
+    for name in () if quality else graph:
+        linear = gcm.AdditiveNoiseModel(gcm.ml.create_linear_regressor())
+        model.set_causal_mechanism(
+            name, linear if graph.in_degree(name) else gcm.EmpiricalDistribution()
+        )
+    if quality:
+        gcm.auto.assign_causal_mechanisms(model, frame, quality=gcm.auto.AssignmentQuality[quality])
     gcm.fit(model, frame)
 
     def move(rows: pd.DataFrame, to: Callable[[str], str]) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 Each function gives the rows under an intervention. With one `rng`, they are the same units.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -67,6 +68,7 @@ class Effects(NamedTuple):
     nde: float
 
 
+@functools.cache
 def truth(study: str, units: int = 4_000_000) -> Effects:
     """From the same units in each world."""
     rows, u = STUDIES[study], np.random.default_rng(0).normal(size=(6, units))

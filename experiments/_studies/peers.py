@@ -1,7 +1,6 @@
 """cfjax beside its peers. Each function gives a row for each way to do one job, cfjax's first."""
 
 import functools
-import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,16 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from joblib.externals import loky
 from sklearn.ensemble import HistGradientBoostingRegressor
 
 import cfjax
 from cfjax import exom, generators
 from cfjax.datasets import semisynthetic
 from cfjax.inference.batching.box_program import template
-from experiments._baselines import dowhy
 from experiments._common.resources import timed
-from experiments._problems import rare, table_models, tables
+from experiments._problems import rare, tables
 
 Rows = Iterator[dict[str, object]]
 _SEEDS, _GOAL = 5, 0.01  # the latter is a relative standard error
@@ -120,29 +117,6 @@ def proposal() -> Rows:
         (hits, *_), cost = timed(functools.partial(run, jax.random.split(key, 256), boxes), 5)
         cost["setup_seconds"] += setup
         yield {"way": way, **cost, **_mean("hit rate", np.mean(hits, axis=1))}
-
-
-def graph(rows: int = 10**6) -> Rows:
-    """Fits the chain table's graph, and moves every row to the other group."""
-    table = tables.simulate(tables.TABLES["chain"], np.random.default_rng(0), rows)
-    frame, causes, key = table.observed, table_models.graph("chain"), jax.random.key(0)
-    other, worlds = {"a": "b", "b": "a"}, [world[table.order] for world in table.worlds]
-    truth = worlds[0].where(frame["group"] == "b", worlds[1], axis=0)
-
-    def ours() -> pd.DataFrame:
-        do = {"group": frame["group"].map(other)}
-        return cfjax.counterfactual(key, cfjax.fit_scm(key, frame, causes), frame, do)
-
-    def theirs() -> pd.DataFrame:
-        return dowhy.fit(frame, causes, "GOOD")(frame, other.__getitem__)
-
-    for way, work in (("cfjax", ours), ("DoWhy", theirs)):
-        moved, cost = timed(work, 3)
-        squares = (((moved[table.order] - truth) / frame[table.order].std()) ** 2).mean(axis=1)
-        value = math.sqrt(squares.mean())
-        error = {"accuracy": "RMSE / sd", "value": value, "stderr": squares.sem() / (2 * value)}
-        yield {"way": way, **cost, **error}
-    loky.get_reusable_executor().shutdown()  # or this process waits minutes for DoWhy's workers
 
 
 def pcf(table: str, rows: int = 100_000) -> Rows:

@@ -58,7 +58,8 @@ def test_a_new_policy_keeps_the_error(key, proxy):
 def test_quantiles_and_traced_queries_have_it_too(key, proxy):
     count = trial()["x"].sum()
     found = cfjax.quantile(key, proxy, y.do(x=1), 0.5)
-    assert_like(found, 1, 2 * (np.pi / 2 / count) ** 0.5, within=3)
+    assert abs(found.value - 1) < 3 * found.stderr
+    assert 0.85 < found.stderr / (2 / count**0.5) < 1.4  # from a mean's error to a median's
     ask = lambda model: cfjax.effects.ate(key, model, "x", "y", num_samples=10_000)  # noqa: E731
     assert_like(jax.jit(ask)(proxy), *welch(trial()))
     slope = jax.grad(lambda at: cfjax.probability(key, proxy, y.do(x=0) < at).value)(0.0)
@@ -126,7 +127,9 @@ def test_missing_cells_drop_no_row_and_add_their_error(key):
     change, seen = (moved - holed)["y"], holed.dropna()
     assert stats.linregress(seen["x"], change[seen.index]).slope == pytest.approx(-0.5, abs=0.1)
     blind = holed["x"].isna() & holed["y"].notna()  # where y alone tells of x, by a slope of ½
-    assert stats.linregress(holed["y"][blind], change[blind]).slope == pytest.approx(-0.25, abs=0.08)
+    assert stats.linregress(holed["y"][blind], change[blind]).slope == pytest.approx(
+        -0.25, abs=0.08
+    )
 
 
 @pytest.mark.long

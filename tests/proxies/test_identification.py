@@ -69,7 +69,7 @@ def test_it_agrees_with_id_and_idc():
         graph = cfjax.scm.Graph(tuple(names), tuple(edges), tuple(hidden))
         model, theirs = model_of(graph), NxMixedGraph.from_str_edges(names, edges, hidden)
         for is_conditional in (False, True):
-            cause, effect, other = rng.permutation(names).tolist()
+            cause, effect, other = rng.permutation(names)[:3].tolist()
             given = cfjax.Var(other).do(**{cause: 1}) == 0 if is_conditional else None
             query = bind(model, cfjax.Var(effect).do(**{cause: 1}), given)
             conditions = {Variable(other)} if is_conditional else None

@@ -172,6 +172,7 @@ def test_a_far_intervention_gets_a_caveat(key, proxy):
     assert only.startswith("assumes the graph, and leaves out the error of a fit")
 
 
+@pytest.mark.filterwarnings("ignore:The mechanism for .0. fits poorly")
 @pytest.mark.long
 def test_no_overlap_is_noticed_and_dates_stay_dates(key):
     rng = np.random.default_rng(0)

@@ -81,7 +81,9 @@ def doubts(
             earlier = order[: order.index(name)]
             near = [v for v in design.family(district[: place + 1]) if v in earlier]
             given = _whiten(np.column_stack([np.ones(len(noise)), *(views[v] for v in near)]))
-            if name not in saturated and any(_dependence(noise, views[v], level) > _MISFIT for v in near):
+            if name not in saturated and any(
+                _dependence(noise, views[v], level) > _MISFIT for v in near
+            ):
                 found.append(
                     f"the mechanism for {name!r} fits poorly: its noise depends on its causes"
                 )

@@ -8,7 +8,7 @@ from scipy import special
 
 from cfjax.proxies.data import Data
 from cfjax.proxies.fitting import ridge
-from cfjax.proxies.fitting.regression import Chunks, Regression, gram
+from cfjax.proxies.fitting.regression import RESIDUALS, Chunks, Regression, gram
 from cfjax.proxies.mechanisms.labels import Labels
 from cfjax.proxies.variables import Variable
 
@@ -63,7 +63,8 @@ class LabelFit(Regression):
         precisions = np.minimum(self.prior.precisions, wide)
         inverse, error = ridge.correction(information.mean(axis=0), precisions)
         # Where the penalty is the same, the fit has already balanced it against the gradient.
-        gradients -= weights * np.where(precisions < wide, precisions, 0)
+        if RESIDUALS not in tables[0].numbers:
+            gradients -= weights * np.where(precisions < wide, precisions, 0)
         errors = ridge.draws(ridge.normals(rng, count, weights.size), error, variance.mean(axis=0))
         moves = ridge.pooled(np.einsum("hij,thj->thi", inverse, gradients), errors)
         return [dataclasses.replace(self.mechanism, weights=weights + move) for move in moves]
@@ -79,7 +80,8 @@ class LabelFit(Regression):
             logits, seen = weights @ terms, np.arange(max(len(weights), 2))[:, None] == x
             chances = special.expit(logits) if len(weights) == 1 else special.softmax(logits, 0)
             variances = chances * (1 - chances) if is_exact or len(weights) == 1 else chances
-            gradient = (seen[-len(weights) :] - chances) * rows.weights @ terms.T
+            residuals = rows.numbers.get(RESIDUALS, (seen[-len(weights) :] - chances).T)
+            gradient = residuals.T * rows.weights @ terms.T
             information = variance = np.array([gram(terms, x * rows.weights) for x in variances])
             if not is_exact and np.any(rows.squares != rows.weights):
                 variance = np.array([gram(terms, x * rows.squares) for x in variances])

@@ -1,4 +1,4 @@
-"""The error of trained networks, by a Laplace approximation in their last layer.
+"""The error of networks that have hidden causes or a critic, by a Laplace approximation in their last layer.
 
 A Newton step there also undoes the penalties' shrinkage, and what noise the training left.
 """

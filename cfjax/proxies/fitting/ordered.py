@@ -10,7 +10,7 @@ from scipy import interpolate, special
 from cfjax.nn import monotone
 from cfjax.proxies.data import Data
 from cfjax.proxies.fitting import ridge, units
-from cfjax.proxies.fitting.regression import Chunks, Regression, gram
+from cfjax.proxies.fitting.regression import RESIDUALS, Chunks, Regression, gram
 from cfjax.proxies.mechanisms.base import between, place
 from cfjax.proxies.mechanisms.ordered import SCORES, Ordered
 from cfjax.proxies.variables import Variable
@@ -195,7 +195,7 @@ class OrderedFit(Regression):
             cells = rows.numbers[parent.name]
             x = np.where(parent.usual(cells) == cells, x, self.variable.usual(x))
         mean, slope, stretch = means(location, scale)
-        return [x - mean, slope, stretch, scale]
+        return [rows.numbers.get(RESIDUALS, x - mean), slope, stretch, scale]
 
     def _sums(
         self, chunks: Chunks, means: Callable, is_brief: bool = False
@@ -247,8 +247,14 @@ def _mean(own: Ordered, location: np.ndarray, scale: np.ndarray) -> np.ndarray:
 def _means(own: Ordered, location: np.ndarray, scale: np.ndarray) -> Callable:
     """Tabulates `_mean` and its slopes, over heads like these."""
     margin = 0.3 * np.ptp(location) + 0.1 * np.median(scale)
-    locations = np.linspace(location.min() - margin, location.max() + margin, 321 if own.is_discrete else 97)
-    spreads = np.linspace(np.log(scale.min()) - 0.1, np.log(scale.max()) + 0.1, 3 + int(min(8 * np.ptp(np.log(scale)), 10)))
+    locations = np.linspace(
+        location.min() - margin, location.max() + margin, 321 if own.is_discrete else 97
+    )
+    spreads = np.linspace(
+        np.log(scale.min()) - 0.1,
+        np.log(scale.max()) + 0.1,
+        3 + int(min(8 * np.ptp(np.log(scale)), 10)),
+    )
     table = _mean(own, locations[:, None], np.exp(spreads)[None])
     slope, stretch = np.gradient(table, locations, spreads)
     read = interpolate.RegularGridInterpolator(

@@ -8,28 +8,24 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from cfjax._devices import full_precision
-from cfjax.inference.replicates import STEP, Errors
 from cfjax.nn import Training
-from cfjax.proxies import equations, runs
+from cfjax.proxies import runs
 from cfjax.proxies.data import Data
 from cfjax.proxies.design import Design
 from cfjax.proxies.findings import Findings, Fit
 from cfjax.proxies.fitting import (
     closed,
     diagnostics,
-    last_layer,
     missing,
     networks,
     overlap,
     tables,
+    uncertainty,
 )
 from cfjax.proxies.fitting.confounded import BRIEF, DistrictFit
 from cfjax.proxies.mechanisms.base import Score
-from cfjax.proxies.mechanisms.neural import Neural
-from cfjax.proxies.mechanisms.saturated import Table
 from cfjax.proxies.runs import Mechanisms, Runs
 
-REPLICATES = 48
 _TRIAL_SHARES = 0.3, 0.6  # of the epochs, for plain and for flexible networks
 _MOST_SCORED, _MOST_TRAINED = 20_000, 200_000  # rows
 _STUCK = 0.05  # nats for each row
@@ -63,7 +59,10 @@ def fit(
         round(data.size), flexible, summaries, doubts, no_overlap, conflicts, incomplete
     )
     tallies = tables.tallies(design, run.tables)
-    return Fit(design, mechanisms, findings, run.errors(mechanisms), tallies)
+    errors, stand_ins = uncertainty.measure(
+        run.rng, Runs(design, mechanisms), run.learners, run.confounded, run.tables
+    )
+    return Fit(design, mechanisms, findings, errors, stand_ins, tallies)
 
 
 @full_precision()
@@ -150,7 +149,7 @@ class _Run:
         for name, learner in self.learners.items():
             if isinstance(learner, tables.TableFit):
                 fitted[name] = learner.pooled(self.tables)
-            elif name not in flexible:
+            else:
                 is_large = len(whole.weights) > 2 * _MOST_SCORED
                 if is_large:  # so that few passes over all the rows are enough
                     learner.fit(self.sample, closed.SWEEPS)
@@ -189,32 +188,6 @@ class _Run:
                 fitted |= {name: others[name] for name in district}
                 scores |= {name: theirs[name] for name in district}
         return fitted, scores
-
-    def errors(self, mechanisms: Mechanisms) -> Errors:
-        """The correction and the draws of the error, as changes to the model's parameters."""
-        design, rng, found = self.design, self.rng, {}
-        for district in design.graph.districts:
-            others: Sequence
-            if isinstance(mechanisms[district[0]], Neural):
-                own = {name: mechanisms[name] for name in district}
-                others = last_layer.replicates(design, own, self.tables, rng, REPLICATES)  # type: ignore[arg-type]
-            elif len(district) > 1:
-                others = self.confounded[*district,].replicates(rng, REPLICATES, STEP)
-            else:
-                learner = self.learners[district[0]]
-                share = [STEP] * isinstance(learner, tables.TableFit)
-                each = learner.replicates(self.tables, rng, REPLICATES, *share)
-                others = [{district[0]: mechanism} for mechanism in each]
-            # A table's own draws are shortened, since its chances are not linear in its cuts.
-            step = 1 if isinstance(mechanisms[district[0]], Table) else STEP
-            for name in district:
-                forms = [equations.form(design[name], x[name]) for x in (mechanisms, *others)]
-                changes = jax.tree.map(
-                    lambda old, *new: np.float32(step * (np.array(new) - old)), *forms
-                )
-                paths = jax.tree.leaves_with_path(changes)
-                found[name] = {jax.tree_util.keystr(path): x for path, x in paths if x.any()}
-        return found
 
 
 def _gain(scores: Scores, rival: Scores, district: list[str]) -> np.ndarray:

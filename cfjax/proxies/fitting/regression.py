@@ -9,6 +9,8 @@ from cfjax.proxies.mechanisms.basis import Terms
 from cfjax.proxies.variables import Variable
 
 _CELLS_AT_ONCE, _MOST_KEPT = 2**19, 2**23
+# If rows have this column, it holds a network's residuals, and the correction is to that network.
+RESIDUALS = "\0residuals"
 Chunk = tuple[np.ndarray, np.ndarray, Data]  # the terms, the cells and the rows
 
 

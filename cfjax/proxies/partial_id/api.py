@@ -146,7 +146,9 @@ def bounds(
         found = frechet.extremes(key, proxy, asked, num_samples)
     if not (found.inner or assume is not None or asked.arms):
         if blocks.coupled and not (problem or blocks.confounded):
-            reached = couplings.extremes(key, proxy, (query, given), bound, blocks.coupled, num_samples)
+            reached = couplings.extremes(
+                key, proxy, (query, given), bound, blocks.coupled, num_samples
+            )
         else:  # the proxy is one such model
             options = {"num_samples": num_samples, "method": "rejection" if problem else "auto"}
             reached = expectation(key, proxy.bare(), [query], given, **options)  # type: ignore[arg-type]

@@ -6,6 +6,7 @@ identify. A leaf also equals its factual value wherever its intervention came ab
 are the bounds of Fréchet, and of Manski (1990).
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -23,7 +24,7 @@ from cfjax.proxies.model import Proxy
 from cfjax.proxies.partial_id import intervals
 from cfjax.proxies.partial_id.polytope import Extremes, Polytope, spread
 from cfjax.proxies.partial_id.question import Question
-from cfjax.scm import Var
+from cfjax.scm import SCM, Var
 from cfjax.scm.binding import Binder, Bound
 from cfjax.scm.program import COMPARISONS, Program
 
@@ -42,76 +43,72 @@ def extremes(key: jax.Array, proxy: Proxy, question: Question, draws: int) -> Ex
     """The laws are the proxy's, and their error is that of its fit."""
     query, design, program = question.query, proxy._design, question.query.unfolded
     leaves, ties = _leaves(design, question)
-    groups = _identified(design, query, leaves)
-    constants = [value for value, _ in query.constants]
-    values = np.array(_sample(tuple(leaves), draws, program, key, constants), float)
-    bins = _bins(design, query, leaves, values, {leaf for group in groups for leaf in group})
-    shape = [len(low) for low, _ in bins]
-    if math.prod(shape) > _MOST_CELLS:
+    groups = [[*map(leaves.index, group)] for group in _identified(design, query, leaves)]
+
+    def sample(model: SCM, count: int) -> np.ndarray:
+        own, constants = dataclasses.replace(program, model=model), [x for x, _ in query.constants]
+        return np.array(_sample(tuple(leaves), count, own, key, constants), float)
+
+    drawn = sample(proxy.bare(), draws)
+    bins = _bins(design, query, leaves, drawn, {leaves[at] for group in groups for at in group})
+    if math.prod(shape := [len(low) for low, _ in bins]) > _MOST_CELLS:
         raise ValueError("the query reads too many variables or thresholds for a range")
-    cells = np.indices(shape).reshape(len(shape), -1)
-    known = {x: (low[at], high[at]) for x, (low, high), at in zip(leaves, bins, cells, strict=True)}
-    found = intervals.evaluate(query, known, question.roots)
+    cells, given, targets = _cells(question, dict(zip(leaves, bins, strict=True)), ties)
+
+    def margins(levels: np.ndarray) -> sparse.csr_array:
+        """For each unit or cell, its place in the joint law of each identified set."""
+        count, blocks = levels.shape[1], [sparse.csr_array((0, levels.shape[1]))]
+        for sizes, own in (([shape[at] for at in group], levels[group]) for group in groups):
+            places = np.ravel_multi_index(tuple(own), sizes), np.arange(count)
+            blocks.append(sparse.csr_array((np.ones(count), places), (math.prod(sizes), count)))
+        return sparse.vstack(blocks, "csr")
+
+    def law(values: np.ndarray) -> np.ndarray:
+        levels = [high[:-1].searchsorted(x) for (_, high), x in zip(bins, values, strict=True)]
+        return margins(np.array(levels)).sum(axis=1) / values.shape[1]
+
+    def change(row: int, count: int, base: np.ndarray) -> np.ndarray:
+        other = replicates.changed(grounds.model.bare(), grounds.errors or {}, row)
+        return (law(sample(other, count)) - base) / replicates.STEP
+
+    grounds, chances = proxy._grounds([]), law(drawn)
+    many, few = (law(sample(grounds.model.bare(), count)) for count in (draws, _REPLICATE_DRAWS))
+    errors = np.array([change(1 + row, _REPLICATE_DRAWS, few) for row in range(_REPLICATES)])
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    errors += rng.normal(size=errors.shape) * np.sqrt((chances + 1 / draws) / draws)
+    totals, corrected = sparse.csr_array(np.ones((1, len(given)))), chances + change(0, draws, many)
+    laws, distance = Polytope(totals, margins(cells), corrected, errors).nearest()
+    low, high = (_lowest(laws, sign * x, given) for sign, x in zip((1, -1), targets, strict=True))
+    conflict = 0.0  # the correction alone may leave a few chances below 0
+    if question.assumed is not None and distance.value:
+        conflict = distance.value / spread(errors @ distance.slopes)
+    return Extremes(np.array([low[0], 0 - high[0]]), np.array([low[1], high[1]]), None, conflict)
+
+
+def _cells(
+    question: Question, bins: dict[int, intervals.Interval], ties: list[tuple]
+) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+    """The cells that a unit may be in, their evidence, and its product with the target's ends.
+
+    A cell in which the evidence may hold, and may not, comes twice.
+    """
+    query, program = question.query, question.query.unfolded
+    cells = np.indices([len(low) for low, _ in bins.values()]).reshape(len(bins), -1)
+    levels = dict(zip(bins, cells, strict=True))
+    known = {leaf: (low[levels[leaf]], high[levels[leaf]]) for leaf, (low, high) in bins.items()}
+    forced = [value for *_, world in ties for _, value in world]
+    found = intervals.evaluate(query, known, [*question.roots, *forced])
     allowed = np.ones(cells.shape[1], bool)
     if question.assumed is not None:
         allowed &= found[question.assumed][1] > 0
     for leaf, factual, world in ties:
-        same = [intervals.evaluate(query, known, [x])[x][0] for _, x in world]
-        held = [
-            (known[own][0] == x) & (known[own][1] == x)
-            for (own, _), x in zip(world, same, strict=True)
-        ]
-        allowed &= ~np.all(held, axis=0) | (
-            cells[leaves.index(leaf)] == cells[leaves.index(factual)]
-        )
-    # A cell in which the evidence may hold, and may not, is split in two.
+        held = [end == found[value][0] for own, value in world for end in known[own]]
+        allowed &= ~np.all(held, axis=0) | (levels[leaf] == levels[factual])
     must, may = (np.broadcast_to(x, allowed.shape) > 0 for x in found[program.given])
     kept = np.r_[np.flatnonzero(allowed & may), np.flatnonzero(allowed & ~must)]
     given = 1.0 * (np.arange(len(kept)) < np.sum(allowed & may))
-
-    def rows(levels: np.ndarray) -> list[np.ndarray]:
-        places = ([leaves.index(leaf) for leaf in group] for group in groups)
-        return [np.ravel_multi_index(levels[at], [shape[i] for i in at]) for at in places]
-
-    sizes = [math.prod(shape[leaves.index(leaf)] for leaf in group) for group in groups]
-
-    def law(values: np.ndarray) -> np.ndarray:
-        levels = [high[:-1].searchsorted(x) for (_, high), x in zip(bins, values, strict=True)]
-        counts = (
-            np.bincount(x, None, size)
-            for x, size in zip(rows(np.array(levels)), sizes, strict=True)
-        )
-        return np.r_[[], *counts] / values.shape[1]
-
-    chances, errors = law(values), []
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    changes = proxy._grounds([]).errors or {}
-    for row in range(_REPLICATES):  # the first is the correction, which stands for the bias
-        other = replicates.changed(proxy.bare(), changes, row)
-        own = Program(other, program.nodes, program.target, program.given, program.joint)
-        errors.append(
-            law(np.array(_sample(tuple(leaves), _REPLICATE_DRAWS, own, key, constants), float))
-        )
-    base = law(np.array(_sample(tuple(leaves), _REPLICATE_DRAWS, program, key, constants), float))
-    noise = (np.array(errors) - base) / replicates.STEP
-    noise += rng.normal(size=noise.shape) * np.sqrt((chances + 1 / draws) / draws)
-    noise[0] *= _REPLICATES**0.5
-    columns = np.arange(len(kept))
-    blocks = [
-        sparse.csr_array((np.ones(len(kept)), (x, columns)), (size, len(kept)))
-        for x, size in zip(rows(cells[:, kept]), sizes, strict=True)
-    ]
-    matrix = sparse.vstack([sparse.csr_array((0, len(kept))), *blocks], "csr")
-    near, distance = Polytope(
-        sparse.csr_array(np.ones((1, len(kept)))), matrix, chances, noise
-    ).nearest()
-    ends = []
-    for sign, values in zip((1, -1), found[program.target], strict=True):
-        costs = np.where(given, sign * np.broadcast_to(values, allowed.shape)[kept], 0)
-        value, stderr = _lowest(near, costs, given)
-        ends.append((sign * value + 0.0, stderr))
-    conflict = distance.value and distance.value / spread(noise @ distance.slopes)
-    return Extremes(*np.transpose(ends), None, conflict)
+    ends = (np.broadcast_to(x, allowed.shape)[kept] for x in found[program.target])
+    return cells[:, kept], given, [np.where(given, x, 0) for x in ends]
 
 
 def _lowest(laws: Polytope, costs: np.ndarray, given: np.ndarray) -> tuple[float, float]:
