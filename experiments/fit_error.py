@@ -124,7 +124,9 @@ def _summary(part: str, table: pd.DataFrame) -> pd.DataFrame:
 def main(run: Settings) -> None:
     """Writes `results.csv` and `settings.json`, and prints a table for each part."""
     if "nsw" in run.part and not Path(run.data, _FILES[0]).is_file():
-        raise ValueError("'nsw' needs --data=DIR, after: pip install --no-deps --target=DIR causaldata")
+        raise ValueError(
+            "'nsw' needs --data=DIR, after: pip install --no-deps --target=DIR causaldata"
+        )
     cases = {
         "coverage": [*itertools.product(run.study, run.rows, run.gaps, range(run.tables))],
         "ranges": [(seed,) for seed in range(run.models)],

@@ -4,8 +4,10 @@ import functools
 
 import numpy as np
 
+from cfjax._chunks import in_threads
 from cfjax.inference.abduction import Abduction, Columns, Replayed
 from cfjax.proxies import gaps, runs
+from cfjax.proxies.mechanisms.neural import Neural
 from cfjax.proxies.model import Proxy
 
 _AT_ONCE, _SWEEPS = 8192, 20
@@ -28,11 +30,15 @@ class Inversion(Abduction):
         return any(self.model._design[name].numbers is not None for name in self.moving)
 
     def _run(self, rows: Columns, forced: Columns, uniform: np.ndarray) -> Replayed:
-        own, parts = runs_of(self.model), []
-        for some in (np.s_[at : at + _AT_ONCE] for at in range(0, len(uniform), _AT_ONCE)):
+        own, starts = runs_of(self.model), range(0, len(uniform), _AT_ONCE)
+
+        def run(start: int) -> Replayed:
+            some = np.s_[start : start + _AT_ONCE]
             before, new = ({name: x[some] for name, x in v.items()} for v in (rows, forced))
-            parts.append(self._chunk(own, before, new, uniform[some]))
-        moved, stays, noise = zip(*parts, strict=True)
+            return self._chunk(own, before, new, uniform[some])
+
+        is_serial = len(starts) < 4 or any(isinstance(x, Neural) for x in own.mechanisms.values())
+        moved, stays, noise = zip(*(map if is_serial else in_threads)(run, starts), strict=True)
         moved, stays = (
             {n: np.concatenate([x[n] for x in v]) for n in v[0]} for v in (moved, stays)
         )

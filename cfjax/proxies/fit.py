@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from cfjax._checks import check_choice, check_key, is_traced
+from cfjax._chunks import in_threads
 from cfjax.nn import Training
 from cfjax.proxies import graphs
 from cfjax.proxies.data import Data
@@ -161,8 +162,10 @@ def _plan(
         raise ValueError("the method 'flow' cannot model hidden causes: use 'ncm'")
     check_rows(min(map(len, columns.values()), default=0))
     variables, left_out = [], {}
-    for name in dict.fromkeys([*graph.variables, *columns]):
-        found = Variable.infer(columns[name])
+    names = list(dict.fromkeys([*graph.variables, *columns]))
+    for name, found in zip(
+        names, [*in_threads(Variable.infer, map(columns.get, names))], strict=True
+    ):
         if isinstance(found, Variable) and (count := columns[name].count()) < FEWEST_ROWS:
             found = f"only {count} of its cells are not missing"
         if isinstance(found, Variable):

@@ -127,7 +127,8 @@ class Structure:
         key = (
             tuple((x.name, x.names, id(x.function), x.discrete) for x in self.equations.values()),
             (self.noises, tuple(map(id, self.fixed_laws.values())), repr(self.levels)),
-            (jax.tree.structure(self.leaves), *jax.tree.leaves(self.leaves), *self.paths),
+            # As text, since JAX's types cannot be hashed while Python exits.
+            (jax.tree.structure(self.leaves), repr(jax.tree.leaves(self.leaves)), *self.paths),
             self._digest(jax.enable_x64.value),
         )
         known = _KNOWN.setdefault(key, self)

@@ -75,18 +75,25 @@ class LabelFit(Regression):
         Unless `is_exact`, a category's levels are independent Poisson counts, whose errors give
         the multinomial's once the chances are normalised.
         """
-        sums = [np.zeros(())] * 3
-        for terms, x, rows in chunks:
-            logits, seen = weights @ terms, np.arange(max(len(weights), 2))[:, None] == x
-            chances = special.expit(logits) if len(weights) == 1 else special.softmax(logits, 0)
-            variances = chances * (1 - chances) if is_exact or len(weights) == 1 else chances
-            residuals = rows.numbers.get(RESIDUALS, (seen[-len(weights) :] - chances).T)
-            gradient = residuals.T * rows.weights @ terms.T
-            information = variance = np.array([gram(terms, x * rows.weights) for x in variances])
-            if not is_exact and np.any(rows.squares != rows.weights):
-                variance = np.array([gram(terms, x * rows.squares) for x in variances])
-            sums = [a + b for a, b in zip(sums, (gradient, information, variance), strict=True)]
-        return sums
+
+        def chances(terms: np.ndarray) -> np.ndarray:
+            logits = weights @ terms
+            return special.expit(logits) if len(weights) == 1 else special.softmax(logits, axis=0)
+
+        def first(terms: np.ndarray, x: np.ndarray, rows: Data) -> list[np.ndarray]:
+            seen = np.arange(max(len(weights), 2))[-len(weights) :, None] == x
+            residuals = rows.numbers.get(RESIDUALS, (seen - chances(terms)).T)
+            return [residuals.T * rows.weights @ terms.T]
+
+        def second(terms: np.ndarray, _: np.ndarray, rows: Data) -> list[np.ndarray]:
+            own = chances(terms)
+            variances = own * (1 - own) if is_exact or len(weights) == 1 else own
+            information = np.array([gram(terms, x * rows.weights) for x in variances])
+            if is_exact or np.all(rows.squares == rows.weights):
+                return [information, information]
+            return [information, np.array([gram(terms, x * rows.squares) for x in variances])]
+
+        return chunks.total(first) + chunks.thinned.total(second)
 
 
 def _log_likelihood(logits: np.ndarray, x: np.ndarray) -> np.ndarray:

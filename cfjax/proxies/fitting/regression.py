@@ -1,14 +1,19 @@
 """What the fits of regressions share."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from cfjax._chunks import in_threads
 from cfjax.proxies.data import Data
+from cfjax.proxies.mechanisms.base import place
 from cfjax.proxies.mechanisms.basis import Terms
 from cfjax.proxies.variables import Variable
 
-_CELLS_AT_ONCE, _MOST_KEPT = 2**19, 2**23
+_CELLS_AT_ONCE, _MOST_KEPT = 2**19, 2**24
+_ENOUGH, _ENOUGH_OF_A_LEVEL = 80_000, 500  # rows
 # If rows have this column, it holds a network's residuals, and the correction is to that network.
 RESIDUALS = "\0residuals"
 Chunk = tuple[np.ndarray, np.ndarray, Data]  # the terms, the cells and the rows
@@ -53,6 +58,27 @@ class Chunks:
     def _chunk(self, data: Data) -> Chunk:
         own, x = self.regression, data.numbers[self.regression.variable.name]
         return own.terms.basis(own.causes(data), x.shape), own.variable.usual(x), data
+
+    def total(self, sums: Callable[..., Sequence[np.ndarray]]) -> list[np.ndarray]:
+        """Adds up what a function gives for each chunk."""
+        found: Iterator = itertools.starmap(sums, self.kept)
+        if not self.kept:
+            found = in_threads(lambda x: sums(*self._chunk(x)), self.data.chunks(self.size))
+        return list(functools.reduce(lambda a, b: [*map(np.add, a, b)], found))
+
+    @functools.cached_property
+    def thinned(self) -> "Chunks":
+        """Enough of the rows for a second moment, reweighted. Rare levels keep all of theirs."""
+        data, own = self.data, self.regression
+        if len(data.weights) < 2 * _ENOUGH:
+            return self
+        chances = np.maximum(_ENOUGH / data.size * data.weights, 1e-3)
+        for variable in (v for v in (own.variable, *own.parents) if v.numbers is not None):
+            levels = place(data.numbers[variable.name], variable.numbers)
+            chances = np.maximum(chances, _ENOUGH_OF_A_LEVEL / np.bincount(levels)[levels])
+        kept = np.flatnonzero(np.random.default_rng(0).random(len(chances)) < chances)
+        some, chances = data.take(kept), chances[kept].clip(max=1)
+        return Chunks(own, Data(some.numbers, some.weights / chances, some.squares / chances))
 
 
 def gram(terms: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -97,3 +97,10 @@ def cuts(location: np.ndarray, scale: np.ndarray, masses: np.ndarray) -> np.ndar
     wanted = (masses + 1e-3).cumsum()[:-1] / (masses + 1e-3).sum()
     found = np.interp(special.ndtri(wanted), special.ndtri(below.clip(1e-15, 1 - 1e-15)), points)
     return found + 1e-6 * np.arange(len(found))
+
+
+def representatives(values: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
+    """So many rows, spread evenly by weight over the ranks of their values."""
+    order = values.argsort()
+    ends = weights[order].cumsum()
+    return order[ends.searchsorted((np.arange(count) + 0.5) / count * ends[-1])]

@@ -43,7 +43,7 @@ class Ordered:
 
     def heads(self, terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The location and the scale of some rows."""
-        location, spread = self.weights @ terms
+        location, spread = (own @ terms for own in self.weights)  # which is quicker than at once
         return location, np.exp(spread.clip(*self.limits))
 
     def __call__(self, causes: Causes, u: jax.Array) -> jax.Array:
@@ -91,7 +91,11 @@ class Ordered:
     def move(
         self, before: Causes, after: Causes, x: np.ndarray, uniform: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        u, _ = self.abduct(self.basis(before, x.shape), x, uniform)
+        terms = self.basis(before, x.shape)
+        if self.is_discrete:
+            u, _ = self.abduct(terms, x, uniform)
+        else:
+            u = _normal(interpolate(x, self.knots, self.heights), (*self.heads(terms), self.noise))
         return self._generate(after, u), u[:, None]
 
     def _generate(self, causes: Causes, u: np.ndarray) -> np.ndarray:
