@@ -57,3 +57,13 @@ def like_compas(count):
             "two_year_recid": 1 * (risk + rng.normal(size=count) > 0.5),
         }
     )
+
+
+def like_nsw(count=445):
+    """Simulated rows with some columns of the NSW file, which the repository does not hold."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"data_id": "simulated", "age": rng.integers(17, 50, count)})
+    frame["educ"], frame["treat"] = rng.integers(6, 15, count), 1 * (rng.random(count) < 0.4)
+    for name, share in {"re75": 0.4, "re78": 0.65 + 0.1 * frame["treat"]}.items():
+        frame[name] = rng.gamma(1.5, 5000, count) * (rng.random(count) < share)
+    return frame

@@ -12,7 +12,7 @@ from cfjax.cli import arguments
 from experiments._common import flags
 from launch import __main__ as launch
 from launch import sweep
-from tests.helpers import like_compas
+from tests.helpers import like_compas, like_nsw
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -26,6 +26,7 @@ PAGES = {
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     like_compas(1000).to_csv("compas-scores-two-years.csv", index=False)
+    like_nsw().to_stata("nsw_mixtape.dta", write_index=False)
     examples = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page][1], re.DOTALL))
     assert "assert " in examples
     exec(compile(examples, page, "exec"), {"__name__": __name__})

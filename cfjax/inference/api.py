@@ -277,10 +277,8 @@ def _estimate(
         if traced:
             each = xp.array([xp.broadcast_to(x.valid, shape) for x in bound]).ravel()
             answers = answers.fail(~(each & valid), reasons.INVALID)
-        way = (
-            [replicates.traced] if traced else [replicates.simulated, key, bind_all, shape, answers]
-        )
-        repeat = functools.partial(*way, again)  # type: ignore[arg-type]
+        repeat = functools.partial(replicates.simulated, key, bind_all, shape, answers, again)
+        repeat = functools.partial(replicates.traced, again) if traced else repeat
         whole, notes = fitted.account(model, bound, shape, answers, is_probability, repeat)
     caveats = (*notes, *caveats, *routes.couplings(bound))
     estimate = publish(model, whole, is_probability, caveats, answers.stderr)

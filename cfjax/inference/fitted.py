@@ -65,17 +65,17 @@ def account(
     answers = answers._replace(reason=xp.where(is_open, codes, answers.reason))
     chance = xp.minimum(answers.value, 1 - answers.value) if is_probability else xp.ones(len(codes))
     is_certain = (chance <= 0) & (answers.method == METHODS.index("exact"))
-    is_rare = (chance * rows < FEW_ROWS) & ~(is_certain & (answers.log_value == -np.inf))
+    is_rare = (chance * rows < FEW_ROWS) & ~is_certain
     if is_traced(answers):
         caveats = (
             "under a transformation, nothing checks traced numbers against the data",
             *caveats,
         )
-    elif np.any(is_rare & ~is_certain):
+    elif np.any(is_rare):
         caveats = (f"an event is too rare for {rows:,} rows to show", *caveats)
     if errors is None:
         return answers, caveats
-    spread = xp.where(is_rare & ~(is_certain & (answers.value == 1)), _UNSEEN / rows / Z95, 0)
+    spread = xp.where(is_rare, _UNSEEN / rows / Z95, 0)
     if is_traced(answers) or not _is_far_tail(answers, chance * rows):
         values = repeat(simpler.bare(), errors, int(_DRAWS * max(rows, 400) ** 0.5))
         answers = _corrected(answers, values[:2], ~is_open & ~is_rare, is_probability)

@@ -47,7 +47,7 @@ def changed(model: SCM, errors: Errors, row: Array, sign: Array = 1) -> SCM:
 
 
 def in_turn(again: Again, model: SCM, errors: Errors, draws: int) -> Array:
-    """The answers with the correction taken away and added, and then with each draw of the error."""
+    """The answers with the correction taken away and added, then with each draw of the error."""
     cases = (
         (changed(model, errors, row, sign), draws if row else None) for row, sign in _cases(errors)
     )
@@ -74,7 +74,7 @@ def simulated(
     errors: Errors,
     draws: int,
 ) -> Array:
-    """As `in_turn`. Where plain draws are enough, they spare the estimators' study of each model."""
+    """As `in_turn`. Where plain draws will do, they spare the estimators' study of each model."""
     queries = bind(model)
     centres = np.split(np.nan_to_num(answers.value), len(queries))
     runs = [

@@ -16,6 +16,7 @@ from cfjax.proxies import Proxy
 from cfjax.proxies.findings import Findings, Fit
 from cfjax.proxies.fitting.tables import Tally
 from cfjax.proxies.mechanisms.neural import Network, Neural
+from cfjax.proxies.runs import Mechanisms
 
 KIND = "proxy"
 
@@ -44,8 +45,8 @@ def take_apart(proxy: Proxy) -> tuple[dict, dict]:
 
 def put_together(header: dict, tree: dict) -> Proxy:
     """The inverse of `take_apart`."""
-    design, mechanisms, errors = from_json(header["design"]), {}, {}
-    stand_ins: dict = {}
+    design, errors = from_json(header["design"]), {}
+    mechanisms, stand_ins = Mechanisms(), Mechanisms()
     for place, name in enumerate(design.graph.variables):
         own = tree[str(place)]
         if "arrays" in own:

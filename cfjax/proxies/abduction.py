@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 
 from cfjax._chunks import in_threads
@@ -38,11 +39,8 @@ class Inversion(Abduction):
             return self._chunk(own, before, new, uniform[some])
 
         is_serial = len(starts) < 4 or any(isinstance(x, Neural) for x in own.mechanisms.values())
-        moved, stays, noise = zip(*(map if is_serial else in_threads)(run, starts), strict=True)
-        moved, stays = (
-            {n: np.concatenate([x[n] for x in v]) for n in v[0]} for v in (moved, stays)
-        )
-        return moved, stays, np.concatenate(noise)
+        parts = map(run, starts) if is_serial else in_threads(run, starts)
+        return jax.tree.map(lambda *x: np.concatenate(x), *parts)
 
     def _chunk(
         self, fitted: runs.Runs, before: dict, forced: Columns, uniform: np.ndarray
@@ -61,9 +59,9 @@ class Inversion(Abduction):
         after, noise = {**before, **forced}, [latents]
         same = {name: after[name] == before[name] for name in graph.variables}
         for name in moving:
-            worlds, field = (fitted.causes(name, v) for v in (before, after)), design[name].field
-            new, kept = fitted[name].move(*worlds, before[name], own[name])  # type: ignore[call-arg]
-            new, old = field.restore(new), before[name]
+            was, now = (fitted.causes(name, world) for world in (before, after))
+            new, kept = fitted[name].move(was, now, old := before[name], own[name])
+            new = (field := design[name].field).restore(new)
             # What does not change keeps its cell exactly, so that no rounding passes on.
             same[name] = np.all([same[parent] for parent in graph.parents(name)], axis=0)
             same[name] |= new == (old if design[name].numbers is None else field.snap(old))

@@ -1,6 +1,5 @@
 """What an answer from a proxy rests on, and where the data cannot give one."""
 
-import functools
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
@@ -49,8 +48,8 @@ def judge(
 def doubt(fit: Fit, query: Bound, known: Collection[str] = ()) -> np.ndarray:
     """The code of why the data are the wrong ones for a query, or 0."""
     set_ = forced(fit.design, query, known)
-    far = [where for _, where in _beyond(fit, query, known)]
-    far = functools.reduce(np.logical_or, far, not set_.isdisjoint(fit.findings.no_overlap))
+    lacks_overlap = not set_.isdisjoint(fit.findings.no_overlap)
+    far = sum((where for _, where in _beyond(fit, query, known)), np.array(int(lacks_overlap)))
     is_contradicted = _is_contradicted(fit, query, set_)
     return np.where(is_contradicted, reasons.CONTRADICTED, np.where(far, reasons.EXTRAPOLATED, 0))
 

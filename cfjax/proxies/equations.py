@@ -79,8 +79,8 @@ def build(
             codings = [_Coding.of(design[x]) for x in parents] + [_Coding()] * len(shared)
             function = functools.partial(_equation, codings, _Coding.of(design[name]))
         # The text tells the labels 0 and 1 from False and True. With jit, it is traced once.
-        function = _FUNCTIONS.setdefault(repr(function.args), jax.jit(function))
-        equations[name] = [weights, *causes, own], function
+        jitted = _FUNCTIONS.setdefault(repr(function.args), jax.jit(function))
+        equations[name] = [weights, *causes, own], jitted
     return noise, equations, params
 
 

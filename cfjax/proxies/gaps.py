@@ -25,7 +25,8 @@ def redraw(
 
     Args:
         rng: The random numbers.
-        mechanisms, inputs: Each variable's mechanism, and the columns that it takes.
+        mechanisms: Each variable's.
+        inputs: The columns that each takes.
         uniforms: Gives a variable's `uniform` for so many rows.
         rows: The columns, with a value in every cell.
         gaps: For some columns, causes first, the places of the cells to draw.

@@ -123,7 +123,7 @@ def _edges(row: Any) -> list[tuple[str, str, str]]:  # noqa: ANN401
 
 
 def _as_matrix(graph: Any, columns: Sequence[str]) -> pd.DataFrame | None:  # noqa: ANN401
-    """With names on both axes, if it is a matrix. An entry is an edge from its row to its column."""
+    """With names on both axes, if it is a matrix. Edges run from its rows to its columns."""
     if isinstance(graph, pd.DataFrame):
         graph = graph.rename(index=str, columns=str)
         if (
@@ -152,8 +152,8 @@ def _as_matrix(graph: Any, columns: Sequence[str]) -> pd.DataFrame | None:  # no
         return None
     if len(matrix) != len(columns):
         raise ValueError(
-            f"the adjacency matrix is for {len(matrix)} variables, but the table has {len(columns)} "
-            "columns. Give it as a DataFrame, with their names"
+            f"the adjacency matrix is for {len(matrix)} variables, but the table has "
+            f"{len(columns)} columns. Give it as a DataFrame, with their names"
         )
     return _as_matrix(pd.DataFrame(matrix, columns, columns), columns)
 

@@ -61,7 +61,8 @@ class _Worlds:
         start: "_Worlds | None" = None,
     ) -> None:
         self.graph, self.program, self.events, self.known = graph, query.unfolded, events, known
-        nodes, self.observed = self.program.nodes, dict(start.observed if start else {})
+        nodes = self.program.nodes
+        self.observed: dict[int, Hashable] = dict(start.observed if start else {})
         numbers = {
             index: index if is_traced(x := query.constants[at[0]][0]) else np.float32(x).tobytes()
             for index, (op, _, at) in enumerate(nodes)
@@ -81,8 +82,8 @@ class _Worlds:
                 self.copies.append(copy := places.setdefault(parts, len(places)))
                 if index in self.observed:
                     fixed.setdefault(copy, self.observed[index])
-                own = ("number", numbers[index]) if index in numbers else fixed.get(copy, copy)
-                self.values.append(self.values[args[0]] if op == "fit" else own)
+                value = ("number", numbers[index]) if index in numbers else fixed.get(copy, copy)
+                self.values.append(self.values[args[0]] if op == "fit" else value)
             if self.values == before:
                 break
 
@@ -115,7 +116,7 @@ class _Worlds:
         for district in graph.subgraph(uses).districts:
             (whole,) = (names for names in graph.districts if district[0] in names)
             seen = defaultdict(set)
-            for name, index in ((name, x) for name in district for x in uses[name].values()):
+            for name, index in ((own, x) for own in district for x in uses[own].values()):
                 for variable, source in (
                     parent_nodes(graph, program, index) | {name: index}
                 ).items():

@@ -45,7 +45,7 @@ class Runs:
 
     def points(self, district: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """Values of a district's hidden causes, one in each row, and their log-probabilities."""
-        hidden, edges = self.design.hidden(district), {}
+        hidden, edges = self.design.hidden(district), dict[str | int, np.ndarray]()
         if isinstance(self.mechanisms[district[0]], Neural):
             points = special.ndtri(spread_out(POINTS, len(hidden)))
             return points, np.full(len(points), -np.log(len(points)))

@@ -58,7 +58,7 @@ class Model:
 
 
 def draw(rng: np.random.Generator) -> Model:
-    """Three or four variables, of which one may have three levels, and one to three hidden causes."""
+    """Three or four variables, one perhaps with three levels, and one to three hidden causes."""
     names = ["z", "x", "m", "y"]
     names = names if rng.random() < 0.5 else [x for x in names if x != rng.choice(["z", "m"])]
     names = [x for x in "zxmy" if x in names]
@@ -72,7 +72,9 @@ def draw(rng: np.random.Generator) -> Model:
     units = np.indices([_STATES] * len(sources)).reshape(len(sources), -1)
     chances = np.prod([rng.dirichlet(np.ones(_STATES))[own] for own in units], axis=0)
     noises = {x: [u for u, own in zip(units, sources, strict=True) if x in own] for x in names}
-    shapes = {x: [*map(sizes.get, graph.parents(x)), *[_STATES] * len(noises[x])] for x in names}
+    shapes = {
+        x: [*(sizes[p] for p in graph.parents(x)), *[_STATES] * len(noises[x])] for x in names
+    }
     model = Model(
         graph, {x: rng.integers(sizes[x], size=shapes[x]) for x in names}, noises, chances
     )

@@ -1,4 +1,4 @@
-"""cfjax beside DoWhy's `gcm`, each in a new Python: read a table, fit its graph and move its rows."""
+"""cfjax beside DoWhy's `gcm`, each in a new Python: fit a table's graph, and move its rows."""
 
 import statistics
 import subprocess
@@ -35,11 +35,12 @@ _SCRIPTS = {"cfjax": _CFJAX, "DoWhy": _DOWHY.format("GOOD"), "DoWhy, linear": _D
 
 
 def compare(rows: int, columns: int, repeats: int = 3) -> Iterator[dict[str, object]]:
-    """On the first columns of the chain table. The ways take turns, so a slow spell falls on all."""
+    """On the chain table's first columns. They take turns, so that a slow spell falls on all."""
     table = tables.simulate(tables.TABLES["chain"], np.random.default_rng(0), rows)
     names = (table.order or [])[: columns - 1]
     frame, (first, second) = table.observed[["group", *names]], (x[names] for x in table.worlds)
-    truth, seconds, errors = first.where(frame["group"] == "b", second, axis=0), {}, {}
+    truth = first.where(frame["group"] == "b", second, axis=0)
+    seconds, errors = dict[str, list[float]](), {}
     with tempfile.TemporaryDirectory() as folder:
         source, moved = Path(folder, "table"), Path(folder, "moved")
         pd.to_pickle((frame, nx.DiGraph(table_models.graph("chain").subgraph(frame))), source)

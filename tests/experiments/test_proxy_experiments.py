@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import cfjax
-from experiments import proxy, proxy_accuracy
+from experiments import fit_error, proxy, proxy_accuracy
 from experiments._baselines import reference
 from experiments._studies import proxies
 from tests.helpers import assert_right
@@ -45,3 +45,15 @@ def test_proxy_accuracy_finds_the_bounds_of_tian_and_pearl(tmp_path):
     assert values["error in PNS's bounds"].max() < 0.03
     widths = values["width of the ATE's range"].to_dict()
     assert widths == pytest.approx({"unconfounded": 0, "confounded": 1}, abs=0.01)
+
+
+def test_intervals_and_ranges_hold_the_truth(tmp_path):
+    parts = "coverage", "ranges"
+    fit_error.main(
+        fit_error.Settings(parts, ("curved",), (300,), ("yes",), 2, 1, out=str(tmp_path))
+    )
+    results = pd.read_csv(tmp_path / "results.csv").set_index("part")
+    assert results.loc["ranges", "holds"].all()
+    assert (results["error"].abs() / results["stderr"]).loc["coverage"].max() < 4
+    with pytest.raises(ValueError, match="'nsw' needs --data"):
+        fit_error.main(fit_error.Settings(("nsw",), out=str(tmp_path)))

@@ -1,4 +1,4 @@
-"""The error of networks that have hidden causes or a critic, by a Laplace approximation in their last layer.
+"""The error of networks with hidden causes or a critic: Laplace's, in their last layer.
 
 A Newton step there also undoes the penalties' shrinkage, and what noise the training left.
 """
@@ -53,7 +53,7 @@ def replicates(
     found = []
     for move in ridge.pooled(gradients @ inverse, errors):
         parts = (x.reshape(y.shape) for x, y in zip(np.split(move, ends[:-1]), leaves, strict=True))
-        found.append(_moved(fitted, tree.unflatten(parts)))
+        found.append(_moved(fitted, jax.tree.unflatten(tree, parts)))
     return found
 
 

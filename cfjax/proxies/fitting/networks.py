@@ -36,7 +36,7 @@ def fit(
     rows = frames.repeats(data.weights)
     states = {v.name: v.standardise(v.usual(data.numbers[v.name][rows])) for v in design.variables}
     x, features = jax.device_get(_encode(design, key, states))
-    seen, fitted = np.hstack([features[name] for name in design.graph.variables]), {}
+    seen, fitted = np.hstack([features[x] for x in design.graph.variables]), dict[str, Neural]()
     for flow, default in _flows(design, targets, len(seen)):
         own, settings = flow.wiring.targets, training or default
         settings = dataclasses.replace(settings, epochs=math.ceil(share * settings.epochs))

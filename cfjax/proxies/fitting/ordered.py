@@ -5,10 +5,11 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import special
 
 from cfjax.nn import monotone
 from cfjax.proxies.data import Data
-from cfjax.proxies.fitting import means, ridge, units
+from cfjax.proxies.fitting import calibration, ridge, units
 from cfjax.proxies.fitting.regression import Chunks, Regression, gram
 from cfjax.proxies.mechanisms.base import between, place
 from cfjax.proxies.mechanisms.ordered import SCORES, Ordered
@@ -17,17 +18,33 @@ from cfjax.proxies.variables import Variable
 _VARIANCE = 100.0  # of a weight, for standardised heights
 _ROUGHEST_SCALE, _REACH, _LEAST_SCALE = 70, 3.0, 1e-5
 _CHOOSING_ROWS, _CHOOSING_SWEEPS, _PREFERENCE = 2_500, 6, 3.0  # the last in nats
+_MARKS = 11
 _SETTLED = 0.05  # nats for the whole table
+_NEARLY, _EXPLAINED = 0.1, 0.9  # shares of the noise's variance, and of the heights'
 
 
 class OrderedFit(Regression):
-    """Fisher scoring for the location and the scale, in turn with the noise or the cuts."""
+    """Fisher scoring for the location and the scale, in turn with the noise or the cuts.
+
+    Attributes:
+        scaling: The terms that the scale has.
+        priors: The location's and the scale's.
+        line: The units, or None if the cuts are learned.
+        variance, kurtosis: The variances of the noise, and of its size over that size's mean.
+        information: A row's, about its location.
+    """
+
+    mechanism: Ordered
+    priors: tuple[ridge.Prior, ridge.Prior]
+    line: units.Line | None
+    variance, kurtosis, information = 1.0, 0.57, 1.0  # as for a normal
 
     def __init__(
         self, variable: Variable, parents: Sequence[Variable], sample: Data, rows: float
     ) -> None:
         super().__init__(variable, parents, sample, rows)
         self.scaling = np.flatnonzero(self.terms.roughness <= _ROUGHEST_SCALE)[:60]
+        self.marks = np.linspace(1, -1, _MARKS) * special.ndtri(np.clip(4 / rows, 0.003, 0.2))
         sample = sample.take(np.s_[:_CHOOSING_ROWS])
         chunks = self.chunks(sample)
         x = variable.usual(sample.numbers[variable.name])
@@ -49,9 +66,8 @@ class OrderedFit(Regression):
         elif numbers is not None:
             line = numbers, monotone.interpolate((numbers[1:] + numbers[:-1]) / 2, *line)
         weights, limits = np.zeros((2, len(terms.roughness))), np.array([-_REACH, _REACH])
-        trial.mechanism = Ordered(terms.basis, weights, limits, SCORES, *line)  # type: ignore[misc]
-        trial.kurtosis = 0.57  # the variance of a residual's size over its mean, as for a normal
-        trial.variance = 1.0  # of the noise
+        warps = np.zeros((_MARKS, len(terms.roughness) - len(terms.basis.products)))
+        trial.mechanism = Ordered(terms.basis, weights, limits, SCORES, *line, self.marks, warps)  # type: ignore[misc, call-arg]
         trial._sweep(chunks, _CHOOSING_SWEEPS)
         return trial
 
@@ -67,38 +83,33 @@ class OrderedFit(Regression):
 
     def _sweep(self, chunks: Chunks, sweeps: int) -> None:
         for _ in range(sweeps):
-            own, gain = self.mechanism, 0.0
-            weights, gradients = own.weights.copy(), chunks.total(self._gradients)
-            informations = chunks.thinned.total(self._informations)
-            for head, at in enumerate((np.s_[:], self.scaling)):
-                gradient, information = gradients[head], informations[head]
-                old = weights[head, at]
-                step = self.priors[head].step(old[None], gradient[None], information[None])[0] - old
-                gain += (change := step @ information @ step) / 2
-                # A scale's own steps are linear in its residuals, and so would overshoot.
-                weights[head, at] += step / max(1, 2 * (change / information[0, 0]) ** 0.5 * head)
-                if head == 0:
-                    self.information = information[0, 0] / chunks.data.size  # for each row
-                    if self.line is not None and change > information[0, 0] * self._typical(own):
-                        break  # the residuals are about to shrink, so they say nothing of the scale
+            own, gradients = self.mechanism, chunks.total(self._gradients)
+            informations, weights = chunks.thinned.total(self._informations), own.weights.copy()
+            self.information = informations[0][0, 0] / chunks.data.size  # for each row
+            step, size = _step(self.priors[0], weights[0], gradients[0], informations[0])
+            weights[0] += step
+            # While the residuals still shrink fast, they say nothing of the scale.
+            if self.line is None or size * self.information < _NEARLY:
+                old = weights[1, self.scaling]
+                step, more = _step(self.priors[1], old, gradients[1], informations[1])
+                weights[1, self.scaling] += step / max(1, 2 * more**0.5)  # a long one overshoots
             self.mechanism = dataclasses.replace(own, weights=weights)
             self._refresh(chunks.thinned)
-            if gain < _SETTLED:
+            moved = self.mechanism.weights - own.weights
+            moves = zip((moved[0], moved[1, self.scaling]), informations, strict=True)
+            if sum(x @ information @ x for x, information in moves) / 2 < _SETTLED:
                 break
 
     def _gradients(self, terms: np.ndarray, x: np.ndarray, rows: Data) -> list[np.ndarray]:
-        (slope, _), (stretch, _) = self.scores(terms, x)
+        (slope, _), (stretch, _) = self._scores(terms, x)
         both = np.array([slope, stretch]) * rows.weights @ terms.T
         return [both[0], both[1, self.scaling]]
 
     def _informations(self, terms: np.ndarray, x: np.ndarray, rows: Data) -> list[np.ndarray]:
-        (_, mass), (_, size) = self.scores(terms, x)
+        (_, mass), (_, size) = self._scores(terms, x)
         return [gram(terms, mass * rows.weights), gram(terms[self.scaling], size * rows.weights)]
 
-    def _typical(self, own: Ordered) -> float:
-        return 0.1 * self.variance * np.exp(2 * own.weights[1, 0])
-
-    def scores(self, terms: np.ndarray, x: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    def _scores(self, terms: np.ndarray, x: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """For the location and for the log-scale, each row's gradient and information."""
         location, scale = self.mechanism.heads(terms)
         if self.line is not None:
@@ -107,7 +118,7 @@ class OrderedFit(Regression):
             stretch = (abs(z) * (np.pi / 2) ** 0.5 - 1).clip(max=8) / self.kurtosis
             return [(z * scale * precision, precision), (stretch, even / self.kurtosis)]
         ends = np.clip((np.array(self.mechanism.interval(x)) - location) / scale, -30, 30)
-        log_mass = between(*ends, np.full(len(x), 0.5))[1]
+        log_mass = between(ends[0], ends[1], np.full(len(x), 0.5))[1]
         densities = np.exp(np.minimum(-(ends**2) / 2 - log_mass, 5)) / (2 * np.pi) ** 0.5
         mean, square = (np.subtract(*(densities * ends**k)) for k in (0, 1))
         known = (mean**2 - square).clip(1e-4, 1)  # the share of the noise that the cell reveals
@@ -118,26 +129,46 @@ class OrderedFit(Regression):
         own, data = self.mechanism, chunks.data
         parts = [(*own.heads(terms), x) for terms, x, _ in chunks]
         location, scale, x = map(np.concatenate, zip(*parts, strict=True))
+        weights = own.weights.copy()
         if self.line is None:
-            masses = np.bincount(place(x, own.knots), data.weights, len(own.knots))
             some = units.representatives(location, data.weights, 400)
-            change = {"heights": units.cuts(location[some], scale[some], masses)}
+            location, scale, centre = location[some], scale[some], location[some].mean()
+            # The heights stay standardised, or they would drift. Unless the location explains
+            # nearly all of them, that settles the scale.
+            explained, rest = location.var(), np.mean(scale**2)
+            total = 1.0 if explained < _EXPLAINED else explained + rest
+            size = np.sqrt((1 - explained / total) / rest)
+            weights[0, 0] -= centre
+            weights[0] /= total**0.5
+            masses = np.bincount(place(x, own.knots), data.weights, len(own.knots))
+            change = {"heights": units.cuts((location - centre) / total**0.5, size * scale, masses)}
         else:
             z = (monotone.interpolate(x, *self.line) - location) / scale
             z /= max(1 - self.priors[0].freedom / data.size, 0.3) ** 0.5
             size = np.average(abs(z), weights=data.weights) * (np.pi / 2) ** 0.5
             size = max(size, _LEAST_SCALE / np.exp(own.weights[1, 0]))
-            z /= size
-            self.variance = max(np.average(z**2, weights=data.weights), 1)
+            self.variance = max(np.average((z / size) ** 2, weights=data.weights), 1)
             self.kurtosis = np.clip(self.variance * np.pi / 2 - 1, 0.57, 8)
-            change = {"noise": units.noise(z, data.weights), "weights": own.weights.copy()}
-            change["weights"][1, 0] += np.log(size)
-        centre = change.get("weights", own.weights)[1, 0]
-        limits = centre + np.array([-_REACH, _REACH])
-        self.mechanism = dataclasses.replace(own, limits=limits, **change)
+            change = {"noise": units.noise(z / size, data.weights)}
+        weights[1, 0] += np.log(size)
+        limits = weights[1, 0] + np.array([-_REACH, _REACH])
+        self.mechanism = dataclasses.replace(own, weights=weights, limits=limits, **change)  # type: ignore[arg-type]
 
     def replicates(
         self, tables: Sequence[Data], rng: np.random.Generator, count: int
     ) -> list[Ordered]:
-        """The corrected mechanism, and then so many that differ from the fit by its error."""
-        return means.Equations(self, tables[0], rng).replicates(tables, rng, count)
+        """The corrected mechanism, and then so many that differ from the fit by its error.
+
+        A single draw is for imputing, on the host, which takes no warps.
+        """
+        precisions = self.priors[0].precisions / self.information
+        equations = calibration.Equations(self, self.mechanism, tables[0], rng, count > 1)
+        return equations.replicates(tables, precisions, self.priors[0].freedom, count)
+
+
+def _step(
+    prior: ridge.Prior, weights: np.ndarray, gradient: np.ndarray, information: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Newton's for one head, and the mean square by which it moves that head."""
+    step = prior.step(weights[None], gradient[None], information[None])[0] - weights
+    return step, float(step @ information @ step / information[0, 0])

@@ -100,8 +100,7 @@ class _Run:
                 own = closed.learner(design, district[0], parents, self.sample, data.size)
                 self.learners[district[0]] = own
             elif tables.suits(design, district, parents, data.size):
-                own = DistrictFit(design, district, self.tables, rng)
-                self.confounded[*district,] = own
+                self.confounded[*district,] = DistrictFit(design, district, self.tables, rng)
             else:
                 self.neural += district
 
@@ -114,8 +113,8 @@ class _Run:
         for name, learner in self.learners.items():
             cautious = {"prior": 1.0} if isinstance(learner, tables.TableFit) else {}
             fitted[name] = learner.fit(most, closed.SWEEPS, **cautious)
-        for district in self.confounded:
-            fitted |= DistrictFit(design, district, [most], self.rng, BRIEF).mechanisms
+        for members in self.confounded:
+            fitted |= DistrictFit(design, members, [most], self.rng, BRIEF).mechanisms
         plain = self.score(fitted)
         asked = [
             name

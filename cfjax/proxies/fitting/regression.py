@@ -13,9 +13,9 @@ from cfjax.proxies.mechanisms.basis import Terms
 from cfjax.proxies.variables import Variable
 
 _CELLS_AT_ONCE, _MOST_KEPT = 2**19, 2**24
-_ENOUGH, _ENOUGH_OF_A_LEVEL = 80_000, 500  # rows
-# If rows have this column, it holds a network's residuals, and the correction is to that network.
-RESIDUALS = "\0residuals"
+_ENOUGH, _ENOUGH_OF_A_LEVEL = 50_000, 500  # rows
+# If rows have these columns, the correction is to a network, whose residuals and ranks they hold.
+RESIDUALS, RANKS = "\0residuals", "\0ranks"
 Chunk = tuple[np.ndarray, np.ndarray, Data]  # the terms, the cells and the rows
 
 

@@ -10,7 +10,7 @@ from cfjax.proxies import equations, runs
 from cfjax.proxies.data import Data
 from cfjax.proxies.fitting import closed, last_layer
 from cfjax.proxies.fitting.confounded import DistrictFit
-from cfjax.proxies.fitting.regression import RESIDUALS
+from cfjax.proxies.fitting.regression import RANKS, RESIDUALS
 from cfjax.proxies.fitting.tables import TableFit
 from cfjax.proxies.mechanisms.neural import Neural
 from cfjax.proxies.runs import Mechanisms, Runs
@@ -61,9 +61,10 @@ def _with_residuals(rng: np.random.Generator, fitted: Runs, name: str, data: Dat
     design, x, network = fitted.design, data.numbers[name], fitted[name]
     causes = [design[parent].usual(data.numbers[parent]) for parent in design.graph.parents(name)]
     uniform = runs.uniforms(rng, design, name, len(x))
-    if design[name].field.scale is None:
-        residuals = network.score(causes, x, uniform).surprise
-    else:
+    more = {RESIDUALS: (surprise := network.score(causes, x, uniform).surprise)}
+    if design[name].field.scale is not None:
+        uniform = runs.uniforms(rng, design, name, len(x))
         draws = [network.draw(causes, (node + uniform) / _NODES) for node in range(_NODES)]
         residuals = design[name].usual(x) - design[name].usual(np.array(draws)).mean(axis=0)
-    return data._replace(numbers={**data.numbers, RESIDUALS: residuals})
+        more = {RESIDUALS: residuals, RANKS: surprise[:, 0]}
+    return data._replace(numbers={**data.numbers, **more})

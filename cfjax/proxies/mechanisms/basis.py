@@ -55,10 +55,13 @@ class Basis:
                 term *= terms[first]
         return terms
 
-    def weigh(self, weights: jax.Array, causes: Causes) -> jax.Array:
-        """The weights times one unit's terms, as matrix products, which XLA runs far faster."""
+    def features(self, causes: Causes) -> jax.Array:
+        """One unit's terms that are not products."""
         parts = zip(causes, self.knots, self.heights, strict=True)
-        single = jnp.concatenate([jnp.ones(1), *itertools.starmap(_line, parts)])
+        return jnp.concatenate([jnp.ones(1), *itertools.starmap(_line, parts)])
+
+    def weigh(self, weights: jax.Array, single: jax.Array) -> jax.Array:
+        """The weights times all the terms of some `features`, in the form that XLA runs fastest."""
         if not self.products:
             return single @ weights.T
         terms = np.array([*((0, 0, at) for at in range(len(single))), *self.products])
@@ -118,11 +121,11 @@ class Terms(NamedTuple):
         names = {group: place for place, group in enumerate(dict.fromkeys(groups))}
         for _, group, _ in chosen:
             names.setdefault(group, len(names))  # type: ignore[arg-type]
-        knots, heights = zip(*parts, strict=True) if parts else ((), ())
+        knots, lines = (tuple(part[at] for part in parts) for at in (0, 1))
         return cls(
-            Basis(knots, heights, tuple(places for *_, places in chosen)),
+            Basis(knots, lines, tuple(places for *_, places in chosen)),
             np.array(roughness + [cost for cost, *_ in chosen]),
-            np.array([names[group] for group in groups + [group for _, group, _ in chosen]]),  # type: ignore[index, misc]
+            np.array([names[group] for group in groups + [group for _, group, _ in chosen]]),  # type: ignore[index]
         )
 
 

@@ -60,7 +60,7 @@ class Labels(Choice):
 
     def logits(self, causes: Causes, shape: tuple[int, ...] = ()) -> Array:
         if not shape:
-            return self.basis.weigh(self.weights, causes)
+            return self.basis.weigh(self.weights, self.basis.features(causes))
         return (self.weights @ self.basis(causes, shape)).T
 
 

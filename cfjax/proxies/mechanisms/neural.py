@@ -48,7 +48,7 @@ class Runner:
     design: Design
     name: str
     mechanism: Neural
-    owner: Any = None
+    owner: object = None
 
     def score(self, causes: Causes, x: np.ndarray, uniform: np.ndarray) -> Score:
         variable = self.design[self.name]
@@ -89,7 +89,7 @@ def _each(
     function: Callable,
     design: Design,
     name: str,
-    owner: Any,
+    owner: object,
     own: Neural,
     *rows: Any,  # noqa: ANN401
 ) -> Any:  # noqa: ANN401

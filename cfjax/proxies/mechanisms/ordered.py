@@ -28,6 +28,8 @@ class Ordered:
         noise: Its value where u is at each of `SCORES`.
         knots, heights: The units, as a broken line from numbers to heights. If there is one
             height fewer, the knots are the only numbers, and the heights are the cuts between them.
+        marks, warps: Values of u, and for each the weights of the features by which it is moved
+            first. Those are 0 in a fit, and only its correction and its error change them.
     """
 
     basis: Basis
@@ -36,6 +38,8 @@ class Ordered:
     noise: Array
     knots: Array
     heights: Array
+    marks: Array
+    warps: Array
 
     @property
     def is_discrete(self) -> bool:
@@ -48,17 +52,17 @@ class Ordered:
 
     def __call__(self, causes: Causes, u: jax.Array) -> jax.Array:
         """One unit's number."""
-        location, spread = self.basis.weigh(self.weights, causes)
+        location, spread = self.basis.weigh(self.weights, features := self.basis.features(causes))
+        room = 0.49 * (self.marks[1] - self.marks[0])
+        moves = jnp.pad(jnp.clip(features @ self.warps.T, -room, room), 1, mode="edge")
+        marks = jnp.concatenate([self.marks[:1] - 1, self.marks, self.marks[-1:] + 1])
         scale = jnp.exp(jnp.clip(spread, *self.limits))
-        height = rising(_height, _normal, u, (location, scale, self.noise))
+        height = rising(
+            _height, _normal, _line(u, marks, marks + moves), (location, scale, self.noise)
+        )
         if self.is_discrete:
             return self.knots[above(height, self.heights)]
-        return rising(
-            lambda height, line: interpolate(height, *line[::-1]),
-            lambda x, line: interpolate(x, *line),
-            height,
-            (self.knots, self.heights),
-        )
+        return _line(height, self.heights, self.knots)
 
     def number(self, height: np.ndarray) -> np.ndarray:
         """The cells at some heights."""
@@ -75,7 +79,8 @@ class Ordered:
         """The normals behind some cells, and the cells' log-likelihoods."""
         own = *self.heads(terms), self.noise
         if self.is_discrete:
-            return between(*(_normal(end, own) for end in self.interval(x)), uniform[:, 0])
+            low, high = (_normal(end, own) for end in self.interval(x))
+            return between(low, high, uniform[:, 0])
         u = _normal(interpolate(x, self.knots, self.heights), own)
         stretch = (np.diff(self.heights) / np.diff(self.knots))[segment(x, self.knots)] / own[1]
         stretch *= (np.diff(SCORES) / np.diff(self.noise))[segment(u, SCORES)]
@@ -100,6 +105,14 @@ class Ordered:
 
     def _generate(self, causes: Causes, u: np.ndarray) -> np.ndarray:
         return self.number(_height(u, (*self.heads(self.basis(causes, u.shape)), self.noise)))
+
+
+def _line(x: jax.Array, knots: jax.Array, heights: jax.Array) -> jax.Array:
+    forward, back = (
+        (lambda x, line: interpolate(x, *line)),
+        (lambda y, line: interpolate(y, *line[::-1])),
+    )
+    return rising(forward, back, x, (knots, heights))
 
 
 def _height(u: Array, own: tuple[Array, ...]) -> Array:

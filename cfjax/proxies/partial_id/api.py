@@ -198,7 +198,7 @@ def _range(found: Extremes, query: Quantity, method: str, reliable: bool, notes:
             False,
             (
                 "no model meets the data, the graph and any assumption or experiment at once: they "
-                f"conflict by {found.conflict:.1f} standard errors, so this is for the nearest that does",
+                f"conflict by {found.conflict:.1f} standard errors, so this is the nearest fit",
                 *notes,
             ),
         )

@@ -115,7 +115,7 @@ class District:
 
 
 def of(design: Design, program: Program, roots: Sequence[int]) -> list[District] | None:
-    """The districts that some nodes use, unless they are not discrete or have too many responses."""
+    """The districts that some nodes use, if they are discrete and have few enough responses."""
     uses, found = identification.copies(program, roots), []
     graph = design.graph.subgraph(design.graph.ancestry(uses))
     design = dataclasses.replace(

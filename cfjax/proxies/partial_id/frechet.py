@@ -138,7 +138,7 @@ def _leaves(design: Design, question: Question) -> tuple[list[int], list[tuple]]
     factual = {program.nodes[i].detail: i for i in sorted(equations) if _is_factual(program, i)}
     are_discrete = all(design[program.nodes[leaf].detail].numbers is not None for leaf in leaves)
     for leaf in list(leaves):
-        name, sources = program.nodes[leaf].detail, set()
+        name, sources = program.nodes[leaf].detail, set[tuple[str, int]]()
         for node in (x for x in program.ancestors([leaf]) if x in equations):
             sources |= identification.parent_nodes(design.graph, program, node).items()
         forced = [(x, at) for x, at in sources if program.nodes[at].op != "equation"]

@@ -26,24 +26,23 @@ def evaluate(
     return found
 
 
-def _apply(op: str, detail: object, *inputs: Interval) -> tuple:
+def _apply(op: str, detail: int, *inputs: Interval) -> tuple:
     if op in ("&", "|"):
-        join, start = (np.minimum, 1.0) if op == "&" else (np.maximum, 0.0)
-        return tuple(functools.reduce(join, (x[end] for x in inputs), start) for end in (0, 1))
+        join = np.all if op == "&" else np.any
+        return tuple(join(np.broadcast_arrays(*(x[end] for x in inputs)), 0) for end in (0, 1))
     (a, b), (c, d) = inputs[0], inputs[-1]
     size = np.maximum(np.maximum(a, -b), 0), np.maximum(-a, b)
     must, may = (a == d) & (b == c), (a <= d) & (c <= b)
     if op == "power":
-        ends = size if detail % 2 == 0 else (a, b)  # type: ignore[operator]
-        return _hull([x**detail for x in ends], (detail < 0) & (size[0] == 0))  # type: ignore[operator]
-    if op in ("*", "/", "**"):
-        function = {
-            "*": lambda x, y: np.where((x == 0) | (y == 0), 0, x * y),
-            "/": np.divide,
-            "**": np.power,
-        }[op]
-        is_wild = {"*": False, "/": (c <= 0) & (d >= 0), "**": a < 0}[op]
-        return _hull([function(x, y) for x in (a, b) for y in (c, d)], is_wild)  # type: ignore[operator]
+        ends = size if detail % 2 == 0 else (a, b)
+        return _hull([x**detail for x in ends], (detail < 0) & (size[0] == 0))
+    pairs = [(x, y) for x in (a, b) for y in (c, d)]
+    if op == "*":
+        return _hull([np.where((x == 0) | (y == 0), 0, x * y) for x, y in pairs], False)
+    if op == "/":
+        return _hull([x / y for x, y in pairs], (c <= 0) & (d >= 0))
+    if op == "**":
+        return _hull([x**y for x, y in pairs], a < 0)
     return {
         "+": (a + c, b + d),
         "-": (a - d, b - c),

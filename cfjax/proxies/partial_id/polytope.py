@@ -68,8 +68,8 @@ class Polytope:
         rows = [[self.matrix[:, kept], slack, -slack], [self.totals[:, kept], None, None]]
         wanted = np.r_[self.chances, np.ones(self.totals.shape[0])]
         costs = np.r_[np.zeros(len(kept)), prices, prices]
-        result = len(kept) and optimize.linprog(costs, A_eq=sparse.block_array(rows), b_eq=wanted)
-        if not (len(kept) and result.success):
+        result = optimize.linprog(costs, A_eq=sparse.block_array(rows), b_eq=wanted)
+        if not result.success:
             raise ValueError("no unit can meet the assumption")
         law = self._law(result.x[: len(kept)])
         distance = result.fun * (result.x[len(kept) :].sum() > _EXACT)
