@@ -3,9 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 _FEWEST_DRAWN, _ENOUGH_TO_THIN = 10, 100
+
+
+def generator(key: jax.Array | None = None) -> np.random.Generator:
+    """NumPy's random numbers for a key. They are not those that a user's table drew by its seed."""
+    words = [] if key is None else np.asarray(jax.random.key_data(key))
+    return np.random.default_rng([0xCF1A, *words])
 
 
 class Data(NamedTuple):

@@ -18,7 +18,7 @@ from cfjax.proxies.variables import Variable
 _VARIANCE = 100.0  # of a weight, for standardised heights
 _ROUGHEST_SCALE, _REACH, _LEAST_SCALE = 70, 3.0, 1e-5
 _CHOOSING_ROWS, _CHOOSING_SWEEPS, _PREFERENCE = 2_500, 6, 3.0  # the last in nats
-_MARKS = 11
+_APART = 0.55  # the marks of the warps, in standard deviations
 _SETTLED = 0.05  # nats for the whole table
 _NEARLY, _EXPLAINED = 0.1, 0.9  # shares of the noise's variance, and of the heights'
 
@@ -44,7 +44,8 @@ class OrderedFit(Regression):
     ) -> None:
         super().__init__(variable, parents, sample, rows)
         self.scaling = np.flatnonzero(self.terms.roughness <= _ROUGHEST_SCALE)[:60]
-        self.marks = np.linspace(1, -1, _MARKS) * special.ndtri(np.clip(4 / rows, 0.003, 0.2))
+        reach = -special.ndtri(np.clip(4 / rows, 0.003, 0.2))
+        self.marks = np.linspace(-reach, reach, 1 + round(2 * reach / _APART))
         sample = sample.take(np.s_[:_CHOOSING_ROWS])
         chunks = self.chunks(sample)
         x = variable.usual(sample.numbers[variable.name])
@@ -66,7 +67,7 @@ class OrderedFit(Regression):
         elif numbers is not None:
             line = numbers, monotone.interpolate((numbers[1:] + numbers[:-1]) / 2, *line)
         weights, limits = np.zeros((2, len(terms.roughness))), np.array([-_REACH, _REACH])
-        warps = np.zeros((_MARKS, len(terms.roughness) - len(terms.basis.products)))
+        warps = np.zeros((len(self.marks), len(terms.roughness) - len(terms.basis.products)))
         trial.mechanism = Ordered(terms.basis, weights, limits, SCORES, *line, self.marks, warps)  # type: ignore[misc, call-arg]
         trial._sweep(chunks, _CHOOSING_SWEEPS)
         return trial

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from cfjax._devices import full_precision
 from cfjax.nn import Training
 from cfjax.proxies import runs
-from cfjax.proxies.data import Data
+from cfjax.proxies.data import Data, generator
 from cfjax.proxies.design import Design
 from cfjax.proxies.findings import Findings, Fit
 from cfjax.proxies.fitting import (
@@ -81,7 +81,7 @@ class _Run:
         self, key: jax.Array, design: Design, data: Data, training: Training | None, progress: bool
     ) -> None:
         self.key, self.design, self.training, self.progress = key, design, training, progress
-        self.rng = rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+        self.rng = rng = generator(key)
         self.tables, graph = missing.complete(rng, design, data), design.graph
         there = {_OBSERVED + name: ~np.isnan(x) for name, x in data.numbers.items()}
         marked = self.tables[0]._replace(numbers={**self.tables[0].numbers, **there})

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from cfjax._chunks import in_threads
-from cfjax.proxies.data import Data
+from cfjax.proxies.data import Data, generator
 from cfjax.proxies.mechanisms.base import place
 from cfjax.proxies.mechanisms.basis import Terms
 from cfjax.proxies.variables import Variable
@@ -76,7 +76,7 @@ class Chunks:
         for variable in (v for v in (own.variable, *own.parents) if v.numbers is not None):
             levels = place(data.numbers[variable.name], variable.numbers)
             chances = np.maximum(chances, _ENOUGH_OF_A_LEVEL / np.bincount(levels)[levels])
-        kept = np.flatnonzero(np.random.default_rng(0).random(len(chances)) < chances)
+        kept = np.flatnonzero(generator().random(len(chances)) < chances)
         some, chances = data.take(kept), chances[kept].clip(max=1)
         return Chunks(own, Data(some.numbers, some.weights / chances, some.squares / chances))
 

@@ -53,13 +53,12 @@ class Ordered:
     def __call__(self, causes: Causes, u: jax.Array) -> jax.Array:
         """One unit's number."""
         location, spread = self.basis.weigh(self.weights, features := self.basis.features(causes))
-        room = 0.49 * (self.marks[1] - self.marks[0])
-        moves = jnp.pad(jnp.clip(features @ self.warps.T, -room, room), 1, mode="edge")
         marks = jnp.concatenate([self.marks[:1] - 1, self.marks, self.marks[-1:] + 1])
+        moves = jnp.pad(features @ self.warps.T, 1, mode="edge")
+        steps = jnp.maximum(jnp.diff(moves), -0.95 * jnp.diff(marks))  # so that it still rises
+        warped = _line(u, marks, marks + moves[0] + steps @ np.tri(len(marks), len(steps), -1).T)
         scale = jnp.exp(jnp.clip(spread, *self.limits))
-        height = rising(
-            _height, _normal, _line(u, marks, marks + moves), (location, scale, self.noise)
-        )
+        height = rising(_height, _normal, warped, (location, scale, self.noise))
         if self.is_discrete:
             return self.knots[above(height, self.heights)]
         return _line(height, self.heights, self.knots)

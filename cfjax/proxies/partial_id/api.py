@@ -12,7 +12,7 @@ from cfjax.inference import expectation
 from cfjax.inference.statistics import reasons
 from cfjax.inference.statistics.estimate import Z95
 from cfjax.proxies import caveats, identification
-from cfjax.proxies.data import Data
+from cfjax.proxies.data import Data, generator
 from cfjax.proxies.findings import Fit
 from cfjax.proxies.fitting import tables
 from cfjax.proxies.model import Proxy
@@ -122,7 +122,7 @@ def bounds(
     if is_traced(key, proxy, asked.query.constants):
         raise ValueError("bounds runs outside jit, vmap and grad")
     fit, bound = proxy._fit, asked.query
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    rng = generator(key)
     blocks, notes = identification.obstacles(fit.design.graph, bound), caveats.common(fit, [bound])
     problem = responses.Problem.of(fit if fit.errors else _with_tallies(key, proxy), asked, rng)
     found, doubt = problem and problem.solve(), caveats.doubt(fit, bound)

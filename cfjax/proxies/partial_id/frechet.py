@@ -19,6 +19,7 @@ from scipy import sparse, special
 from cfjax import _compilation
 from cfjax.inference import replicates
 from cfjax.proxies import identification
+from cfjax.proxies.data import generator
 from cfjax.proxies.design import Design
 from cfjax.proxies.model import Proxy
 from cfjax.proxies.partial_id import intervals
@@ -74,7 +75,7 @@ def extremes(key: jax.Array, proxy: Proxy, question: Question, draws: int) -> Ex
     grounds, chances = proxy._grounds([]), law(drawn)
     many, few = (law(sample(grounds.model.bare(), count)) for count in (draws, _REPLICATE_DRAWS))
     errors = np.array([change(1 + row, _REPLICATE_DRAWS, few) for row in range(_REPLICATES)])
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    rng = generator(key)
     errors += rng.normal(size=errors.shape) * np.sqrt((chances + 1 / draws) / draws)
     totals, corrected = sparse.csr_array(np.ones((1, len(given)))), chances + change(0, draws, many)
     laws, distance = Polytope(totals, margins(cells), corrected, errors).nearest()
