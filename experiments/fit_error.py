@@ -36,7 +36,7 @@ class Settings:
     study: tuple[str, ...] = flag(tuple(studies.STUDIES), "The simulations.", studies.STUDIES)
     rows: tuple[int, ...] = flag((300, 10_000), "Their sizes.", minimum=50)
     gaps: tuple[str, ...] = flag(("no", "yes"), "Whether cells are missing.", ["no", "yes"])
-    tables: int = flag(40, "The number of tables for each simulation and size.", minimum=2)
+    tables: int = flag(15, "The number of tables for each simulation and size.", minimum=2)
     models: int = flag(200, "The number of random discrete models.", minimum=1)
     data: str = flag("", "For 'nsw', the folder that the package causaldata is in.")
     out: str = flag("results/fit_error", "The folder to write to.")
@@ -54,10 +54,10 @@ def _coverage(study: str, rows: int, gaps: str, seed: int) -> list[dict]:
     ask = key, cfjax.fit_scm(key, frame, studies.GRAPH), "x", "y"
     found = [effect(*ask, num_samples=_DRAWS) for effect in (effects.ate, effects.ett)]
     found.append(effects.nde(*ask, "m", num_samples=_DRAWS))
-    case = f"{study}, {rows:,} rows" + ", with gaps" * (gaps == "yes")
+    case = f"{rows:,} rows" + ", with gaps" * (gaps == "yes")
     truths = studies.truth(study)._asdict().items()
     return [
-        _record(case, name.upper(), x, truth)
+        _record(case, name.upper(), x, truth) | {"study": study}
         for x, (name, truth) in zip(found, truths, strict=True)
     ]
 
@@ -113,12 +113,15 @@ def _summary(part: str, table: pd.DataFrame) -> pd.DataFrame:
         return table.groupby("case").agg(
             **named, width=("value", "mean"), reliable=("reliable", "mean")
         )
-    groups = table.groupby(["case", "query"], sort=False)
-    needed = groups["error"].agg(lambda x: np.mean(x**2) ** 0.5)
-    widths = groups["stderr"].mean() / needed
-    both = pd.DataFrame({"coverage": groups["holds"].mean(), "width over need": widths})
-    both = both.unstack(sort=False)
-    return pd.concat([both, both.mean().to_frame("all").T])
+    # Each study's errors are put in the units of its own mean stderr, so that they can be pooled.
+    unit = table.groupby(["study", "case", "query"])["stderr"].transform("mean")
+    table, parts = table.assign(square=(table["error"] / unit) ** 2, all="all"), []
+    for by in ("case", "study", "query", "all"):
+        groups = table.groupby(by, sort=False)
+        figures = {"intervals": groups.size(), "coverage": groups["holds"].mean()}
+        figures["width over need"] = groups["square"].mean() ** -0.5
+        parts.append(pd.DataFrame(figures | {"reliable": groups["reliable"].mean()}))
+    return pd.concat(parts)
 
 
 def main(run: Settings) -> None:
