@@ -13,7 +13,7 @@ from cfjax.io.records import from_json, to_json
 from cfjax.nn.masked import Weights
 from cfjax.nn.ordered import Curves
 from cfjax.proxies import Proxy
-from cfjax.proxies.findings import Findings, Fit
+from cfjax.proxies.fitting.findings import Findings, Fit
 from cfjax.proxies.fitting.tables import Tally
 from cfjax.proxies.mechanisms.neural import Network, Neural
 from cfjax.proxies.runs import Mechanisms

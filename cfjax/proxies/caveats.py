@@ -8,9 +8,9 @@ from cfjax._checks import is_traced
 from cfjax.inference.statistics import reasons
 from cfjax.proxies import identification
 from cfjax.proxies.design import Design
-from cfjax.proxies.findings import Findings, Fit
+from cfjax.proxies.fitting.findings import Findings, Fit
+from cfjax.proxies.linear_programs import responses
 from cfjax.proxies.mechanisms.saturated import Table
-from cfjax.proxies.partial_id import responses
 from cfjax.proxies.variables import Variable, nearest
 from cfjax.scm.binding import Bound
 from cfjax.scm.program import COMPARISONS

@@ -10,7 +10,7 @@ import pandas as pd
 from cfjax.inference.fitted import Grounds
 from cfjax.inference.statistics import reasons
 from cfjax.proxies import caveats, equations
-from cfjax.proxies.findings import Fit
+from cfjax.proxies.fitting.findings import Fit
 from cfjax.scm import SCM
 from cfjax.scm.binding import Bound
 from cfjax.scm.cpt import CPT

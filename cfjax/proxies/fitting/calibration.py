@@ -2,8 +2,8 @@
 
 Two sets of equations calibrate it. Every term is to be uncorrelated with the cells less their
 *means*, in the column's own units. And at several of the predicted *quantiles*, the smoothest terms
-are to be uncorrelated with whether a cell lies below. The location meets the first, and warps of the
-noise meet the second. Neither needs the model to be right, and so the error is their sandwich.
+are to be uncorrelated with whether a cell lies below. The location meets the first, and warps of
+the noise the second. Neither needs the model to be right, and so the error is their sandwich.
 """
 
 import dataclasses

@@ -12,7 +12,6 @@ from cfjax.nn import Training
 from cfjax.proxies import runs
 from cfjax.proxies.data import Data, generator
 from cfjax.proxies.design import Design
-from cfjax.proxies.findings import Findings, Fit
 from cfjax.proxies.fitting import (
     closed,
     diagnostics,
@@ -23,6 +22,7 @@ from cfjax.proxies.fitting import (
     uncertainty,
 )
 from cfjax.proxies.fitting.confounded import BRIEF, DistrictFit
+from cfjax.proxies.fitting.findings import Findings, Fit
 from cfjax.proxies.mechanisms.base import Score
 from cfjax.proxies.runs import Mechanisms, Runs
 

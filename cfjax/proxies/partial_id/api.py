@@ -13,12 +13,13 @@ from cfjax.inference.statistics import reasons
 from cfjax.inference.statistics.estimate import Z95
 from cfjax.proxies import caveats, identification
 from cfjax.proxies.data import Data, generator
-from cfjax.proxies.findings import Fit
 from cfjax.proxies.fitting import tables
+from cfjax.proxies.fitting.findings import Fit
+from cfjax.proxies.linear_programs import question, responses
+from cfjax.proxies.linear_programs.polytope import Extremes
+from cfjax.proxies.linear_programs.question import Experiments, Question
 from cfjax.proxies.model import Proxy
-from cfjax.proxies.partial_id import couplings, frechet, question, responses
-from cfjax.proxies.partial_id.polytope import Extremes
-from cfjax.proxies.partial_id.question import Experiments, Question
+from cfjax.proxies.partial_id import couplings, frechet
 from cfjax.proxies.variables import nearest
 from cfjax.scm import Event, Quantity
 from cfjax.scm.binding import Binder

@@ -21,10 +21,10 @@ from cfjax.inference import replicates
 from cfjax.proxies import identification
 from cfjax.proxies.data import generator
 from cfjax.proxies.design import Design
+from cfjax.proxies.linear_programs.polytope import Extremes, Polytope, spread
+from cfjax.proxies.linear_programs.question import Question
 from cfjax.proxies.model import Proxy
 from cfjax.proxies.partial_id import intervals
-from cfjax.proxies.partial_id.polytope import Extremes, Polytope, spread
-from cfjax.proxies.partial_id.question import Question
 from cfjax.scm import SCM, Var
 from cfjax.scm.binding import Binder, Bound
 from cfjax.scm.program import COMPARISONS, Program

@@ -14,7 +14,7 @@ from cfjax.proxies import identification
 from cfjax.proxies.design import Design
 from cfjax.proxies.fitting import tables
 from cfjax.proxies.fitting.tables import Tally
-from cfjax.proxies.partial_id.polytope import Polytope
+from cfjax.proxies.linear_programs.polytope import Polytope
 from cfjax.scm.program import Program
 
 MOST_UNKNOWNS, DRAWS = 40_000, 256

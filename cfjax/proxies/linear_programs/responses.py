@@ -16,11 +16,11 @@ from scipy.sparse import linalg
 
 from cfjax._checks import is_traced
 from cfjax.proxies import identification
-from cfjax.proxies.findings import Fit
-from cfjax.proxies.partial_id import districts
-from cfjax.proxies.partial_id.districts import District
-from cfjax.proxies.partial_id.polytope import Extremes, Optimum, Polytope, spread
-from cfjax.proxies.partial_id.question import Question
+from cfjax.proxies.fitting.findings import Fit
+from cfjax.proxies.linear_programs import districts
+from cfjax.proxies.linear_programs.districts import District
+from cfjax.proxies.linear_programs.polytope import Extremes, Optimum, Polytope, spread
+from cfjax.proxies.linear_programs.question import Question
 from cfjax.proxies.variables import nearest
 from cfjax.scm.binding import Bound
 from cfjax.scm.program import operate

@@ -1,0 +1,1 @@
+"""What the counts of a few discrete variables allow of a query, as linear programs."""
