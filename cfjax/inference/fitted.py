@@ -1,5 +1,6 @@
 """Adds the error of a fit to the answers of a model that was fitted to data."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -26,6 +27,7 @@ class Grounds(NamedTuple):
     Attributes:
         caveats: For all of them.
         reasons: For each, the code of why the data cannot answer it, or 0, in its batch's shape.
+        floors: For each, the least that its error can be.
         rows: What the data are worth.
         errors: None if the fit has no record of them.
         model: What they apply to. It may be simpler than the fitted one.
@@ -33,6 +35,7 @@ class Grounds(NamedTuple):
 
     caveats: tuple[str, ...]
     reasons: Sequence[Array]
+    floors: Sequence[float]
     rows: int
     errors: Errors | None
     model: SCM
@@ -59,7 +62,7 @@ def account(
     """
     if not isinstance(model, Fitted):
         return answers, ()
-    caveats, codes, rows, errors, simpler = model._grounds(queries)
+    caveats, codes, floors, rows, errors, simpler = model._grounds(queries)
     codes = xp.concatenate([xp.broadcast_to(code, shape).ravel() for code in codes])
     is_open = (codes != 0) & ~xp.isnan(answers.value)
     answers = answers._replace(reason=xp.where(is_open, codes, answers.reason))
@@ -76,6 +79,7 @@ def account(
     if errors is None:
         return answers, caveats
     spread = xp.where(is_rare, _UNSEEN / rows / Z95, 0)
+    spread = xp.maximum(spread, np.repeat(floors, math.prod(shape)))
     if is_traced(answers) or not _is_far_tail(answers, chance * rows):
         values = repeat(simpler.bare(), errors, int(_DRAWS * max(rows, 400) ** 0.5))
         answers = _corrected(answers, values[:2], ~is_open & ~is_rare, is_probability)

@@ -26,18 +26,18 @@ _CHUNK, _PILOT, _MOST_CHUNKS = 2048, 4, 128  # draws; and chunks
 _COMMON = 0.002
 
 # For each parameter, the changes to those of its leaves that have any, by their paths. The first
-# row of each is a correction of the fit's bias, and the others are draws of its error.
+# two rows of each lie either side of the fit, along its correction. The rest draw its error.
 Errors = Mapping[str, Mapping[str, np.ndarray]]
 Again = Callable[[SCM, int | None], Answers]  # for another model, and any fewer draws
 
 
-def changed(model: SCM, errors: Errors, row: Array, sign: Array = 1) -> SCM:
-    """The model with one row of the changes added to its parameters, or taken from them."""
+def changed(model: SCM, errors: Errors, row: Array) -> SCM:
+    """The model with one row of the changes added to its parameters."""
 
     def add(own: Mapping[str, np.ndarray], path: tuple, leaf: Array) -> Array:
         if (changes := own.get(jax.tree_util.keystr(path))) is None:
             return leaf
-        return leaf + sign * module_of(row).asarray(changes)[row]
+        return leaf + module_of(row).asarray(changes)[row]
 
     params = {
         name: jax.tree.map_with_path(lambda *x, own=own: add(own, *x), model.params[name])
@@ -47,21 +47,19 @@ def changed(model: SCM, errors: Errors, row: Array, sign: Array = 1) -> SCM:
 
 
 def in_turn(again: Again, model: SCM, errors: Errors, draws: int) -> Array:
-    """The answers with the correction taken away and added, then with each draw of the error."""
-    cases = (
-        (changed(model, errors, row, sign), draws if row else None) for row, sign in _cases(errors)
-    )
-    return np.array([again(*case).value for case in cases])
+    """The answers under each row of the changes."""
+    others = ((changed(model, errors, row), draws if row > 1 else None) for row in _rows(errors))
+    return np.array([again(*other).value for other in others])
 
 
 def traced(again: Again, model: SCM, errors: Errors, draws: int) -> Array:
     """As `in_turn`, under a transformation. They have no derivatives."""
     model = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, model)
 
-    def ask(case: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return again(changed(model, errors, *case), 4 * draws).value
+    def ask(row: jax.Array) -> jax.Array:
+        return again(changed(model, errors, row), 4 * draws).value
 
-    return jax.lax.stop_gradient(jax.lax.map(ask, tuple(np.transpose(_cases(errors)))))
+    return jax.lax.stop_gradient(jax.lax.map(ask, np.array(_rows(errors))))
 
 
 def simulated(
@@ -83,23 +81,21 @@ def simulated(
     ]
     changes = jax.device_put(errors)
 
-    def simulate(row: int, sign: int, chunks: int) -> np.ndarray:
-        sums = [[run(changes, row, sign, chunk) for chunk in range(chunks)] for run in runs]
+    def simulate(row: int, chunks: int) -> np.ndarray:
+        sums = [[run(changes, row, chunk) for chunk in range(chunks)] for run in runs]
         return np.concatenate([np.sum(np.array(x, float), axis=0) for x in sums]).T
 
-    share = simulate(0, 0, _PILOT)[2].min() / (_PILOT * _CHUNK)  # of the units that count
+    share = simulate(0, _PILOT)[2].min() / (_PILOT * _CHUNK)  # of the units that count
     chunks = math.ceil(draws / max(share, 1e-9) ** 0.5 / _CHUNK)
     is_exact = np.all(answers.method == METHODS.index("exact"))
     if share < _COMMON or (is_exact and chunks > _MOST_CHUNKS // 4):
         return in_turn(again, model, errors, draws)
-    sums = [simulate(*x, min(chunks * (1 if x[0] else 5), _MOST_CHUNKS)) for x in _cases(errors)]
+    sums = [simulate(x, min(chunks * (1 if x > 1 else 5), _MOST_CHUNKS)) for x in _rows(errors)]
     return answers.value + np.array([total / count for total, count, _ in sums])
 
 
-def _cases(errors: Errors) -> list[tuple[int, int]]:
-    """Rows of the changes, and their signs."""
-    rows = max((len(x) for x in jax.tree.leaves(errors)), default=3)
-    return [(0, -1), *((row, 1) for row in range(rows))]
+def _rows(errors: Errors) -> range:
+    return range(max(len(x) for x in jax.tree.leaves(errors)))
 
 
 @_compilation.jit
@@ -110,11 +106,10 @@ def _sums(
     centres: Array,
     errors: Errors,
     row: int,
-    sign: int,
     chunk: int,
 ) -> jax.Array:
     """For each query: the target less its centre, the evidence, and where neither of them is 0."""
-    program = dataclasses.replace(program, model=changed(program.model, errors, row, sign))
+    program = dataclasses.replace(program, model=changed(program.model, errors, row))
     noise = program.model.sample_noise(jax.random.fold_in(key, chunk), (_CHUNK,), program.noises)
 
     def unit(noise: dict, constants: list, centre: jax.Array) -> list[jax.Array]:

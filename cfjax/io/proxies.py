@@ -33,6 +33,7 @@ def take_apart(proxy: Proxy) -> tuple[dict, dict]:
             mechanism = (fit.stand_ins or {}).get(name, mechanism)
         if not isinstance(mechanism, Neural):
             records[str(place)] = to_json(_without_arrays(mechanism, own["arrays"]))
+        own["law_errors"] = dict((fit.law_errors or {}).get(name, {}))
         tree[str(place)] = own | ({"errors": dict(fit.errors[name])} if fit.errors else {})
     tree["tallies"] = {
         str(place): {"counts": x.counts, "squares": x.squares}
@@ -45,7 +46,7 @@ def take_apart(proxy: Proxy) -> tuple[dict, dict]:
 
 def put_together(header: dict, tree: dict) -> Proxy:
     """The inverse of `take_apart`."""
-    design, errors = from_json(header["design"]), {}
+    design, errors, of_laws = from_json(header["design"]), {}, dict[str, dict]()
     mechanisms, stand_ins = Mechanisms(), Mechanisms()
     for place, name in enumerate(design.graph.variables):
         own = tree[str(place)]
@@ -57,6 +58,7 @@ def put_together(header: dict, tree: dict) -> Proxy:
             curves = Curves(**own["curves"]) if "curves" in own else None
             mechanisms[name] = Neural(Network(Weights(**own["weights"]), own["deep"]), curves)
         errors[name] = own.get("errors", {})
+        of_laws |= {name: own["law_errors"]} if "law_errors" in own else {}
     names = enumerate(header.get("tallies", ()))
     tallies = tuple(Tally(tuple(x), **tree["tallies"][str(place)]) for place, x in names)
     findings = Findings(**from_json(header["findings"]))
@@ -66,6 +68,7 @@ def put_together(header: dict, tree: dict) -> Proxy:
             mechanisms,
             findings,
             errors if header.get("has_errors") else None,
+            of_laws,
             stand_ins,
             tallies,
         )

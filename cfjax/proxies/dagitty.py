@@ -64,6 +64,8 @@ def _chain(stack: list[str], found: Parsed, depth: int) -> list[str]:
             raise ValueError(f"the graph's text has {token!r} where a node should be")
         if "dir" in (marks := _marks(stack)):
             raise ValueError("the graph's text mixes DOT's dir= with dagitty's arrows: use one")
+        if "selected" in marks:
+            raise ValueError(f"the graph selects rows by {right[0]!r}, which a proxy cannot undo")
         if marks & _HIDDEN and not arrow:
             found.hidden.update(right)
         found.edges.extend((a, arrow, b) for a, b in itertools.product(left, right))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+OBSERVED = "\0"  # before a variable's name, it names the column that says where it had a cell
 _FEWEST_DRAWN, _ENOUGH_TO_THIN = 10, 100
 
 

@@ -34,6 +34,7 @@ GraphLike: TypeAlias = Union[
     pd.DataFrame,
 ]
 
+_EFFECTS = ("to", "target", "effect", "child")  # names for an edge's second column
 _DIRECTIONS = {"forward": "->", "back": "<-", "both": "<->", "none": "--"}  # as DOT has them
 
 
@@ -105,7 +106,10 @@ def _parse(graph: Any, columns: Sequence[str]) -> Parsed:  # noqa: ANN401
             "graph must be a dict from each column to its parents, text, a list of edges, an "
             f"adjacency matrix or a networkx DiGraph; got {type(graph).__name__}"
         )
-    rows = graph.itertuples(index=False) if isinstance(graph, pd.DataFrame) else graph
+    rows = graph
+    if isinstance(graph, pd.DataFrame):
+        is_reversed = graph.shape[1] == 2 and str(graph.columns[0]).lower() in _EFFECTS
+        rows = graph.iloc[:, :: -1 if is_reversed else 1].itertuples(index=False)
     return Parsed([], set(), [edge for row in rows for edge in _edges(row)])
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from cfjax._checks import is_traced
 from cfjax.scm import Graph
 from cfjax.scm.binding import Bound
-from cfjax.scm.program import Program
+from cfjax.scm.program import COMPARISONS, Program
 
 
 class Obstacles(NamedTuple):
@@ -125,6 +125,21 @@ class _Worlds:
             if not (agree and _identify(graph, district, whole)):
                 confounded |= set(district)
         return Obstacles(frozenset(x for x in uses if len(uses[x]) > 1), frozenset(confounded))
+
+
+def compared(queries: Iterable[Bound]) -> set[str]:
+    """The variables whose whole law some targets ask about, unless one asks for their mean."""
+    laws, means = set[str](), set[str]()
+    for program in (query.unfolded for query in queries):
+        equations = set(program.find("equation"))
+        means |= {
+            program.nodes[x].detail for x in _terms(program, program.target) if x in equations
+        }
+        above = program.ancestors([program.target], equations)
+        tests = [x for x in above if program.nodes[x].op in (*COMPARISONS, "abs")]
+        read = (x for node in program.ancestors(tests, equations) for x in program.nodes[node].args)
+        laws |= {program.nodes[x].detail for x in read if x in equations}
+    return laws - means
 
 
 def copies(program: Program, wanted: Iterable[int]) -> dict[str, list[int]]:

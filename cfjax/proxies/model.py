@@ -11,6 +11,7 @@ from cfjax.inference.fitted import Grounds
 from cfjax.inference.statistics import reasons
 from cfjax.proxies import caveats, equations
 from cfjax.proxies.fitting.findings import Fit
+from cfjax.proxies.identification import compared
 from cfjax.scm import SCM
 from cfjax.scm.binding import Bound
 from cfjax.scm.cpt import CPT
@@ -66,7 +67,8 @@ class Proxy(SCM):
     def _grounds(self, queries: Sequence[Bound], known: frozenset[str] = frozenset()) -> Grounds:
         fit, params = self._origin
         names = dict(zip(fit.design.graph.variables, params, strict=True))
-        errors = fit.errors and {names[name]: own for name, own in fit.errors.items()}
+        laws = {x: fit.law_errors[x] for x in compared(queries) if x in (fit.law_errors or ())}  # type: ignore[index]
+        errors = fit.errors and {names[name]: own for name, own in {**fit.errors, **laws}.items()}
         return Grounds(
             *caveats.judge(fit, queries, known), fit.findings.rows, errors, self._simpler or self
         )

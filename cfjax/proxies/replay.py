@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cfjax.inference.abduction import Abduction, Columns
-from cfjax.proxies import abduction, caveats
+from cfjax.proxies import abduction, caveats, support
 from cfjax.proxies.abduction import Inversion
 from cfjax.proxies.model import Proxy
 from cfjax.proxies.variables import nearest
@@ -96,8 +96,8 @@ class ProxyReplay(Replay):
         fit, found = self.model._origin[0], []
         for name, values in forced.items():
             children = (child for cause, child in fit.design.graph.edges if cause == name)
-            far = caveats.outside(fit.design[name], values, values, "do")
-            found += far or [x for y in children for x in caveats.unseen(fit, y, name, values)][:1]
+            far = support.outside(fit.design[name], values, values, "do")
+            found += far or [x for y in children for x in support.unseen(fit, y, name, values)][:1]
         return [text for text, _ in found] + caveats.without_overlap(fit.findings, forced)
 
     def fill(self, rng: np.random.Generator, numbers: Columns) -> Columns:

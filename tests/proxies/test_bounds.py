@@ -94,6 +94,11 @@ def test_the_interval_has_the_error_of_a_share(key, pairs):
     assert cfjax.bounds(key, pairs, GAIN).stderr == pytest.approx(exact, rel=0.1)
 
 
+def test_a_cell_that_is_empty_by_chance_leaves_an_error(key):
+    found = cfjax.probability(key, fit("xy", [5, 0, 2, 3], "x -> y"), y.do(x=0) > y.do(x=1))
+    assert found.value < 1e-3 < 0.2 < found.interval[1]
+
+
 def test_monotonicity_leaves_one_answer_unless_the_data_deny_it(key, pairs):
     found = cfjax.bounds(key, pairs, BOTH, assume=y.do(x=1) >= y.do(x=0))
     assert_ends(found, P1 - P0, P1 - P0)
@@ -153,6 +158,7 @@ def test_a_continuous_range_holds_every_coupling(key, continuous):
     makarov = 2 * stats.norm.cdf(0.5) - 1
     assert makarov - 0.06 < found.interval[0] < makarov
     assert found.high == pytest.approx(1)
+    assert not cfjax.bounds(key, proxy, GAIN, assume=GAIN <= 0).reliable
 
 
 @pytest.mark.long
@@ -189,6 +195,7 @@ def test_a_generator_says_that_hidden_causes_leave_it_open(pairs):
         ({"query": y.do(x=np.arange(2))}, "one query; got a batch"),
         ({"given": (x == 0) & (x == 1)}, "evidence is impossible"),
         ({"assume": y.do(x=1) > 1}, "no unit can meet the assumption"),
+        ({"experiments": {"x": cells("xyn")}}, "'n' of an experiment .* holds counts"),
         ({"experiments": {"w": cells("wy")}}, "'w' is not a variable"),
         ({"experiments": {"x": cells("xy") * [1, 2]}}, "'y' of an experiment has .* such as 2"),
     ],

@@ -155,3 +155,46 @@ def test_a_network_is_trained_only_where_a_regression_fails(key):
     proxy = cfjax.fit_scm(key, frame, "z -> x -> y; z -> y")
     assert proxy.held_out["mechanism"].tolist() == ["plain", "plain", "flexible"]
     assert_like(cfjax.effects.ate(key, proxy, "x", "y"), 2, 0.034, within=4)
+
+
+def test_a_chance_is_right_where_the_noise_has_another_shape_in_each_arm(key):
+    """Treatment makes zeros rarer and the rest smaller, which no location and scale can give."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.integers(2, size=400)})
+    frame["y"] = (rng.random(400) < 0.6 + 0.3 * frame["x"]) * rng.gamma(9 - 4 * frame["x"])
+    found = cfjax.effects.ate(key, cfjax.fit_scm(key, frame, "x -> y"), "x", y > 0)
+    assert_like(found, *welch(frame.assign(y=frame["y"] > 0)), within=0.6)
+
+
+@pytest.mark.long
+def test_outliers_count_in_a_mean_and_spoil_no_chance(key):
+    frame = trial(2000)
+    frame.loc[:9, "y"] = 9999
+    proxy = cfjax.fit_scm(key, frame, "x -> y")
+    assert_like(cfjax.expectation(key, proxy, y), frame["y"].mean(), frame["y"].sem())
+    found = cfjax.probability(key, proxy, y > np.array([0, 1000]), method="rejection")
+    assert_like(found[0], (frame["y"] > 0).mean(), (frame["y"] > 0).sem(), within=1)
+    assert "no rows like" in found[1].reason
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["empty cell", "missing arm", "shift"])
+def test_rows_that_the_table_lacks_are_not_made_up(key, case):
+    frame, query = trial(2000).assign(z=np.arange(2000) % 7 == 0), y.do(x=1)
+    if case == "empty cell":
+        frame["x"] *= ~frame["z"]
+    elif case == "missing arm":
+        frame["y"] = frame["y"].mask(frame["x"] == 1)
+    else:
+        frame["x"], query = frame["x"] + np.arange(2000) % 2, y.do(x=x + 1)
+    proxy = cfjax.fit_scm(key, frame, "z -> x -> y; z -> y")
+    found = cfjax.expectation(key, proxy, query, given=cfjax.Var("z") == 1, num_samples=10_000)
+    assert "no rows like" in found.reason
+    assert case == "shift" or found.stderr > 0.3
+
+
+def test_an_arm_with_few_outcomes_has_their_error_alone(key):
+    frame = trial(2000).eval("y = 1.0 * (y > 1)")
+    frame["y"] = frame["y"].mask((frame["x"] == 1) & (frame.index % 10 > 0))
+    found = cfjax.effects.ate(key, cfjax.fit_scm(key, frame, "x -> y"), "x", "y")
+    assert_like(found, *welch(frame.dropna()))

@@ -119,7 +119,7 @@ def test_it_survives_saving_and_pickling(key, fitted, tmp_path):
     for again in (cfjax.load(tmp_path / "file"), pickle.loads(pickle.dumps(fitted))):
         assert again.held_out.equals(fitted.held_out)
         assert again._design == fitted._design
-        for part in ("mechanisms", "errors", "tallies"):
+        for part in ("mechanisms", "errors", "law_errors", "stand_ins", "tallies"):
             own = (getattr(x._fit, part) for x in (again, fitted))
             jax.tree.map(np.testing.assert_array_equal, *own)
         assert cfjax.counterfactual(key, again, rows, {"sales": 8}).equals(expected)

@@ -19,6 +19,8 @@ class Findings(NamedTuple):
         no_overlap: What `overlap.lacking` gives.
         conflicts: The sets of variables among which the data contradict the graph.
         incomplete: The variables that had missing cells.
+        scarce: Those with so many that their imputation cannot be trusted.
+        outliers: The variables that had gross outliers.
     """
 
     rows: int
@@ -28,6 +30,8 @@ class Findings(NamedTuple):
     no_overlap: tuple[str, ...] = ()
     conflicts: tuple[tuple[str, ...], ...] = ()
     incomplete: tuple[str, ...] = ()
+    scarce: tuple[str, ...] = ()
+    outliers: tuple[str, ...] = ()
 
 
 class Fit(NamedTuple):
@@ -36,6 +40,7 @@ class Fit(NamedTuple):
     Attributes:
         design, mechanisms, findings: The model, and what was found of it.
         errors: For each variable. They apply to its entry in `stand_ins`, if it has one.
+        law_errors: In their place, for a number whose whole law a query asks about.
         stand_ins: The regressions that networks replaced.
         tallies: The counts of the discrete districts.
     """
@@ -44,5 +49,6 @@ class Fit(NamedTuple):
     mechanisms: Mechanisms
     findings: Findings
     errors: Errors | None = None
+    law_errors: Errors | None = None
     stand_ins: Mechanisms | None = None
     tallies: tuple[Tally, ...] = ()

@@ -61,12 +61,14 @@ class LabelFit(Regression):
         gradients, information, variance = map(np.array, zip(*sums, strict=True))
         wide = ridge.WIDE * self.terms.roughness / (4 * len(weights))
         precisions = np.minimum(self.prior.precisions, wide)
-        inverse, error = ridge.correction(information.mean(axis=0), precisions)
+        correction = ridge.Correction.of(information.mean(axis=0), precisions)
         # Where the penalty is the same, the fit has already balanced it against the gradient.
         if RESIDUALS not in tables[0].numbers:
             gradients -= weights * np.where(precisions < wide, precisions, 0)
-        errors = ridge.draws(ridge.normals(rng, count, weights.size), error, variance.mean(axis=0))
-        moves = ridge.pooled(np.einsum("hij,thj->thi", inverse, gradients), errors)
+        errors = ridge.draws(
+            ridge.normals(rng, count, weights.size), correction.covariance(variance.mean(axis=0))
+        )
+        moves = ridge.pooled(np.einsum("hij,thj->thi", correction.step, gradients), errors)
         return [dataclasses.replace(self.mechanism, weights=weights + move) for move in moves]
 
     def _moments(self, chunks: Chunks, weights: np.ndarray, is_exact: bool) -> list[np.ndarray]:

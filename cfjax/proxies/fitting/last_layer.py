@@ -48,7 +48,7 @@ def replicates(
     information, variance = (scores.T @ (scores * x[:, None]) for x in data[1:])
     prior = _PRECISION * np.eye(ends[-1])
     inverse, normals = np.linalg.inv(information + prior), ridge.normals(rng, count, ends[-1])
-    errors = ridge.draws(normals, inverse[None], (variance + prior)[None])[:, 0]
+    errors = ridge.draws(normals, (inverse @ (variance + prior) @ inverse)[None])[:, 0]
     leaves, tree = jax.tree.flatten(free)
     found = []
     for move in ridge.pooled(gradients @ inverse, errors):

@@ -9,7 +9,7 @@ from scipy import special
 
 from cfjax.nn import monotone
 from cfjax.proxies.data import Data
-from cfjax.proxies.fitting import calibration, ridge, units
+from cfjax.proxies.fitting import means, ridge, units
 from cfjax.proxies.fitting.regression import Chunks, Regression, gram
 from cfjax.proxies.mechanisms.base import between, place
 from cfjax.proxies.mechanisms.ordered import SCORES, Ordered
@@ -102,15 +102,15 @@ class OrderedFit(Regression):
                 break
 
     def _gradients(self, terms: np.ndarray, x: np.ndarray, rows: Data) -> list[np.ndarray]:
-        (slope, _), (stretch, _) = self._scores(terms, x)
+        (slope, _), (stretch, _) = self.scores(terms, x)
         both = np.array([slope, stretch]) * rows.weights @ terms.T
         return [both[0], both[1, self.scaling]]
 
     def _informations(self, terms: np.ndarray, x: np.ndarray, rows: Data) -> list[np.ndarray]:
-        (_, mass), (_, size) = self._scores(terms, x)
+        (_, mass), (_, size) = self.scores(terms, x)
         return [gram(terms, mass * rows.weights), gram(terms[self.scaling], size * rows.weights)]
 
-    def _scores(self, terms: np.ndarray, x: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    def scores(self, terms: np.ndarray, x: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """For the location and for the log-scale, each row's gradient and information."""
         location, scale = self.mechanism.heads(terms)
         if self.line is not None:
@@ -158,13 +158,8 @@ class OrderedFit(Regression):
     def replicates(
         self, tables: Sequence[Data], rng: np.random.Generator, count: int
     ) -> list[Ordered]:
-        """The corrected mechanism, and then so many that differ from the fit by its error.
-
-        A single draw is for imputing, on the host, which takes no warps.
-        """
-        precisions = self.priors[0].precisions / self.information
-        equations = calibration.Equations(self, self.mechanism, tables[0], rng, count > 1)
-        return equations.replicates(tables, precisions, self.priors[0].freedom, count)
+        """The corrected mechanism, and then so many that differ from the fit by its error."""
+        return means.Equations(self, tables[0], rng).replicates(tables, rng, count)
 
 
 def _step(

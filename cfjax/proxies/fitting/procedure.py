@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from cfjax._devices import full_precision
 from cfjax.nn import Training
 from cfjax.proxies import runs
-from cfjax.proxies.data import Data, generator
+from cfjax.proxies.data import OBSERVED, Data, generator
 from cfjax.proxies.design import Design
 from cfjax.proxies.fitting import (
     closed,
@@ -49,20 +49,26 @@ def fit(
     doubts, conflicts = diagnostics.doubts(design, sample.numbers, scores, run.confounded.values())
     summaries = {}
     for name in design.graph.variables:
-        there = np.flatnonzero(sample.numbers[_OBSERVED + name][: run.tested])
+        there = np.flatnonzero(sample.numbers[OBSERVED + name][: run.tested])
         summaries[name] = diagnostics.summarise(
             design[name], Score(*(x[there] for x in held_out[name]))
         )
-    incomplete = tuple(name for name, x in data.numbers.items() if np.isnan(x).any())
-    no_overlap = overlap.lacking(design, sample)
+    completed, numbers = run.completed, data.numbers
     findings = Findings(
-        round(data.size), flexible, summaries, doubts, no_overlap, conflicts, incomplete
+        round(data.size),
+        flexible,
+        summaries,
+        doubts,
+        overlap.lacking(design, sample),
+        conflicts,
+        tuple(completed.blank),
+        completed.scarce,
+        tuple(x for x in numbers if np.any(abs(design[x].usual(numbers[x]) - numbers[x]) > 0)),
     )
-    tallies = tables.tallies(design, run.tables)
-    errors, stand_ins = uncertainty.measure(
-        run.rng, Runs(design, mechanisms), run.learners, run.confounded, run.tables
+    errors = uncertainty.measure(
+        run.rng, Runs(design, mechanisms), run.learners, run.confounded, completed
     )
-    return Fit(design, mechanisms, findings, errors, stand_ins, tallies)
+    return Fit(design, mechanisms, findings, *errors, tables.tallies(design, completed.telling))
 
 
 @full_precision()
@@ -73,17 +79,15 @@ def refit(key: jax.Array, old: Fit, data: Data) -> Fit:
     return Fit(old.design, run.final(old.findings.flexible), old.findings)
 
 
-_OBSERVED = "\0"  # before a variable's name, it names the column that says where it had a cell
-
-
 class _Run:
     def __init__(
         self, key: jax.Array, design: Design, data: Data, training: Training | None, progress: bool
     ) -> None:
         self.key, self.design, self.training, self.progress = key, design, training, progress
         self.rng = rng = generator(key)
-        self.tables, graph = missing.complete(rng, design, data), design.graph
-        there = {_OBSERVED + name: ~np.isnan(x) for name, x in data.numbers.items()}
+        self.completed, graph = missing.complete(rng, design, data), design.graph
+        self.tables = self.completed.tables
+        there = {OBSERVED + name: ~np.isnan(x) for name, x in data.numbers.items()}
         marked = self.tables[0]._replace(numbers={**self.tables[0].numbers, **there})
         self.plenty = marked.sample(rng, _MOST_TRAINED + _MOST_SCORED)
         self.sample = self.plenty.take(np.s_[:_MOST_SCORED])
@@ -97,10 +101,13 @@ class _Run:
             if design.method == "adversarial":
                 self.neural += district
             elif len(district) == 1:
-                own = closed.learner(design, district[0], parents, self.sample, data.size)
+                rows = self.completed.telling(district)[0].size
+                own = closed.learner(design, district[0], parents, self.sample, rows)
                 self.learners[district[0]] = own
             elif tables.suits(design, district, parents, data.size):
-                self.confounded[*district,] = DistrictFit(design, district, self.tables, rng)
+                self.confounded[*district,] = DistrictFit(
+                    design, district, self.completed.telling(district), rng
+                )
             else:
                 self.neural += district
 
@@ -144,10 +151,11 @@ class _Run:
 
     def final(self, flexible: Sequence[str], rival: Scores | None = None) -> Mechanisms:
         """The fit to all the rows."""
-        fitted, whole = Mechanisms(), self.tables[0]
+        fitted = Mechanisms()
         for name, learner in self.learners.items():
+            whole = (telling := self.completed.telling([name]))[0]
             if isinstance(learner, tables.TableFit):
-                fitted[name] = learner.pooled(self.tables)
+                fitted[name] = learner.pooled(telling)
             else:
                 is_large = len(whole.weights) > 2 * _MOST_SCORED
                 if is_large:  # so that few passes over all the rows are enough

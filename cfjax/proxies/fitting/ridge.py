@@ -3,6 +3,8 @@
 Every array has a leading axis for the heads. `gram` is the information XᵀWX in the weights.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy import special
 
@@ -48,21 +50,38 @@ class Prior:
         return weights
 
 
-def correction(gram: np.ndarray, precisions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The maps from a gradient to a step that undoes the shrinkage, and to the error after it.
+class Correction(NamedTuple):
+    """Newton's step under a far wider prior, which undoes the shrinkage.
 
-    The step is Newton's under a far wider prior. In a query it acts as a doubly robust correction
-    whose balancing weights lie in the same basis (Bruns-Smith, Dukes, Feller and Ogburn, 2025).
+    In a query it acts as a doubly robust correction whose balancing weights lie in the same basis
+    (Bruns-Smith, Dukes, Feller and Ogburn, 2025).
+
+    Attributes:
+        step, error: The maps from a gradient to the step, and to the error after it.
+        unseen: The covariance, in rows' variances, of what the rows leave to the prior.
     """
-    inverse = np.linalg.inv(gram + np.diag(precisions))
-    return inverse, 2 * inverse - inverse @ gram @ inverse
+
+    step: np.ndarray
+    error: np.ndarray
+    unseen: np.ndarray
+
+    @classmethod
+    def of(cls, gram: np.ndarray, precisions: np.ndarray) -> "Correction":
+        inverse = np.linalg.inv(gram + np.diag(precisions))
+        left = inverse * precisions
+        return cls(inverse, inverse + left @ inverse, 2 * left @ left @ inverse)
+
+    def covariance(self, variance: np.ndarray, each: float = 1.0) -> np.ndarray:
+        """That of the corrected weights, from the variances of the gradient and of `each` row."""
+        return self.error @ variance @ self.error.mT + each * self.unseen
 
 
-def draws(normals: np.ndarray, error: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    """Errors of the weights, of shape (draws, heads, terms), given their gradient's variance."""
-    sizes, axes = np.linalg.eigh(variance)
+def draws(normals: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Errors of the weights, of shape (draws, heads, terms)."""
+    scales = np.sqrt(np.einsum("hii->hi", covariance).clip(1e-300))[..., None]
+    sizes, axes = np.linalg.eigh(covariance / scales / scales.mT)
     # With a triangular root, the first weights, which matter most, rest on the first normals.
-    root = np.linalg.qr((error @ (axes * sizes[:, None].clip(0) ** 0.5)).mT, mode="r")
+    root = np.linalg.qr((scales * axes * sizes[:, None].clip(0) ** 0.5).mT, mode="r")
     return np.einsum("hji,dhj->dhi", root, normals.reshape(len(normals), *sizes.shape))
 
 

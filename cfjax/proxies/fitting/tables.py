@@ -1,7 +1,7 @@
 """Counts discrete variables, and fits one as a table that reproduces its counts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -59,14 +59,14 @@ def cells(design: Design, names: Sequence[str]) -> float:
     return math.prod(design.sizes(names))
 
 
-def tallies(design: Design, tables: Sequence[Data]) -> tuple[Tally, ...]:
+def tallies(design: Design, tables: Callable[[list[str]], Sequence[Data]]) -> tuple[Tally, ...]:
     """For each district, the counts of as many members, with their parents, as are few enough."""
     found = []
     for district in design.graph.districts:
         members: list[str] = []
         for name in district:
             members += [name] * (cells(design, design.family([*members, name])) <= MOST_CELLS)
-        found += [Tally.of(design, design.family(members), tables)] if members else []
+        found += [Tally.of(design, design.family(members), tables(members))] if members else []
     return tuple(found)
 
 

@@ -8,8 +8,10 @@ import numpy as np
 from cfjax.inference.replicates import STEP, Errors
 from cfjax.proxies import equations, runs
 from cfjax.proxies.data import Data
-from cfjax.proxies.fitting import closed, last_layer
+from cfjax.proxies.fitting import closed, last_layer, quantiles
 from cfjax.proxies.fitting.confounded import DistrictFit
+from cfjax.proxies.fitting.missing import Completed
+from cfjax.proxies.fitting.ordered import OrderedFit
 from cfjax.proxies.fitting.regression import RANKS, RESIDUALS
 from cfjax.proxies.fitting.tables import TableFit
 from cfjax.proxies.mechanisms.neural import Neural
@@ -24,17 +26,18 @@ def measure(
     fitted: Runs,
     learners: Mapping[str, closed.Learner],
     confounded: Mapping[tuple[str, ...], DistrictFit],
-    tables: Sequence[Data],
-) -> tuple[Errors, Mechanisms]:
-    """Also gives the regressions that stand in for networks, to which their changes apply.
+    completed: Completed,
+) -> tuple[Errors, Errors, Mechanisms]:
+    """The errors, those for queries about a law, and the regressions that stand in for networks.
 
     A network's residuals then decide the correction, and the regression only says how it moves an
     answer. A Laplace approximation would give errors twice as large as they need be.
     """
-    design, found, stand_ins = fitted.design, {}, Mechanisms()
+    design, found, of_laws, stand_ins = fitted.design, {}, {}, Mechanisms()
     for district in design.graph.districts:
         own, name, step = {name: fitted.mechanisms[name] for name in district}, district[0], STEP
         others: Sequence
+        tables = completed.telling(district)
         if tuple(district) in confounded:
             # A table shortens its own draws, since its chances are not linear in its cuts.
             others, step = confounded[*district,].replicates(rng, REPLICATES, STEP), 1
@@ -49,12 +52,26 @@ def measure(
                 rows = [_with_residuals(rng, fitted, name, data.take(some)) for data in tables]
                 own[name] = stand_ins[name] = learner.mechanism
             others = [{name: x} for x in learner.replicates(rows, rng, REPLICATES)]
+            if isinstance(learner, OrderedFit):
+                forms = quantiles.replicates(learner, rows, rng, REPLICATES)
+                of_laws[name] = _changes([learner.mechanism, *forms], STEP)
         for name in district:
-            forms = [equations.form(design[name], x[name]) for x in (own, *others)]
-            changes = jax.tree.map(lambda old, *new: np.float32(np.array(new) - old), *forms)
-            paths = jax.tree.leaves_with_path(changes)
-            found[name] = {jax.tree_util.keystr(path): step * x for path, x in paths if x.any()}
-    return found, stand_ins
+            found[name] = _changes(
+                [equations.form(design[name], x[name]) for x in (own, *others)], step
+            )
+    return found, of_laws, stand_ins
+
+
+def _changes(forms: Sequence, step: float) -> dict[str, np.ndarray]:
+    """From the fit, its correction and its draws, as `Errors` has them."""
+    found = {}
+    for path, leaf in jax.tree.leaves_with_path(jax.tree.map(lambda *x: np.array(x), *forms)):
+        name, changes = jax.tree_util.keystr(path), step * (leaf[1:] - leaf[0])
+        # Answers are linear in a warp, and its opposite could make chances negative.
+        sides = np.multiply.outer([0, 2] if name == ".warps" else [-1, 1], changes[0])
+        if changes.any():
+            found[name] = np.concatenate([sides, changes[1:]], dtype=np.float32)
+    return found
 
 
 def _with_residuals(rng: np.random.Generator, fitted: Runs, name: str, data: Data) -> Data:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy import interpolate, special
 
+from cfjax.nn import monotone
 from cfjax.proxies.mechanisms.ordered import SCORES
 from cfjax.proxies.variables import Variable
 from cfjax.tables.scales import Grid
@@ -73,6 +74,19 @@ def noise(residuals: np.ndarray, weights: np.ndarray) -> np.ndarray:
     beyond = (SCORES - (inside := SCORES.clip(-reach, reach))) * slopes[1 * (SCORES > 0)]
     curve = interpolate.PchipInterpolator(scores, heights)(inside) + beyond + 1e-3 * SCORES
     return curve + np.average(residuals, weights=weights) - curve @ _MASSES
+
+
+def warped(table: np.ndarray, normals: np.ndarray, rows: float) -> np.ndarray:
+    """Noise whose shape is off by the error of so many rows' quantiles, for each row of `normals`.
+
+    That error has independent coefficients on the Hermite polynomials. Those of degrees 0 and 1
+    belong to the location and the scale.
+    """
+    degrees, reach = np.arange(2, 2 + normals.shape[1]), -special.ndtri(1 / max(rows, 4))
+    waves = special.eval_hermitenorm(degrees[:, None], SCORES.clip(-reach, reach))
+    waves /= np.sqrt(special.factorial(degrees + 1) * rows)[:, None]
+    curves = monotone.interpolate(np.sort(SCORES + normals @ waves), SCORES, table)
+    return curves + 1e-4 * SCORES + ((table - curves) @ _MASSES)[:, None]
 
 
 def cuts(location: np.ndarray, scale: np.ndarray, masses: np.ndarray) -> np.ndarray:

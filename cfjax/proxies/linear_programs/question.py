@@ -48,6 +48,11 @@ def arms(binder: Binder, design: Design, experiments: Experiments) -> tuple[Arm,
         columns = by_name(frame, experiments=(forced := names_of(randomised)))
         if unknown := [name for name in forced if name not in design.graph.variables]:
             raise ValueError(f"the randomised column {unknown[0]!r} is not a variable of the proxy")
+        if others := [name for name in columns if name not in design.graph.variables]:
+            raise ValueError(
+                f"column {others[0]!r} of an experiment is not a variable of the proxy. Drop it, "
+                "or if it holds counts, repeat the rows: frame.loc[frame.index.repeat(counts)]"
+            )
         seen = [x for x in design.graph.variables if x in columns and x not in forced]
         if not seen or frame.empty:
             raise ValueError(f"the experiment on {forced[0]!r} has no rows of any other variable")

@@ -16,6 +16,7 @@ from scipy.sparse import linalg
 
 from cfjax._checks import is_traced
 from cfjax.proxies import identification
+from cfjax.proxies.data import generator
 from cfjax.proxies.fitting.findings import Fit
 from cfjax.proxies.linear_programs import districts
 from cfjax.proxies.linear_programs.districts import District
@@ -30,15 +31,18 @@ _ROUNDS, _STARTS, _SAME = 10, 3, 1e-5
 IMPOSSIBLE = "the evidence is impossible in every model that fits the data"
 
 
-def is_point(fit: Fit, query: Bound) -> bool:
-    """Whether the counts leave one answer where the graph alone does not, as empty cells can."""
+def point_error(fit: Fit, query: Bound) -> float | None:
+    """The standard error, if the counts leave one answer where the graph alone does not."""
     if query.shape or is_traced(query.constants):
-        return False
+        return None
     try:
-        problem = Problem.of(fit, Question(query), np.random.default_rng(0), _FEW_UNITS)
-        return problem is not None and bool(np.ptp(problem.solve(False).ends) <= problem.tolerance)
+        problem = Problem.of(fit, Question(query), generator(), _FEW_UNITS)
+        found = problem.solve(with_inner=False) if problem else None
     except ValueError:  # the estimators name the cause
-        return False
+        return None
+    if problem and found and np.ptp(found.ends) <= problem.tolerance:
+        return float(found.stderrs.max())
+    return None
 
 
 class Problem:

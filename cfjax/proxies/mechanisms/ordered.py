@@ -11,6 +11,7 @@ from cfjax._arrays import Array, module_of
 from cfjax.nn.monotone import interpolate, segment
 from cfjax.proxies.mechanisms.base import Causes, Score, above, between, place
 from cfjax.proxies.mechanisms.basis import Basis
+from cfjax.proxies.mechanisms.labels import to_logistic, to_normal
 from cfjax.scm.invertible import rising
 
 SCORES = np.linspace(-6, 6, 97)
@@ -28,8 +29,8 @@ class Ordered:
         noise: Its value where u is at each of `SCORES`.
         knots, heights: The units, as a broken line from numbers to heights. If there is one
             height fewer, the knots are the only numbers, and the heights are the cuts between them.
-        marks, warps: Values of u, and for each the weights of the features by which it is moved
-            first. Those are 0 in a fit, and only its correction and its error change them.
+        marks, warps: Values of u, and for each the weights of the features by which the chance
+            of lying below it changes. Those are 0 in a fit, but not in its correction and error.
     """
 
     basis: Basis
@@ -53,10 +54,10 @@ class Ordered:
     def __call__(self, causes: Causes, u: jax.Array) -> jax.Array:
         """One unit's number."""
         location, spread = self.basis.weigh(self.weights, features := self.basis.features(causes))
-        marks = jnp.concatenate([self.marks[:1] - 1, self.marks, self.marks[-1:] + 1])
-        moves = jnp.pad(features @ self.warps.T, 1, mode="edge")
-        steps = jnp.maximum(jnp.diff(moves), -0.95 * jnp.diff(marks))  # so that it still rises
-        warped = _line(u, marks, marks + moves[0] + steps @ np.tri(len(marks), len(steps), -1).T)
+        masses = jnp.diff(jax.nn.sigmoid(to_logistic(self.marks)), prepend=0, append=1)
+        changed = masses + jnp.diff(jnp.pad(features @ self.warps.T, 1))
+        changed = jnp.maximum(changed, 0.01 * masses)
+        warped = rising(_warp, lambda u, x: _warp(u, x[::-1]), u, (changed / changed.sum(), masses))
         scale = jnp.exp(jnp.clip(spread, *self.limits))
         height = rising(_height, _normal, warped, (location, scale, self.noise))
         if self.is_discrete:
@@ -104,6 +105,17 @@ class Ordered:
 
     def _generate(self, causes: Causes, u: np.ndarray) -> np.ndarray:
         return self.number(_height(u, (*self.heads(self.basis(causes, u.shape)), self.noise)))
+
+
+def _warp(u: jax.Array, masses: tuple[jax.Array, jax.Array]) -> jax.Array:
+    """From bins with the first masses to bins with the second. Each tail keeps its precision."""
+    z, sums = (
+        to_logistic(inside := jnp.clip(u, -10, 10)),
+        np.tri(len(masses[0]) + 1, len(masses[0]), -1),
+    )
+    below = interpolate(jax.nn.sigmoid(z), *(x @ sums.T for x in masses))
+    beyond = interpolate(jax.nn.sigmoid(-z), *(x[::-1] @ sums.T for x in masses))
+    return to_normal(jnp.log(below) - jnp.log(beyond)) + (u - inside)
 
 
 def _line(x: jax.Array, knots: jax.Array, heights: jax.Array) -> jax.Array:

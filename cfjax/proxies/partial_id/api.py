@@ -128,6 +128,8 @@ def bounds(
     problem = responses.Problem.of(fit if fit.errors else _with_tallies(key, proxy), asked, rng)
     found, doubt = problem and problem.solve(), caveats.doubt(fit, bound)
     if not (any(blocks) or asked.arms or (found and found.is_sharp)):
+        if assume is not None:  # it cannot move the answer, but the data may deny it
+            found = found or frechet.extremes(key, proxy, asked, num_samples)
         point = expectation(key, proxy, query, given, num_samples=num_samples)
         ends, error = (float(point.value),) * 2, float(point.stderr)
         found = Extremes(
@@ -135,7 +137,7 @@ def bounds(
         )
         return _range(found, query, "identified", bool(point.reliable), notes)
     if found:  # cells that have no rows are left free, so nothing is extrapolated
-        doubt = doubt * (doubt != reasons.EXTRAPOLATED)
+        doubt = doubt * (doubt != reasons.EXTRAPOLATED or bool(fit.findings.scarce))
         notes = tuple(
             x for x in notes if x not in caveats.without_overlap(fit.findings, proxy.variables)
         )
@@ -190,7 +192,7 @@ def _with_tallies(key: jax.Array, proxy: Proxy) -> Fit:
         distinct, which = np.unique(drawn[v.name], return_inverse=True)
         numbers[v.name] = v.numbers[nearest(distinct, v.values)[which]]  # type: ignore[index, arg-type]
     data = Data(numbers, *np.full((2, _STAND_INS), rows / _STAND_INS))
-    return proxy._fit._replace(tallies=tables.tallies(design, [data]))
+    return proxy._fit._replace(tallies=tables.tallies(design, lambda _: [data]))
 
 
 def _range(found: Extremes, query: Quantity, method: str, reliable: bool, notes: tuple) -> Range:

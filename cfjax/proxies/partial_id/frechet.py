@@ -72,12 +72,13 @@ def extremes(key: jax.Array, proxy: Proxy, question: Question, draws: int) -> Ex
         other = replicates.changed(grounds.model.bare(), grounds.errors or {}, row)
         return (law(sample(other, count)) - base) / replicates.STEP
 
-    grounds, chances = proxy._grounds([]), law(drawn)
-    many, few = (law(sample(grounds.model.bare(), count)) for count in (draws, _REPLICATE_DRAWS))
-    errors = np.array([change(1 + row, _REPLICATE_DRAWS, few) for row in range(_REPLICATES)])
+    grounds, chances = proxy._grounds([query]), law(drawn)
+    few = law(sample(grounds.model.bare(), _REPLICATE_DRAWS))
+    shift = (change(1, draws, few) - change(0, draws, few)) / 2
+    errors = np.array([change(2 + row, _REPLICATE_DRAWS, few) for row in range(_REPLICATES)])
     rng = generator(key)
     errors += rng.normal(size=errors.shape) * np.sqrt((chances + 1 / draws) / draws)
-    totals, corrected = sparse.csr_array(np.ones((1, len(given)))), chances + change(0, draws, many)
+    totals, corrected = sparse.csr_array(np.ones((1, len(given)))), chances + shift
     laws, distance = Polytope(totals, margins(cells), corrected, errors).nearest()
     low, high = (_lowest(laws, sign * x, given) for sign, x in zip((1, -1), targets, strict=True))
     conflict = 0.0  # the correction alone may leave a few chances below 0
