@@ -157,6 +157,7 @@ def test_a_network_is_trained_only_where_a_regression_fails(key):
     assert_like(cfjax.effects.ate(key, proxy, "x", "y"), 2, 0.034, within=4)
 
 
+@pytest.mark.filterwarnings("ignore:The mechanism for .y. fits poorly")
 def test_a_chance_is_right_where_the_noise_has_another_shape_in_each_arm(key):
     """Treatment makes zeros rarer and the rest smaller, which no location and scale can give."""
     rng = np.random.default_rng(0)

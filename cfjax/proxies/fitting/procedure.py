@@ -112,7 +112,13 @@ class _Run:
                 self.neural += district
 
     def score(self, mechanisms: Mechanisms) -> Scores:
-        return Runs(self.design, mechanisms).scores(self.sample.numbers, self.uniform)
+        """A cell that was drawn gets a surprise that says nothing, since it is no evidence."""
+        scores = Runs(self.design, mechanisms).scores(self.sample.numbers, self.uniform)
+        for name, score in scores.items():
+            drawn = ~self.sample.numbers[OBSERVED + name]
+            is_label = self.design[name].field.scale is None
+            score.surprise[drawn] = 0 if is_label else self.uniform[name][drawn]
+        return scores
 
     def trial(self) -> tuple[Scores, tuple[str, ...]]:
         """The scores of the best fits to all but the tested rows, and which are flexible."""
