@@ -36,7 +36,7 @@ class Settings:
     study: tuple[str, ...] = flag(tuple(studies.STUDIES), "The simulations.", studies.STUDIES)
     rows: tuple[int, ...] = flag((300, 10_000), "Their sizes.", minimum=50)
     gaps: tuple[str, ...] = flag(("no", "yes"), "Whether cells are missing.", ["no", "yes"])
-    tables: int = flag(15, "The number of tables for each simulation and size.", minimum=2)
+    tables: int = flag(12, "The number of tables for each simulation and size.", minimum=2)
     models: int = flag(200, "The number of random discrete models.", minimum=1)
     data: str = flag("", "For 'nsw', the folder that the package causaldata is in.")
     out: str = flag("results/fit_error", "The folder to write to.")

@@ -8,6 +8,7 @@ from scipy import stats
 
 import cfjax
 from experiments._problems import studies
+from tests.helpers import assert_mean
 
 x, y = map(cfjax.Var, "xy")
 pytestmark = pytest.mark.usefixtures("unoptimised")
@@ -199,3 +200,11 @@ def test_an_arm_with_few_outcomes_has_their_error_alone(key):
     frame["y"] = frame["y"].mask((frame["x"] == 1) & (frame.index % 10 > 0))
     found = cfjax.effects.ate(key, cfjax.fit_scm(key, frame, "x -> y"), "x", "y")
     assert_like(found, *welch(frame.dropna()))
+
+
+def test_a_column_with_many_ties_keeps_each_arms_law(key):
+    """Its hundreds of values are each a narrow interval of the noise."""
+    frame = trial(2000).eval("y = y.clip(lower=0)")
+    proxy = cfjax.fit_scm(key, frame, "x -> y")
+    moved = cfjax.counterfactual(key, proxy, frame.query("x == 0"), {"x": 1})["y"]
+    assert_mean(frame.query("x == 1")["y"], moved.mean(), stderrs=2)

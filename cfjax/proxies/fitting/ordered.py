@@ -120,7 +120,7 @@ class OrderedFit(Regression):
             return [(z * scale * precision, precision), (stretch, even / self.kurtosis)]
         ends = np.clip((np.array(self.mechanism.interval(x)) - location) / scale, -30, 30)
         log_mass = between(ends[0], ends[1], np.full(len(x), 0.5))[1]
-        densities = np.exp(np.minimum(-(ends**2) / 2 - log_mass, 5)) / (2 * np.pi) ** 0.5
+        densities = np.exp(-(ends**2) / 2 - log_mass) / (2 * np.pi) ** 0.5
         mean, square = (np.subtract(*(densities * ends**k)) for k in (0, 1))
         known = (mean**2 - square).clip(1e-4, 1)  # the share of the noise that the cell reveals
         return [(mean / scale, known / scale**2), (square, 2 * known)]

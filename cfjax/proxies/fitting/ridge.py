@@ -69,7 +69,8 @@ class Correction(NamedTuple):
     def of(cls, gram: np.ndarray, precisions: np.ndarray) -> "Correction":
         inverse = np.linalg.inv(gram + np.diag(precisions))
         left = inverse * precisions
-        return cls(inverse, inverse + left @ inverse, 2 * left @ left @ inverse)
+        # A high power spares the directions that the rows do decide, whose error is the sandwich.
+        return cls(inverse, inverse + left @ inverse, 2 * np.linalg.matrix_power(left, 6) @ inverse)
 
     def covariance(self, variance: np.ndarray, each: float = 1.0) -> np.ndarray:
         """That of the corrected weights, from the variances of the gradient and of `each` row."""
