@@ -12,7 +12,7 @@ _FEWEST_DRAWN, _ENOUGH_TO_THIN = 10, 100
 
 def generator(key: jax.Array | None = None) -> np.random.Generator:
     """NumPy's random numbers for a key. They are not those that a user's table drew by its seed."""
-    words = [] if key is None else np.asarray(jax.random.key_data(key))
+    words = np.asarray([] if key is None else jax.random.key_data(key), np.uint32)
     return np.random.default_rng([0xCF1A, *words])
 
 

@@ -98,6 +98,6 @@ def _below(own: Ordered, terms: np.ndarray, x: np.ndarray, rows: Data) -> np.nda
     if not own.is_discrete:
         z = (monotone.interpolate(x, own.knots, own.heights) - location) / scale
         return (z < np.interp(own.marks, SCORES, own.noise)[:, None]) - shares
-    ends = (np.array(own.interval(x)) - location) / scale
-    low, high = (special.ndtr(monotone.interpolate(end, own.noise, SCORES)) for end in ends)
+    ends: np.ndarray = (np.array(own.interval(x)) - location) / scale
+    low, high = special.ndtr(monotone.interpolate(ends, own.noise, SCORES))
     return np.clip((shares - low) / np.maximum(high - low, 1e-12), 0, 1) - shares
