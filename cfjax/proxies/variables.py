@@ -74,9 +74,13 @@ class Variable:
         knots, places = np.unique(np.quantile(states, shares, method="lower"), return_index=True)
         below, through = states.searchsorted(knots), states.searchsorted(knots, side="right")
         scores = special.ndtri((below + through) / 2 / len(states))
-        root = np.linalg.qr(np.vander(states, 4, increasing=True) / len(states) ** 0.5, mode="r")
+        some = states[:: 1 + len(states) // 100_000]
+        root = np.linalg.qr(np.vander(some, 4, increasing=True) / len(some) ** 0.5, mode="r")
         powers = np.linalg.inv(root).T[2:] if len(places) > 4 else np.empty((0, 4))
-        least, low, middle = np.quantile(numbers, [0, 0.01, 0.5])
+        least, (low, middle) = (
+            numbers.min(),
+            np.quantile(some, [0.01, 0.5]) * scale.spread + scale.centre,
+        )
         return cls(
             field,
             scale.centre,

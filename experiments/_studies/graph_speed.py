@@ -1,6 +1,5 @@
 """cfjax beside DoWhy's `gcm`, each in a new Python: fit a table's graph, and move its rows."""
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -34,26 +33,19 @@ loky.get_reusable_executor().shutdown()  # or this process waits minutes for DoW
 _SCRIPTS = {"cfjax": _CFJAX, "DoWhy": _DOWHY.format("GOOD"), "DoWhy, linear": _DOWHY.format(None)}
 
 
-def compare(rows: int, columns: int, repeats: int = 3) -> Iterator[dict[str, object]]:
-    """On the chain table's first columns. They take turns, so that a slow spell falls on all."""
+def compare(rows: int, columns: int) -> Iterator[dict[str, object]]:
+    """On the chain table's first columns."""
     table = tables.simulate(tables.TABLES["chain"], np.random.default_rng(0), rows)
     names = (table.order or [])[: columns - 1]
     frame, (first, second) = table.observed[["group", *names]], (x[names] for x in table.worlds)
     truth = first.where(frame["group"] == "b", second, axis=0)
-    seconds, errors = dict[str, list[float]](), {}
     with tempfile.TemporaryDirectory() as folder:
         source, moved = Path(folder, "table"), Path(folder, "moved")
         pd.to_pickle((frame, nx.DiGraph(table_models.graph("chain").subgraph(frame))), source)
-        for way, script in [*_SCRIPTS.items()] * repeats:
+        for way, script in _SCRIPTS.items():
             start = time.perf_counter()
             subprocess.run([sys.executable, "-c", _START + script, source, moved], check=True)
-            seconds[way] = [*seconds.get(way, []), time.perf_counter() - start]
+            seconds = time.perf_counter() - start
             gaps = (pd.read_pickle(moved)[names] - truth) / frame[names].std()
-            errors[way] = (gaps**2).mean(axis=None) ** 0.5
-    for way, error in errors.items():
-        yield {
-            "way": way,
-            "seconds": statistics.median(seconds[way]),
-            "accuracy": "RMSE / sd",
-            "value": error,
-        }
+            error = (gaps**2).mean(axis=None) ** 0.5
+            yield {"way": way, "seconds": seconds, "accuracy": "RMSE / sd", "value": error}

@@ -20,7 +20,7 @@ from cfjax.proxies.fitting.regression import RANKS, gram
 from cfjax.proxies.mechanisms.ordered import SCORES, Ordered
 
 _WARPING, _MOST_WARPING = 10, 30  # terms, unless more are linear
-_MOST_ROWS = 50_000
+_MOST_ROWS = 30_000
 
 
 def replicates(
@@ -97,7 +97,7 @@ def _below(own: Ordered, terms: np.ndarray, x: np.ndarray, rows: Data) -> np.nda
     location, scale = own.heads(terms)
     if not own.is_discrete:
         z = (monotone.interpolate(x, own.knots, own.heights) - location) / scale
-        return (z < np.interp(own.marks, SCORES, own.noise)[:, None]) - shares
+        return (z < np.interp(own.marks[:, None], SCORES, own.noise)) - shares
     ends: np.ndarray = (np.array(own.interval(x)) - location) / scale
     low, high = special.ndtr(monotone.interpolate(ends, own.noise, SCORES))
     return np.clip((shares - low) / np.maximum(high - low, 1e-12), 0, 1) - shares
