@@ -53,7 +53,10 @@ class Problem:
         target, given, broken: For each unit: the quantity times the evidence, the evidence, and
             whether it breaks the assumption.
         outcomes: For each arm of the experiments, each unit's row among all the arms' cells.
+        has_empty_cells: Whether some combination of a district's levels has no rows.
     """
+
+    has_empty_cells = False
 
     @classmethod
     def of(
@@ -69,6 +72,7 @@ class Problem:
             return None
         polytopes = [part.polytope(x, rng) for part, x in zip(parts, tallies, strict=True)]  # type: ignore[arg-type]
         problem = cls(question, parts, polytopes, *units, rng)
+        problem.has_empty_cells = not all(x.counts.all() for x in tallies)  # type: ignore[union-attr]
         return problem if math.prod(problem.shape) <= districts.MOST_UNKNOWNS else None
 
     def __init__(

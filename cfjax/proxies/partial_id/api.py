@@ -127,7 +127,9 @@ def bounds(
     blocks, notes = identification.obstacles(fit.design.graph, bound), caveats.common(fit, [bound])
     problem = responses.Problem.of(fit if fit.errors else _with_tallies(key, proxy), asked, rng)
     found, doubt = problem and problem.solve(), caveats.doubt(fit, bound)
-    if not (any(blocks) or asked.arms or (found and found.is_sharp)):
+    # The graph's formula for an answer may divide by a cell that has no rows.
+    is_counted = problem and found and (found.is_sharp or problem.has_empty_cells)
+    if not (any(blocks) or asked.arms or is_counted):
         if assume is not None:  # it cannot move the answer, but the data may deny it
             found = found or frechet.extremes(key, proxy, asked, num_samples)
         point = expectation(key, proxy, query, given, num_samples=num_samples)
