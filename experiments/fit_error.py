@@ -33,7 +33,9 @@ class Settings:
     part: tuple[str, ...] = flag(
         ("coverage", "ranges"), "What to measure.", ["coverage", "ranges", "nsw"]
     )
-    study: tuple[str, ...] = flag(tuple(studies.STUDIES), "The simulations.", studies.STUDIES)
+    study: tuple[str, ...] = flag(
+        ("linear", "curved", "mixed"), "The simulations.", studies.STUDIES
+    )
     rows: tuple[int, ...] = flag((300, 10_000), "Their sizes.", minimum=50)
     gaps: tuple[str, ...] = flag(("no", "yes"), "Whether cells are missing.", ["no", "yes"])
     tables: int = flag(12, "The number of tables for each simulation and size.", minimum=2)
