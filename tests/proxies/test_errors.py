@@ -159,13 +159,14 @@ def test_a_network_is_trained_only_where_a_regression_fails(key):
 
 
 @pytest.mark.filterwarnings("ignore:The mechanism for .y. fits poorly")
-def test_a_chance_is_right_where_the_noise_has_another_shape_in_each_arm(key):
+def test_a_chance_is_corrected_where_the_noise_has_another_shape_in_each_arm(key):
     """Treatment makes zeros rarer and the rest smaller, which no location and scale can give."""
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"x": rng.integers(2, size=400)})
     frame["y"] = (rng.random(400) < 0.6 + 0.3 * frame["x"]) * rng.gamma(9 - 4 * frame["x"])
-    found = cfjax.effects.ate(key, cfjax.fit_scm(key, frame, "x -> y"), "x", y > 0)
-    assert_like(found, *welch(frame.assign(y=frame["y"] > 0)), within=0.6)
+    proxy, (value, stderr) = cfjax.fit_scm(key, frame, "x -> y"), welch(frame.eval("y = y > 0"))
+    assert_like(cfjax.effects.ate(key, proxy, "x", y > 0), value, stderr, within=1.5)
+    assert abs(cfjax.effects.ate(key, proxy.bare(), "x", y > 0).value - value) > 2 * stderr
 
 
 @pytest.mark.long

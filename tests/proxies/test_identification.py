@@ -67,6 +67,8 @@ def test_it_agrees_with_id_and_idc():
         pairs = list(itertools.combinations(names, 2))
         edges, hidden = ([p for p in pairs if rng.random() < share] for share in (0.5, 0.3))
         graph = cfjax.scm.Graph(tuple(names), tuple(edges), tuple(hidden))
+        # y0 loses a node that has no edges left, and these change no verdict.
+        edges += [edge for x in names for edge in ((f"before{x}", x), (x, f"after{x}"))]
         model, theirs = model_of(graph), NxMixedGraph.from_str_edges(names, edges, hidden)
         for is_conditional in (False, True):
             cause, effect, other = rng.permutation(names)[:3].tolist()

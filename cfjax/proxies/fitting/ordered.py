@@ -18,7 +18,7 @@ from cfjax.proxies.variables import Variable
 _VARIANCE = 100.0  # of a weight, for standardised heights
 _ROUGHEST_SCALE, _REACH, _LEAST_SCALE = 70, 3.0, 1e-5
 _CHOOSING_ROWS, _CHOOSING_SWEEPS, _PREFERENCE = 2_500, 6, 3.0  # the last in nats
-_APART = 0.55  # the marks of the warps, in standard deviations
+_APART = 0.3  # the marks of the warps, in standard deviations
 _SETTLED = 0.05  # nats for the whole table
 _NEARLY, _EXPLAINED = 0.1, 0.9  # shares of the noise's variance, and of the heights'
 
