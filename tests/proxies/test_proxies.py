@@ -239,3 +239,10 @@ def test_unbend_inverts_bend():
     there = jax.jit(lambda x: monotone.bend(x, slopes, 6.0)[0])(x)
     back = jax.jit(jax.vmap(lambda y: monotone.unbend(y, slopes, 6.0)))(there)
     np.testing.assert_allclose(back, x, atol=1e-4)
+
+
+def test_a_steep_cubic_gives_back_each_rows_noise(key):
+    x, u = np.random.default_rng(0).normal(size=(2, 10_000))
+    rows = pd.DataFrame({"x": x + 1, "y": 2 * (x + 1) ** 3 + u})
+    moved = cfjax.counterfactual(key, cfjax.fit_scm(key, rows, "x -> y"), rows, {"x": 0.0})
+    assert np.std(moved["y"] - u) < 0.06

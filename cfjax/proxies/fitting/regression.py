@@ -13,6 +13,7 @@ from cfjax.proxies.mechanisms.basis import Terms
 from cfjax.proxies.variables import Variable
 
 _CELLS_AT_ONCE, _MOST_KEPT = 2**19, 2**24
+_SHARP = 0.03  # the share of a number's variance that cubics leave
 _ENOUGH, _ENOUGH_OF_A_LEVEL = 50_000, 500  # rows
 # If rows have these columns, the correction is to a network, whose residuals and ranks they hold.
 RESIDUALS, RANKS = "\0residuals", "\0ranks"
@@ -32,7 +33,14 @@ class Regression:
         self, variable: Variable, parents: Sequence[Variable], sample: Data, rows: float
     ) -> None:
         self.variable, self.parents = variable, parents
-        self.terms = Terms.of(parents, self.causes(sample), rows, variable.column.size)
+        causes, is_sharp = self.causes(sample), False
+        if variable.numbers is None and parents:
+            x = variable.standardise(variable.usual(sample.numbers[variable.name]))
+            cubics = np.hstack(
+                [np.vander(v.standardise(own), 4) for v, own in zip(parents, causes, strict=True)]
+            )
+            is_sharp = bool(np.var(x - cubics @ np.linalg.lstsq(cubics, x)[0]) < _SHARP)
+        self.terms = Terms.of(parents, causes, rows, variable.column.size, is_sharp)
 
     def causes(self, data: Data) -> list[np.ndarray]:
         """The parents' numbers."""

@@ -99,12 +99,19 @@ class Terms(NamedTuple):
 
     @classmethod
     def of(
-        cls, parents: Sequence[Variable], causes: Causes, rows: float, heads: int = 1
+        cls,
+        parents: Sequence[Variable],
+        causes: Causes,
+        rows: float,
+        heads: int = 1,
+        is_sharp: bool = False,
     ) -> "Terms":
         """The smoothest terms that so many rows can support. `causes` is a sample of them."""
         budget = int(min(_MOST_TERMS, rows / _ROWS_PER_TERM, _MOST_WEIGHTS / heads))
         waves = min((rows / 2) ** (1 / 3), _MOST_WAVES, 1 + budget / 2 / max(len(parents), 1))
         parts = [_features(v, x, max(int(waves), 1)) for v, x in zip(parents, causes, strict=True)]
+        if is_sharp:
+            parts = [_sharpened(v, *part) for v, part in zip(parents, parts, strict=True)]
         roughness, groups, own, curved = [1.0], [()], [], 0
         for index, (variable, (_, heights)) in enumerate(zip(parents, parts, strict=True)):
             count, is_label = len(heights), variable.field.scale is None
@@ -113,7 +120,8 @@ class Terms(NamedTuple):
             fee = 2 + len(parents) / 4 if is_label else 2.0 + len(parents)
             shares = costs * max(count / 3, 1) if is_label else costs
             own.append((fee, list(enumerate(shares, len(roughness)))))
-            free = 0 if is_label and count > _FEW_LEVELS else count if is_label else 1
+            is_cubic = is_sharp and variable.numbers is None and bool(variable.powers)
+            free = count * (count <= _FEW_LEVELS) if is_label else 1 + 2 * is_cubic
             roughness += costs.tolist()
             groups += [()] * free + [(index,)] * (count - free)  # type: ignore[list-item]
             curved += 0 if is_label else count - 1
@@ -166,3 +174,17 @@ def _features(variable: Variable, x: np.ndarray, count: int) -> tuple[np.ndarray
     root = np.sqrt(mass / len(x) + 0.002)
     waves = linalg.svd(bends * stiffness[:, None] ** 0.5 / root, full_matrices=False)[2] / root
     return knots, np.vstack([states, waves[::-1][: count - 1]])
+
+
+def _sharpened(
+    variable: Variable, knots: np.ndarray, heights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """With a quadratic and a cubic on finer knots, for noise so small that a bend would show."""
+    if variable.numbers is not None or not variable.powers:
+        return knots, heights
+    parts = np.clip(np.diff(knots) // (0.03 * variable.spread), 1, 24).astype(int)
+    pieces = (np.linspace(a, b, n, False) for a, b, n in zip(knots, knots[1:], parts, strict=False))
+    fine = np.r_[*pieces, knots[-1]]
+    line, *waves = (np.interp(fine, knots, own) for own in heights)
+    powers = np.array(variable.powers) @ np.vander(variable.standardise(fine), 4, True).T
+    return fine, np.vstack([line, powers, *waves])
