@@ -55,6 +55,7 @@ class _Options(NamedTuple):
     method: Method
     proposal: Proposal | None
     seconds: float | None = None
+    eliminates: bool = True
 
     def check(self, key: jax.Array, model: SCM) -> None:
         check_model(key, model)
@@ -255,6 +256,8 @@ def _estimate(
         ]
 
     bound = bind_all()
+    if isinstance(model, fitted.Fitted):
+        options = options._replace(eliminates=model._has_few_levels(bound))
     shape = broadcast("the batches in a list", [x.shape for x in bound])
     keys, valid = _arrays.seeds(key, count * math.prod(shape)), bare.is_valid()
     queries = Queries(bound, shape, keys, int(options.draws or _DRAWS))
@@ -337,7 +340,7 @@ def _answer(
             for x, n in obstacles.items()
         )
 
-    routed = routes.answer(queries, left, options.method, options.draws, rebind)
+    routed = routes.answer(queries, left, options.method, options.draws, rebind, options.eliminates)
     left &= ~routed.done | routed.doubted
     groups, in_doubt = list(queries.by_program(left)), np.zeros(count, bool)
     for rows, batch in () if traced else groups:

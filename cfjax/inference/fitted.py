@@ -47,6 +47,9 @@ class Fitted(Protocol):
 
     def _grounds(self, queries: Sequence[Bound]) -> Grounds: ...
 
+    def _has_few_levels(self, queries: Sequence[Bound]) -> bool:
+        """Whether elimination is worth trying. It takes minutes to find hundreds of cuts."""
+
 
 def account(
     model: SCM,

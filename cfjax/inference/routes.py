@@ -50,6 +50,7 @@ def answer(
     method: Method,
     draws: int | None,
     rebind: Callable[[], list[Bound]],
+    eliminates: bool = True,
 ) -> Routed:
     """Exactly if elimination can; and otherwise in sequence, if that suits the program."""
     count, size = len(wanted), math.prod(queries.shape)
@@ -59,7 +60,9 @@ def answer(
         groups[queries.bound[place].unfolded].append(place)
     for program, places in groups.items():
         rows, found = queries.rows(places), None
-        if method in ("auto", "exact") and not is_traced(program.model):
+        if (method == "exact" or (method == "auto" and eliminates)) and not is_traced(
+            program.model
+        ):
             try:
                 found = eliminate(elimination.answer, queries.bound, places, queries.shape, rebind)
             except UnsuitedError as error:

@@ -18,6 +18,7 @@ from cfjax.scm.cpt import CPT
 from cfjax.scm.equations import Definition
 from cfjax.scm.structure import Laws
 
+_FEW_LEVELS = 24
 Equations = Mapping[str, Definition | CPT]
 
 
@@ -63,6 +64,11 @@ class Proxy(SCM):
 
     def _check(self) -> None:
         """These equations are right by construction, and slow to compile."""
+
+    def _has_few_levels(self, queries: Sequence[Bound]) -> bool:
+        used = {x.program.nodes[at].detail for x in queries for at in x.program.find("equation")}
+        grids = (self._design[name] for name in used if self._design[name].field.scale)
+        return all(x.numbers is None or len(x.numbers) <= _FEW_LEVELS for x in grids)
 
     def _grounds(self, queries: Sequence[Bound], known: frozenset[str] = frozenset()) -> Grounds:
         fit, params = self._origin
@@ -119,6 +125,9 @@ class _Changed(SCM):
 
     def replace(self, equations: Equations | None = None, noise: Laws | None = None) -> SCM:
         return self.of(self, self.proxy, self.simpler, self.known, equations, noise)
+
+    def _has_few_levels(self, queries: Sequence[Bound]) -> bool:
+        return self.proxy._has_few_levels(queries)
 
     def _grounds(self, queries: Sequence[Bound]) -> Grounds:
         grounds = self.proxy._grounds(queries, self.known)._replace(model=self.simpler or self)

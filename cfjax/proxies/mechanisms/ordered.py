@@ -15,7 +15,6 @@ from cfjax.proxies.mechanisms.labels import to_logistic, to_normal
 from cfjax.scm.invertible import rising
 
 SCORES = np.linspace(-6, 6, 97)
-_FEW_CUTS = 24  # more are searched in a loop, or elimination would spend minutes finding each
 
 
 @jax.tree_util.register_dataclass
@@ -61,8 +60,6 @@ class Ordered:
         warped = rising(_warp, lambda u, x: _warp(u, x[::-1]), u, (changed / changed.sum(), masses))
         scale = jnp.exp(jnp.clip(spread, *self.limits))
         height = rising(_height, _normal, warped, (location, scale, self.noise))
-        if self.is_discrete and len(self.heights) > _FEW_CUTS:
-            return self.knots[jnp.searchsorted(self.heights, height)]
         if self.is_discrete:
             return self.knots[above(height, self.heights)]
         return _line(height, self.heights, self.knots)
