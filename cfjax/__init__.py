@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from cfjax.io import load, save
     from cfjax.proxies import bounds, counterfactual, fit_scm
     from cfjax.scm import CPT, SCM, Process, Var, from_bif, from_numpyro
+    from cfjax.tables.metered import Metered
 
 # Each name is imported at its first use, so that a query loads no pandas, scikit-learn or Flax.
 _HOMES = {
@@ -35,6 +36,7 @@ _HOMES = {
     "io": ["load", "save"],
     "proxies": ["bounds", "counterfactual", "fit_scm"],
     "scm": ["CPT", "SCM", "Process", "Var", "from_bif", "from_numpyro"],
+    "tables.metered": ["Metered"],
 }
 
 __all__ = [
@@ -47,6 +49,7 @@ __all__ = [
     "CounterfactualGenerator",
     "Estimate",
     "Explanation",
+    "Metered",
     "Process",
     "Repair",
     "Report",

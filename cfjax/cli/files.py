@@ -109,7 +109,7 @@ def _check_rows(cells: pd.DataFrame, options: Options) -> None:
 
 def _from_parquet(path: Path, options: Options) -> Source:
     with path.open("rb") as stream, pq.ParquetFile(stream) as file:
-        check_size(file.metadata.num_rows, len(file.schema_arrow))
+        check_size(file.metadata.num_rows, len(file.schema_arrow), dense=True)
         arrow = file.read()
     table = arrow.to_pandas().rename(columns=str)
     stored = {name: arrow[name] for name in table if name in arrow.column_names}

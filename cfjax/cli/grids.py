@@ -147,10 +147,10 @@ def _grid(records: Iterator[Record], sep: str) -> Grid:
         return cells[:width] + [""] * (width - len(cells))
 
     chunks: list[pd.DataFrame] = []
-    check_size(0, named)
+    check_size(0, named, dense=True)
     while chunk := {n: fitted(n, cells) for n, cells in itertools.islice(records, _CHUNK_ROWS)}:
         chunks.append(pd.DataFrame(chunk.values(), list(chunk), dtype="str"))
-        check_size(sum(map(len, chunks)), named)
+        check_size(sum(map(len, chunks)), named, dense=True)
     if not chunks:
         raise ValueError("there is a header, but no rows")
     cells = pd.concat(chunks)

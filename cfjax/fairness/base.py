@@ -1,7 +1,7 @@
 """What the fair estimators share as scikit-learn estimators."""
 
 import functools
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -15,40 +15,54 @@ from cfjax.fairness import examples, models
 from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Read, Table
+from cfjax.generators.tabular import labels
+from cfjax.generators.tabular.edit import EditFunction
 from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState
 from cfjax.scm import SCM
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
+from cfjax.tables.metered import Metered
 from cfjax.tables.schema import names_of
 
+GeneratorLike = CounterfactualGenerator | SCM | EditFunction | None
 
-def fitted_generator(
-    generator: CounterfactualGenerator | SCM | None,
-    sensitive: Names,
-    frame: pd.DataFrame,
-    sample_weight: np.ndarray | None = None,
-    **settings: Any,  # noqa: ANN401
+_STUDIED_ROWS = 200  # of a slow or paid model
+
+
+def as_generator(
+    generator: GeneratorLike, sensitive: Names, random_state: RandomState
 ) -> CounterfactualGenerator:
-    """A fitted generator as it is; or a clone, or a default with these settings, fitted now."""
+    """A fitted generator as it is; or else a clone, or a new one, which is yet to be fitted."""
     if generator is None or isinstance(generator, SCM):
-        generator = CounterfactualGenerator(sensitive, scm=generator, **settings)
-        return generator.fit(frame, sample_weight=sample_weight)
+        return CounterfactualGenerator(sensitive, scm=generator, random_state=random_state)
     if not isinstance(generator, CounterfactualGenerator):
-        raise TypeError(f"generator must be a CounterfactualGenerator or an SCM; got {generator!r}")
-    if sensitive is not None and set(names_of(sensitive)) != set(names_of(generator.sensitive)):
+        if isinstance(generator, type) or not callable(generator):
+            raise TypeError(
+                "generator must be a CounterfactualGenerator, an SCM or a function edit(rows, to); "
+                f"got {generator!r}"
+            )
+        return CounterfactualGenerator(sensitive, edit=generator, random_state=random_state)
+    is_fitted = hasattr(generator, "method_")
+    own = generator._fitted.schema.groups.names if is_fitted else names_of(generator.sensitive)
+    if own and sensitive is not None and set(names_of(sensitive)) != set(own):
         raise ValueError(
-            f"sensitive is {sensitive!r}, but the generator's is {generator.sensitive!r}"
+            f"sensitive is {sensitive!r}, but the generator's is {generator.sensitive or own!r}"
         )
-    if hasattr(generator, "method_"):
+    if is_fitted:
         return generator
-    return clone(generator).fit(frame, sample_weight=sample_weight)
+    return clone(generator).set_params(sensitive=generator.sensitive if own else sensitive)
+
+
+def is_edit(generator: GeneratorLike) -> bool:
+    """Whether a user's function moves the rows. Its model is then taken to be slow."""
+    return callable(generator) or getattr(generator, "edit", None) is not None
 
 
 class Method(BaseEstimator):
     """Averages an inner model over inputs that a generator makes from each row."""
 
     sensitive: Names
-    generator: CounterfactualGenerator | SCM | None
+    generator: GeneratorLike
     random_state: RandomState
     _outputs: Outputs
 
@@ -66,15 +80,17 @@ class Method(BaseEstimator):
             raise AttributeError("the model is not a classifier")
         return classes
 
-    def predict(self, X: TableLike) -> np.ndarray:
+    def predict(self, X: TableLike, *, groups: object = None) -> np.ndarray:
         """The averaged predictions, or a classifier's decisions on them by its own rule."""
-        table = self._read(X)
+        table = self._read(X, groups)
         merits = functools.partial(self._outputs.merits, ask=self._changes_nothing)
         return self._outputs.decide(self._average(table, merits))
 
-    def score(self, X: TableLike, y: object, sample_weight: object = None) -> float:
+    def score(
+        self, X: TableLike, y: object, sample_weight: object = None, *, groups: object = None
+    ) -> float:
         """The accuracy of a classifier, and otherwise R². Several labels must all be right."""
-        found, truth = self.predict(X), models.squeeze(examples.align(X, y))
+        found, truth = self.predict(X, groups=groups), models.squeeze(frames.align(X, y))
         weights = examples.weights_of(X, sample_weight)
         if not hasattr(self, "classes_"):
             return float(r2_score(truth, found, sample_weight=weights))
@@ -82,21 +98,32 @@ class Method(BaseEstimator):
             return float(np.average((found == truth).all(axis=1), weights=weights))
         return float(accuracy_score(truth, found, sample_weight=weights))
 
-    def _probabilities(self, X: TableLike) -> np.ndarray | list[np.ndarray]:
-        table = self._read(X)
+    def _probabilities(self, table: Table) -> np.ndarray | list[np.ndarray]:
         return self._outputs.probabilities(self._average(table, self._outputs))
 
     def _average(self, table: Table, read: Read) -> np.ndarray:
         """The mean of `read` over the inputs that the inner model gets for each row."""
         raise NotImplementedError
 
-    def _fit_generator(self, X: TableLike, weights: np.ndarray | None) -> Table:
-        frame = frames.as_pandas(X)
-        generator = fitted_generator(
-            self.generator, self.sensitive, frame, weights, random_state=self.random_state
+    def _fit_generator(
+        self, X: TableLike, y: object, weights: np.ndarray | None, groups: object
+    ) -> Table:
+        generator, frame = (
+            as_generator(self.generator, self.sensitive, self.random_state),
+            frames.as_pandas(X),
         )
+        if not hasattr(generator, "method_"):
+            generator.fit(X, y if generator.label_unaffected else None, weights, groups=groups)
         self._keep(generator, frame.columns)
-        return Table.read(generator._fitted, frame)
+        return Table.read(generator._fitted, generator._with_groups(frame, groups))
+
+    def _reading(self, X: TableLike, y: object, table: Table) -> str | None:
+        """Which reading the generator took of a label that goes with the group."""
+        generator = self.generator_
+        if generator.reading_ or (found := labels.read(X, y, needed=False)) is None:
+            return generator.reading_
+        rows = table.rows._replace(vectors=table.rows.vectors[:, :0])
+        return generator._reading(rows, found)
 
     def _keep(self, generator: CounterfactualGenerator, columns: pd.Index) -> None:
         self.generator_, self.n_features_in_, self._columns = generator, len(columns), columns
@@ -107,7 +134,7 @@ class Method(BaseEstimator):
     def _check_fitted(self) -> None:
         check_is_fitted(self, "_outputs")
 
-    def _read(self, X: TableLike) -> Table:
+    def _read(self, X: TableLike, groups: object) -> Table:
         self._check_fitted()
         frame = frames.as_pandas(X)
         if not hasattr(X, "columns"):  # an array's columns are known by their places
@@ -117,7 +144,7 @@ class Method(BaseEstimator):
                     f"{self.n_features_in_} features as input"
                 )
             frame = frame.set_axis(self._columns, axis=1)
-        table = Table.read(self.generator_._fitted, frame)
+        table = Table.read(self.generator_._fitted, self.generator_._with_groups(frame, groups))
         if frame.empty:
             raise ValueError("the table has no rows")
         self.generator_._warn_if_far(table.rows)
@@ -175,12 +202,20 @@ class Wrapper(Method):
         return self.model
 
     @available_if(_may_give_probabilities)
-    def predict_proba(self, X: TableLike) -> np.ndarray | list[np.ndarray]:
+    def predict_proba(
+        self, X: TableLike, *, groups: object = None
+    ) -> np.ndarray | list[np.ndarray]:
         """In the shape of the model's own. A function's one probability stands for two classes."""
-        return self._probabilities(X)
+        return self._probabilities(self._read(X, groups))
 
     def _study(self, X: TableLike) -> Outputs:
-        outputs = Outputs.of(self.model, X)
+        model = self.model
+        if is_edit(self.generator) and not isinstance(model, Metered):
+            model = Metered(model)
+        if isinstance(model, Metered):
+            frame = frames.as_pandas(X)
+            X = frames.like(frame.iloc[:: 1 + len(frame) // _STUDIED_ROWS], X)
+        outputs = Outputs.of(model, X)
         values = outputs.split(outputs(frames.as_pandas(X).iloc[:1000]))
         self._gives_probabilities = all(map(models.are_probabilities, values))
         return outputs

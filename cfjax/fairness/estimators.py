@@ -9,12 +9,11 @@ from sklearn.utils.metaestimators import available_if
 
 from cfjax._checks import check_share
 from cfjax.fairness import examples, methods, models, worlds
-from cfjax.fairness.base import Method, Wrapper
+from cfjax.fairness.base import GeneratorLike, Method, Wrapper
 from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Read, Table
-from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState
-from cfjax.scm import SCM
+from cfjax.generators.tabular.estimator import Names, RandomState
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
 from cfjax.tables.schema import Rows
@@ -31,12 +30,14 @@ class PCF(Wrapper):
             refitted. A classifier's probabilities are averaged, or its votes if it has none, and
             then its own rule decides. Each of several outputs is averaged by itself.
         sensitive: The sensitive column's name, or several. A `generator` brings its own.
-        generator: Used as it is if fitted, and otherwise cloned and fitted. An SCM will also serve.
+        generator: Used as it is if fitted, and otherwise cloned and fitted. An SCM will also serve,
+            or a function `edit(rows, to)` that gives the rows in the group `to`.
         strength: From 0, the model as it is, to 1, fully fair.
         random_state: For the default generator.
 
     Attributes:
         generator_: The fitted generator.
+        reading_: If the label goes with the group, how the generator read that, in words.
         classes_: A classifier's own labels.
         feature_names_in_: The columns seen in `fit`, if their names are text.
 
@@ -61,7 +62,7 @@ class PCF(Wrapper):
         model: UserModel,
         sensitive: Names = None,
         *,
-        generator: CounterfactualGenerator | SCM | None = None,
+        generator: GeneratorLike = None,
         strength: float = 1.0,
         random_state: RandomState = 0,
     ) -> None:
@@ -71,13 +72,28 @@ class PCF(Wrapper):
         self.strength = strength
         self.random_state = random_state
 
-    def fit(self, X: TableLike, y: object = None, sample_weight: object = None) -> Self:
-        """Fits the generator to rows like the model's inputs, if it needs it. `y` is ignored."""
+    def fit(
+        self, X: TableLike, y: object = None, sample_weight: object = None, *, groups: object = None
+    ) -> Self:
+        """Fits the generator to rows like the model's inputs, if it needs it.
+
+        `y` changes only a generator with `label_unaffected=True`. `groups` gives the attribute
+        beside an X that lacks it, here and in every later call. The model does not see it.
+        """
         check_share("strength", self.strength)
         outputs = self._study(X)
-        self._fit_generator(X, examples.weights_of(X, sample_weight))
-        self._outputs = outputs
+        table = self._fit_generator(X, y, examples.weights_of(X, sample_weight), groups)
+        self._outputs, self.reading_ = outputs, self._reading(X, y, table)
         return self
+
+    def summary(self) -> str:
+        """What it averages over: the generator, and its reading of the label."""
+        self._check_fitted()
+        lines = self.generator_.summary().splitlines()
+        return "\n".join(dict.fromkeys(filter(None, [self.reading_, *lines])))
+
+    def __str__(self) -> str:
+        return f"{self!r}\n{self.summary()}" if hasattr(self, "_outputs") else repr(self)
 
     @property
     def _changes_nothing(self) -> bool:
@@ -99,7 +115,7 @@ class _Retrained(Method):
         estimator: BaseEstimator,
         sensitive: Names = None,
         *,
-        generator: CounterfactualGenerator | SCM | None = None,
+        generator: GeneratorLike = None,
         random_state: RandomState = 0,
     ) -> None:
         self.estimator = estimator
@@ -111,14 +127,16 @@ class _Retrained(Method):
     def _inner(self) -> UserModel:
         return self.estimator
 
-    def fit(self, X: TableLike, y: object, sample_weight: object = None) -> Self:
+    def fit(
+        self, X: TableLike, y: object, sample_weight: object = None, *, groups: object = None
+    ) -> Self:
         """Fits the generator if it needs it, and then a clone of the estimator.
 
         A row with a `sample_weight` of 2 counts as two rows.
         """
-        labels, estimator = examples.align(X, y), clone(self.estimator)
+        labels, estimator = frames.align(X, y), clone(self.estimator)
         weights = examples.weights_of(X, sample_weight)
-        table = self._fit_generator(X, weights)
+        table = self._fit_generator(X, y, weights, groups)
         if weights is not None:
             positions, weights = examples.copies(weights, estimator)
             table, labels = table.take(positions), labels[positions]
@@ -132,9 +150,11 @@ class _Retrained(Method):
         return self
 
     @available_if(lambda self: models.classifies(self.estimator))
-    def predict_proba(self, X: TableLike) -> np.ndarray | list[np.ndarray]:
+    def predict_proba(
+        self, X: TableLike, *, groups: object = None
+    ) -> np.ndarray | list[np.ndarray]:
         """In the shape of the estimator's own. One with no probabilities gives its votes."""
-        return self._probabilities(X)
+        return self._probabilities(self._read(X, groups))
 
     def _examples(
         self, rng: np.random.Generator, table: Table, X: TableLike
@@ -178,9 +198,8 @@ class CDA(_Retrained):
     ) -> tuple[TableLike, np.ndarray]:
         fitted = self.generator_._fitted
         row, to = methods.augment(table.rows.a, np.arange(len(table.frame)), fitted.num_groups)
-        copies = table.take(row)
-        moved = fitted.move(copies.rows, to, rng)
-        return frames.like(copies.become(fitted, moved).frame.reset_index(drop=True), X), row
+        moved = table.take(row).moved(fitted, to, rng).frame.iloc[:, : self.n_features_in_]
+        return frames.like(moved.set_axis(self._columns, axis=1).reset_index(drop=True), X), row
 
     def _average(self, table: Table, read: Read) -> np.ndarray:
         return read(table.frame)
@@ -219,7 +238,7 @@ class CFE(_Retrained):
     def _examples(
         self, rng: np.random.Generator, table: Table, X: TableLike
     ) -> tuple[TableLike, np.ndarray]:
-        if not table.rows.numbers.shape[1]:
+        if not (table.rows.numbers.size or table.rows.vectors.size or self.generator_.edit):
             raise ValueError(
                 f"X has {table.frame.shape[1]} feature(s), and none but the sensitive attribute "
                 "can be modelled, so there is nothing to train on"

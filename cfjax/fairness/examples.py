@@ -4,7 +4,6 @@ import inspect
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
@@ -17,26 +16,6 @@ from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
 
 _FEWEST_DRAWS, _FEWEST_SURVEYED = 2000, 500
-
-
-def align(table: TableLike, values: object, name: str = "y") -> np.ndarray:
-    """A value for each row, in their order: by index if both have one, and else by position."""
-    if values is None:
-        raise ValueError("this requires y to be passed, but the target y is None")
-    indexed = isinstance(table, pd.DataFrame) and isinstance(values, pd.Series | pd.DataFrame)
-    if indexed and not (index := values.index).equals(table.index):  # type: ignore[attr-defined]
-        if not (index.is_unique and table.index.is_unique and table.index.isin(index).all()):
-            raise ValueError(
-                f"X and {name} have different indexes, which cannot be aligned; pass "
-                f"{name}.to_numpy() to match them by position"
-            )
-        values = values.loc[table.index]  # type: ignore[attr-defined]
-    found = np.asarray(values.toarray() if sparse.issparse(values) else values)  # type: ignore[attr-defined]
-    if found.shape[:1] != (rows := len(frames.as_pandas(table)),):
-        raise ValueError(f"X has {rows} rows, but {name} has shape {found.shape}")
-    if count := pd.isna(found).sum():
-        raise ValueError(f"{name} has {count} missing values (NaN)")
-    return found
 
 
 def truths(model: Outputs, y: np.ndarray, positive: object = None) -> list[np.ndarray]:
@@ -88,7 +67,7 @@ def weights_of(table: TableLike, sample_weight: object) -> np.ndarray | None:
     """Each row's weight, if there are any."""
     if sample_weight is None:
         return None
-    weights = align(table, sample_weight, "sample_weight")
+    weights = frames.align(table, sample_weight, "sample_weight")
     return frames.check_weights(weights, len(weights))
 
 

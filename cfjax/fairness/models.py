@@ -16,6 +16,8 @@ from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
 from cfjax.tables.schema import by_name
 
+_MOST_STUDIED_CELLS, _MOST_NAMED = 20_000_000, 50
+
 
 class Output(NamedTuple):
     """One of the things that a model predicts for a row.
@@ -72,12 +74,12 @@ class Outputs:
         frame = frames.as_pandas(table)
         names = list(getattr(model, "feature_names_in_", frame.columns))
         # Some libraries rewrite the names that they were given.
-        columns = tuple(names if set(names) <= by_name(frame).keys() else frame.columns)
+        columns = tuple(names if set(names) <= set(map(str, frame.columns)) else frame.columns)
         if frame.empty:
             raise ValueError("the table has no rows")
         outputs = cls(model, columns, frames.template(table))
         study = outputs._with_probabilities if outputs._has_probabilities else outputs._without
-        outputs = study(frame)
+        outputs = study(frame.iloc[:: 1 + frame.size // _MOST_STUDIED_CELLS])
         outputs(frame.iloc[:1000])
         return outputs
 
@@ -239,17 +241,18 @@ class Outputs:
         return [np.column_stack([1 - p, p]) for p in found.reshape(len(found), -1).T]
 
     def _ask(self, method: str, frame: pd.DataFrame) -> UserModel:
-        if tuple(frame.columns) != self.columns:
-            by_name(frame, fit=[str(name) for name in self.columns])
-            frame = frame[list(self.columns)]
-        table = frames.like(frame.copy(), self.template)  # a function may change its argument
-        if isinstance(table, np.ndarray):
-            table = np.require(table, requirements="W")
+        if tuple(names := frame.columns.tolist()) != self.columns:
+            if not set(self.columns) <= set(names):
+                by_name(frame, fit=[str(name) for name in self.columns])
+            leads = tuple(names[: len(self.columns)]) == self.columns  # a slice copies nothing
+            frame = frame.iloc[:, : len(self.columns)] if leads else frame[list(self.columns)]
+        table = frames.own_copy(frame, self.template)
         ask: UserModel = getattr(self.model, method, self.model)
         try:
             return ask(table)
         except Exception as error:
-            error.add_note(f"The model raised this on rows with the columns {list(frame.columns)}.")
+            shown = f"{list(self.columns[:_MOST_NAMED])}{'…' * (len(self.columns) > _MOST_NAMED)}"
+            error.add_note(f"The model raised this on rows with the columns {shown}.")
             raise
 
 

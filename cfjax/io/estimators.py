@@ -20,12 +20,13 @@ from cfjax.fairness.repairing.network import Networks
 from cfjax.fairness.repairing.predictors import Predictors, Scale
 from cfjax.io import generators
 from cfjax.io.records import from_json, to_json
+from cfjax.tables.metered import Metered
 
 KINDS: dict[str, type[PCF | Repair]] = {"pcf": PCF, "repair": Repair}
 
 _FINDINGS = {
-    "pcf": ("_gives_probabilities",),
-    "repair": ("_gives_probabilities", "effect_", "_graders", "_left_out", "_limit"),
+    "pcf": ("_gives_probabilities", "reading_"),
+    "repair": ("_gives_probabilities", "reading_", "effect_", "_graders", "_left_out", "_limit"),
 }
 
 
@@ -100,7 +101,9 @@ def _describe(model: UserModel) -> dict[str, object]:
     """What tells another model from this one, with no row to try it on."""
     classes = getattr(model, "classes_", ())
     return {
-        "type": type(model).__name__ if hasattr(model, "predict") else "function",
+        "type": type(model.model if isinstance(model, Metered) else model).__name__
+        if hasattr(model, "predict")
+        else "function",
         "classes": [np.asarray(x).tolist() for x in classes],
         "features": [*map(str, getattr(model, "feature_names_in_", ()))],
     }

@@ -11,6 +11,7 @@ from flax import serialization
 from sklearn.utils.validation import check_is_fitted
 
 from cfjax.generators.tabular.causal import Causal
+from cfjax.generators.tabular.embedding import Embedding
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.stages import Stage
@@ -22,18 +23,22 @@ from cfjax.tables.imputation import Imputer
 KIND = "generator"
 
 _FINDINGS = ("method_", "reason_", "check_", "_rows", "_repeats")
+_LATER_FINDINGS = ("pair_check_", "reading_", "_pair_keys", "_beside")  # which version 1 lacks
 
 
 def take_apart(generator: CounterfactualGenerator) -> tuple[dict, dict]:
     """The header and the arrays."""
     check_is_fitted(generator)
     fitted, settings = generator._fitted, generator.get_params()
+    if fitted.edit:
+        raise TypeError("cannot save a generator whose edit is your own code: fit it again")
     if isinstance(settings["random_state"], np.random.RandomState):
         settings["random_state"] = None
     header: dict = {
         "kind": KIND,
         "settings": settings,
-        "findings": {name: getattr(generator, name) for name in _FINDINGS},
+        "findings": {name: getattr(generator, name) for name in _FINDINGS + _LATER_FINDINGS},
+        "source": fitted.source,
         "schema": fitted.schema,
         "seed": fitted.seed,
         "stages": fitted.generators,
@@ -43,6 +48,8 @@ def take_apart(generator: CounterfactualGenerator) -> tuple[dict, dict]:
         "propensity": fitted.propensity,
         "stages": serialization.to_state_dict([stage.params for stage in fitted.stages]),
     }
+    if fitted.embedding:
+        tree["embedding"] = serialization.to_state_dict(fitted.embedding.arrays)
     more = {}
     if fitted.causal:
         if not isinstance(model := fitted.causal.model, Proxy):
@@ -65,10 +72,12 @@ def put_together(header: dict, tree: dict) -> CounterfactualGenerator:
     if proxy and generator.graph is None:
         generator.scm = proxy
     causal = Causal(header["schema"], proxy, generator.scm is not None) if proxy else None
-    generator._fitted = Fitted(
-        header["schema"], imputer, tree["propensity"], header["seed"], stages, causal
+    embedding = (
+        Embedding.restore(_restore_tuples(tree["embedding"])) if "embedding" in tree else None
     )
-    for name in _FINDINGS:
+    parts = header["schema"], imputer, tree["propensity"], header["seed"], stages, causal, embedding
+    generator._fitted = Fitted(*parts, source=header.get("source", "groups"))
+    for name in header["findings"].keys() & {*_FINDINGS, *_LATER_FINDINGS}:
         setattr(generator, name, header["findings"][name])
     return generator
 

@@ -10,6 +10,8 @@ import numpy as np
 
 from cfjax import generators
 from cfjax.generators.tabular.check import Check
+from cfjax.generators.tabular.paired import Paired
+from cfjax.generators.tabular.pairs import PairCheck
 from cfjax.generators.tabular.regressions import Regressions
 from cfjax.nn import Training
 from cfjax.proxies.design import Design
@@ -21,6 +23,7 @@ from cfjax.proxies.variables import Variable
 from cfjax.scm import Graph
 from cfjax.tables import Column, Layout, rules
 from cfjax.tables.bands import Bands
+from cfjax.tables.block import Block
 from cfjax.tables.codes import Code
 from cfjax.tables.encoding import Encoding
 from cfjax.tables.fields import Field
@@ -35,6 +38,7 @@ _TYPES |= {
     kind.__name__: kind for kind in (Bands, Check, Design, Graph, Regressions, Training, Variable)
 }
 _TYPES |= {kind.__name__: kind for kind in (Basis, Labels, LabelTable, Ordered, StepTable)}
+_TYPES |= {kind.__name__: kind for kind in (Block, PairCheck, Paired)}
 _RULES = ("Exclusion", "Lookup", "OneHot", "Order", "Range", "Sum", "Support")
 _TYPES |= {name: getattr(rules, name) for name in _RULES} | {"Code": Code, "Encoding": Encoding}
 

@@ -1,6 +1,7 @@
 """A user's table, from pandas, polars or NumPy, as a pandas DataFrame, and back."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,54 @@ def as_pandas(table: TableLike) -> pd.DataFrame:
             "X must be a pandas or polars DataFrame, or a two-dimensional array; got "
             f"{type(table).__name__} of shape {array.shape}. Reshape your data to a row each"
         )
-    return pd.DataFrame(array).infer_objects()
+    frame = pd.DataFrame(array, copy=False)
+    return frame.infer_objects() if array.dtype == object else frame
+
+
+def with_groups(frame: pd.DataFrame, groups: object, names: Sequence[str] = ()) -> pd.DataFrame:
+    """The frame, and after its columns those of any `groups`, under these names or their own."""
+    if groups is None:
+        return frame
+    if np.ndim(groups) not in (1, 2):
+        raise ValueError(f"groups must have each row's group; got {groups!r}")
+    own = pd.DataFrame(align(frame, groups, "groups").reshape(len(frame), -1)).infer_objects()
+    names = names or group_names(groups)
+    if len(names) != own.shape[1]:
+        raise ValueError(f"groups has {own.shape[1]} columns, but the attribute is {list(names)}")
+    if both := set(names) & set(map(str, frame.columns.tolist())):
+        raise ValueError(f"X has a column {both.pop()!r} already, so give no groups beside it")
+    own = own.set_axis(list(names), axis=1)
+    return pd.concat([frame.reset_index(drop=True), own], axis=1).set_axis(frame.index)
+
+
+def group_names(groups: object) -> list[str]:
+    """What an attribute is called that comes beside the table."""
+    if np.ndim(groups) == 2:
+        count = np.shape(groups)[1]  # type: ignore[arg-type]
+        names = getattr(groups, "columns", range(count))
+        return [x if isinstance(x, str) else f"group {x}" for x in names]
+    name = getattr(groups, "name", None)
+    return [name if name and isinstance(name, str) else "group"]
+
+
+def align(table: TableLike, values: object, name: str = "y") -> np.ndarray:
+    """A value for each row, in their order: by index if both have one, and else by position."""
+    if values is None:
+        raise ValueError("this requires y to be passed, but the target y is None")
+    indexed = isinstance(table, pd.DataFrame) and isinstance(values, pd.Series | pd.DataFrame)
+    if indexed and not (index := values.index).equals(table.index):  # type: ignore[attr-defined]
+        if not (index.is_unique and table.index.is_unique and table.index.isin(index).all()):
+            raise ValueError(
+                f"X and {name} have different indexes, which cannot be aligned; pass "
+                f"{name}.to_numpy() to match them by position"
+            )
+        values = values.loc[table.index]  # type: ignore[attr-defined]
+    found = np.asarray(values.toarray() if sparse.issparse(values) else values)  # type: ignore[attr-defined]
+    if found.shape[:1] != (rows := len(as_pandas(table)),):
+        raise ValueError(f"X has {rows} rows, but {name} has shape {found.shape}")
+    if count := pd.isna(found).sum():
+        raise ValueError(f"{name} has {count} missing values (NaN)")
+    return found
 
 
 def template(table: TableLike) -> TableLike:
@@ -53,6 +101,14 @@ def like(frame: pd.DataFrame, table: TableLike) -> TableLike:
         return result
     dtype = _as_array(table).dtype
     return frame.to_numpy(dtype if dtype.kind in "fO" else None)
+
+
+def own_copy(frame: pd.DataFrame, table: TableLike) -> TableLike:
+    """As `like`, for a function that may change its argument."""
+    found = like(frame, table)
+    if isinstance(found, np.ndarray):
+        return np.array(found, order="C")
+    return found.copy() if isinstance(found, pd.DataFrame) else found
 
 
 def check_weights(sample_weight: object, count: int) -> np.ndarray:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from cfjax.tables import cells, kinds, planning
+from cfjax.tables import block, cells, kinds, planning
+from cfjax.tables.block import Block
 from cfjax.tables.encoding import Encoding
 from cfjax.tables.fields import Field
 from cfjax.tables.groups import Groups
@@ -22,15 +23,23 @@ _MOST_SEARCHED = 100_000  # rows, for rules
 class Rows(NamedTuple):
     """Rows of a table as numbers, one for each field or part, and the index of each one's group.
 
-    The work on them goes by column, so `numbers` is best kept in Fortran order.
+    The work on them goes by column, so `numbers` is best kept in Fortran order. `vectors` has the
+    cells of the table's embedding, and in most tables no column.
     """
 
     numbers: np.ndarray
     a: np.ndarray
+    vectors: np.ndarray
+
+    @classmethod
+    def join(cls, parts: Iterable["Rows"]) -> "Rows":
+        """One after another."""
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
     def take(self, positions: np.ndarray) -> "Rows":
         """The rows at these positions, which are no mask."""
-        return Rows(self.numbers.T.take(positions, axis=1).T, self.a[positions])
+        numbers = self.numbers.T.take(positions, axis=1).T
+        return Rows(numbers, self.a[positions], self.vectors[positions])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,12 +51,14 @@ class Schema:
         fields: The modelled columns, by name.
         carried: Why each other column is carried unchanged.
         encoding: The parts of the fields that a generator moves, and the rules for the rest.
+        block: The columns of an embedding, which are no fields.
     """
 
     groups: Groups
     fields: tuple[Field, ...]
     carried: dict[str, str]
     encoding: Encoding
+    block: Block = dataclasses.field(default_factory=Block)
 
     @classmethod
     def infer(
@@ -134,11 +145,13 @@ class Schema:
 
     def read(self, frame: pd.DataFrame) -> Rows:
         """Finds the columns by name, and checks their cells."""
-        columns = by_name(frame, fit=[*self.groups.names, *(field.name for field in self.fields)])
+        needed = [*self.groups.names, *(field.name for field in self.fields)]
+        columns = by_name(self.block.rest(frame), fit=needed)
         numbers = np.empty((len(frame), len(self.fields)), order="F")
         for place, field in enumerate(self.fields):
             numbers[:, place] = field.read(columns[field.name])
-        return Rows(numbers, self.groups.read([columns[name] for name in self.groups.names]))
+        a = self.groups.read([columns[name] for name in self.groups.names])
+        return Rows(numbers, a, self.block.read(frame))
 
     def write(
         self, frame: pd.DataFrame, before: Rows, after: Rows, *, centred: bool = False
@@ -147,14 +160,13 @@ class Schema:
 
         A continuous attribute keeps its rank within its band, unless it is `centred` there.
         """
-        columns = by_name(frame.reset_index(drop=True))
+        columns = by_name((rest := self.block.rest(frame)).reset_index(drop=True))
         old, new = self.columns(before), self.columns(after)
         columns |= self.groups.write(columns, before.a, after.a, centred=centred)
         for field in self.fields:
             columns[field.name] = field.write(columns[field.name], old[field.name], new[field.name])
-        return (
-            pd.DataFrame(columns, copy=False).set_axis(frame.columns, axis=1).set_axis(frame.index)
-        )
+        rest = pd.DataFrame(columns, copy=False).set_axis(rest.columns, axis=1)
+        return self.block.write(frame, rest.set_axis(frame.index), after.vectors)
 
     def columns(self, rows: Rows) -> Columns:
         """The fields' numbers by name."""
@@ -215,12 +227,15 @@ def by_name(frame: pd.DataFrame, **needed: Collection[str]) -> dict[str, pd.Seri
     return columns
 
 
-def check_size(rows: int, columns: int) -> None:
-    """Refuses a table beyond the limits."""
+def check_size(rows: int, columns: int, *, dense: bool = False) -> None:
+    """Refuses a table beyond the limits. Some of the columns may be `dense`, as an embedding's."""
     if rows > MOST_ROWS:
         raise ValueError(f"the table has more than {MOST_ROWS:,} rows, the limit; take a sample")
-    if columns > MOST_COLUMNS:
-        raise ValueError(f"the table has {columns:,} columns, and the limit is {MOST_COLUMNS}")
+    if columns > MOST_COLUMNS + dense * block.MOST_COLUMNS:
+        raise ValueError(
+            f"the table has {columns:,} columns, and the limit is {MOST_COLUMNS}"
+            + f", beside {block.MOST_COLUMNS:,} dense ones" * dense
+        )
 
 
 def names_of(columns: object) -> list[str]:

@@ -12,5 +12,5 @@ def _no_rivals(monkeypatch):
 @pytest.fixture
 def _quick(_no_rivals, monkeypatch):
     """Refits take most of the rest, and only the interval and the permuted effect need them."""
-    monkeypatch.setattr(uncertainty, "_REFITS", (2, 2))
-    monkeypatch.setattr(uncertainty, "_PERMUTATIONS", (2, 2))
+    monkeypatch.setattr(uncertainty, "REFITS", (2, 2))
+    monkeypatch.setattr(uncertainty, "PERMUTATIONS", (2, 2))

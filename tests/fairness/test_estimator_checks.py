@@ -24,7 +24,7 @@ NOT_FOR_PCF = dict.fromkeys(("check_regressors_train", "check_supervised_y_2d"),
 class Still(cfjax.CounterfactualGenerator):
     """Holds every column fixed, so that none of the many small fits compiles anything."""
 
-    def fit(self, X, y=None, sample_weight=None):
+    def fit(self, X, y=None, sample_weight=None, *, groups=None):
         self.unaffected = list(X.columns[1:])
         return super().fit(X, y, sample_weight)
 

@@ -104,7 +104,7 @@ def test_the_rules_hold_whatever_a_generator_gives(seed):
     before = pd.DataFrame(stack(seen, schema.parts, ROWS)).ffill().bfill().to_numpy()
     after = np.where([part.affected for part in schema.parts], rng.permuted(before, axis=0), before)
     numbers = stack(encoding.join(seen, before, after, 1 - rows.a, noise), schema.fields, ROWS)
-    moved = schema.write(frame, rows, Rows(numbers, 1 - rows.a))
+    moved = schema.write(frame, rows, Rows(numbers, 1 - rows.a, rows.vectors))
     assert_could_exist(moved)
     assert (moved["base"] != frame["base"]).mean() > 0.99
 

@@ -23,7 +23,8 @@ from cfjax.generators.tabular.estimator import CounterfactualGenerator
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.tables.schema import names_of
 
-MOST_ROWS, _FEWEST_ROWS, _DRAWS = 20_000, 5, 64
+_MOST_ROWS, _FEWEST_ROWS, _DRAWS = 20_000, 5, 64
+_MOST_CELLS = 20_000_000
 _STEPS = -3, -2, -1, 1, 2, 3  # to a row's neighbours
 _RISK = 0.025  # that chance gives more than is allowed for, were it normal
 _OVERLAP = 0.1, 0.25  # rows fade out as a group's chance falls to these shares of its usual one
@@ -51,8 +52,12 @@ class Bound(NamedTuple):
 
 def applies(generator: CounterfactualGenerator) -> bool:
     """Whether the groups' predictions can differ only by the effect that it measures."""
-    causal = generator._fitted.causal
-    return not names_of(generator.allowed) and (causal is None or causal.is_comparable)
+    return not names_of(generator.allowed) and generator._fitted.is_comparable
+
+
+def most_rows(population: Population) -> int:
+    """How many rows it takes."""
+    return min(_MOST_ROWS, _MOST_CELLS // population.table.frame.shape[1])
 
 
 def lower_bound(
@@ -63,7 +68,7 @@ def lower_bound(
     chosen = rng.permutation(len(predictions))
     if np.ptp(people := population.weights):  # thinning leaves a plain sample of the population
         chosen = chosen[rng.random(len(chosen)) * people.max() < people[chosen]]
-    chosen = chosen[:MOST_ROWS]
+    chosen = chosen[: most_rows(population)]
     if given := conditioning.columns(fitted, table.take(chosen)):
         chosen = chosen[conditioning.side_by_side(given)]
     each = model.split(np.arange(predictions.shape[1]))  # of two classes, one says it all
@@ -75,7 +80,7 @@ def lower_bound(
     chances = np.tile(sizes / len(a), (len(a), 1))
     large = np.flatnonzero(sizes >= _FEWEST_ROWS)
     if given and len(large) > 1:
-        hints = conditioning.hints(rng, model, fitted, table.frame)
+        hints = [] if population.ration else conditioning.hints(rng, model, fitted, table.frame)
         member = a[:, None] == np.arange(len(weights))
         y, chances = conditioning.adjust(seed, given, hints, y, member)
     choices, found = conditioning.stratifications(given, len(a)), np.zeros((3, y.shape[1]))

@@ -51,7 +51,7 @@ class Column(NamedTuple):
 
 def columns(fitted: Fitted, table: Table) -> list[Column]:
     """The unaffected ones. Levels are read from the cells, so that unseen ones stay apart."""
-    cells = by_name(table.frame)
+    cells = by_name(fitted.schema.block.rest(table.frame))
     return [
         Column(1.0 * pd.factorize(cells[field.name])[0], True)
         if field.labels
@@ -73,9 +73,8 @@ def hints(
     fixed, found = {field.name for field in fitted.schema.fields if not field.affected}, []
     for donor in rng.integers(len(frame), size=_HINTS):
         rows = frame.iloc[np.full(len(frame), donor)].copy()
-        for place, (name, column) in enumerate(by_name(frame).items()):
-            if name in fixed:
-                rows.isetitem(place, column.array)
+        for place in np.flatnonzero(frame.columns.map(str).isin(fixed)):
+            rows.isetitem(place, frame.iloc[:, place].array)
         with contextlib.suppress(Exception):  # a model may refuse rows that could not exist
             found += [*model(rows).T]
     return found

@@ -9,6 +9,9 @@ columns Z go with it for other reasons. With r the reference group and g another
 and the rest of the gap is spurious. These need no coupling of worlds, and so no generator. Each
 inner mean is a cross-fitted regression, corrected by its residuals in g, weighted to look like r.
 That is right if either the regression or the weights are. A model at hand gives the first exactly.
+
+A generator that rests on an edit, on pairs or on labels says that the groups also differ for other
+reasons. Then direct + indirect is its own mean change of the reference group's rows.
 """
 
 import dataclasses
@@ -19,12 +22,12 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from cfjax.fairness.auditing.effect import Effect
 from cfjax.fairness.auditing.learners import CrossFitted, Inputs
 from cfjax.fairness.auditing.measures import Population
 from cfjax.fairness.auditing.subject import Subject
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.fitted import Fitted
-from cfjax.tables.schema import Rows
 
 PARTS = "gap", "direct", "indirect", "spurious"
 
@@ -74,9 +77,13 @@ def decompose(
     population: Population,
     observed: np.ndarray,
     reference: int,
+    effect: Effect | None = None,
 ) -> list[pd.DataFrame]:
-    """For each of the model's outputs, a row for each group but the reference, by their indices."""
-    study = _Study(seed, subject, fitted, population, observed, reference)
+    """For each of the model's outputs, a row for each group but the reference, by their indices.
+
+    An `effect` gives the change that the attribute causes, in place of the groups' difference.
+    """
+    study = _Study(seed, subject, fitted, population, observed, reference, effect)
     groups = [group for group in range(fitted.num_groups) if group != reference]
     each = zip(*map(study.compare, groups), strict=True)
     return [pd.DataFrame(list(records), groups) for records in each]
@@ -90,6 +97,7 @@ class _Study:
     population: Population
     observed: np.ndarray
     reference: int
+    effect: Effect | None
 
     def compare(self, group: int) -> list[dict[str, float]]:
         """The parts of a group's gap in each output."""
@@ -97,7 +105,11 @@ class _Study:
         ours, theirs = (chosen[a[chosen] == g] for g in (self.reference, group))
         switched = subject.as_if(self.fitted, self.population.table, ours, group)
         unexplained, found = subject.unexplained(), []
-        given = self._balance(self._given, group) if self._given.cells.size else None
+        given = (
+            self._balance(self._given, group)
+            if not self.effect and self._given.cells.size
+            else None
+        )
         whole = None
         if unexplained is not None:
             whole = self._balance(Inputs.of(self.fitted, self._table.rows), group)
@@ -117,11 +129,21 @@ class _Study:
                 left = y[theirs] - expected[chosen.searchsorted(theirs)]
                 both = self._corrected(both, theirs, left, given, y.std())
                 spurious = self._mean(theirs, y[theirs]) - both
+            if self.effect:
+                spurious = gap - self._moved(self.effect, k, group)
             parts = gap, direct, gap - direct - spurious, spurious
             uncertain = True, bool(whole), True, bool(given)
             figures = self._figures(parts, uncertain, y, min(len(own), len(other)))
             found.append(figures | {"overlap": overlap})
         return found
+
+    def _moved(self, effect: Effect, k: int, group: int) -> _Mean:
+        """The generator's mean change of the reference group's rows, and the error of its fit."""
+        pairs, count = effect.pairs, self.fitted.num_groups
+        own = np.flatnonzero((pairs.table.rows.a == self.reference) & (pairs.to == group))
+        change = self._mean(pairs.positions[own], self.subject.shown(effect.changes, k)[own])
+        error = effect.reach[1 + count * (1 + self.reference) + group, k] / 1.96
+        return change._replace(unknown=float(error))
 
     def _figures(
         self, parts: tuple[_Mean, ...], uncertain: tuple[bool, ...], y: np.ndarray, size: int
@@ -173,7 +195,7 @@ class _Study:
 
     def _in_groups(self, a: np.ndarray) -> Inputs:
         table = self._table
-        moved = table.become(self.fitted, Rows(table.rows.numbers, a), centred=True)
+        moved = table.relabelled(self.fitted, a, centred=True)
         return self._given.with_attribute(self.fitted, moved)
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""What the generator changes: for one person, and over the table."""
+"""What the generator changes for one person."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from cfjax.fairness.auditing.measures import Population, Sample
+from cfjax.fairness.auditing import columns
+from cfjax.fairness.auditing.measures import Population
 from cfjax.fairness.auditing.recorded import StandIn
 from cfjax.fairness.auditing.subject import Subject
 from cfjax.fairness.worlds import Table
@@ -15,7 +16,7 @@ from cfjax.generators.tabular.fitted import Fitted
 from cfjax.tables import frames
 from cfjax.tables.schema import Rows, by_name
 
-_DRAWS = 200
+_DRAWS, _MOST_PRINTED = 200, 40
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -73,7 +74,9 @@ class Explanation:
             lines.append(f"The decision is {self.decision!r}, and would be {other!r} for that row.")
         if self.flip_chance is not None:
             lines.append(f"The chance that the decision differs is {self.flip_chance:.0%}.")
-        table = self.changes.rename_axis(None).to_string(formatters={"chance": "{:.0%}".format})
+        table = self.changes.rename_axis(None).to_string(
+            formatters={"chance": "{:.0%}".format}, max_rows=_MOST_PRINTED
+        )
         return "\n".join([*lines, table])
 
 
@@ -97,8 +100,9 @@ class Explainer(NamedTuple):
                 f"this person is in {groups.labels[own]!r} already; name another group"
             )
         copies = person.take(np.zeros(_DRAWS, int))
-        rows = fitted.move(copies.rows, np.full(_DRAWS, target), np.random.default_rng(fitted.seed))
-        moved = copies.become(fitted, rows).frame
+        moved, rows = copies.moved(
+            fitted, np.full(_DRAWS, target), np.random.default_rng(fitted.seed)
+        )
         if to is not None:
             groups.set_numbers(moved, to)
         before, after = subject(person.frame), subject(moved)
@@ -109,7 +113,7 @@ class Explainer(NamedTuple):
         changes = cells[old.map(str) != new.map(str)]
         changes = changes[changes["actual"].fillna("") != changes["counterfactual"].fillna("")]
         names = [field.name for field in fitted.schema.fields]
-        chances = dict(zip(names, _differs(copies.rows, rows).mean(axis=0), strict=True))
+        chances = dict(zip(names, columns.differs(copies.rows, rows).mean(axis=0), strict=True))
         return Explanation(
             group=groups.labels[own],
             to=groups.labels[target],
@@ -154,8 +158,8 @@ class Explainer(NamedTuple):
         if len(found) != 1:
             raise ValueError(f"explain takes one row; got {len(found):,}")
         cells = by_name(found, fit=[*map(str, audited.columns)])
-        columns = {name: _like(cells[str(name)], column) for name, column in audited.items()}
-        return pd.DataFrame(columns).set_axis(audited.columns, axis=1)
+        own = {name: _like(cells[str(name)], column) for name, column in audited.items()}
+        return pd.DataFrame(own).set_axis(audited.columns, axis=1)
 
 
 def _likeliest(fitted: Fitted, rows: Rows, predictions: np.ndarray) -> int:
@@ -176,31 +180,3 @@ def _like(cell: pd.Series, column: pd.Series) -> pd.Series:
         return cell
     is_same = cast.isna().all() if cell.isna().all() else cast.iloc[0] == cell.iloc[0]
     return cast if is_same else cell
-
-
-def _differs(before: Rows, after: Rows) -> np.ndarray:
-    """A mask of the cells that change."""
-    gaps = np.isnan(before.numbers) & np.isnan(after.numbers)
-    return (before.numbers != after.numbers) & ~gaps
-
-
-def changes(fitted: Fitted, pairs: Sample, reference: int) -> pd.DataFrame:
-    """How each affected column changes when the other groups' rows move to the reference."""
-    chosen = np.flatnonzero(pairs.to == reference)
-    before, after = pairs.table.rows.take(chosen), pairs.moved(fitted).rows.take(chosen)
-    weights, records = pairs.weights[chosen] / pairs.weights[chosen].sum(), {}
-    each = zip(
-        fitted.schema.fields,
-        before.numbers.T,
-        after.numbers.T,
-        _differs(before, after).T,
-        strict=True,
-    )
-    for field, old, new, differs in each:
-        if field.affected:
-            known = ~np.isnan(new - old) * weights * (field.form == "number")
-            rise = np.nan_to_num(new - old) @ known / known.sum() if known.any() else np.nan
-            records[field.name] = weights @ differs, rise
-    columns = ["share_changed", "mean_change"]
-    table = pd.DataFrame.from_dict(records, "index", float, columns).rename_axis("column")
-    return table.sort_values("share_changed", ascending=False, kind="stable")

@@ -40,6 +40,8 @@ class Figures:
     by_group: pd.DataFrame
     by_pair: pd.DataFrame
     by_generator: pd.DataFrame
+    by_reading: pd.DataFrame | None
+    on_pairs: pd.DataFrame | None
     by_column: pd.DataFrame
     changes: pd.DataFrame
     top_rows: pd.DataFrame
@@ -51,6 +53,7 @@ class Figures:
     notes: tuple[str, ...]
     record: dict[str, Any]
     _classes: list
+    _corrected: bool
     _has_bound: bool
     _spread: float
     _weights: np.ndarray

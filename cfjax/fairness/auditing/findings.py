@@ -36,11 +36,13 @@ class Findings:
     effect: Effect
     by_column: list[pd.DataFrame]
     by_generator: list[pd.DataFrame]
+    by_reading: list[pd.DataFrame] | None
     permuted: np.ndarray
     changes: pd.DataFrame
     left_out: list[tuple[str, ...]]
     decompositions: list[pd.DataFrame]
     trade_offs: list[pd.DataFrame] | None
+    remarks: tuple[str, ...]
 
     def report(self, k: int, record: dict[str, Any]) -> Report:
         """The report on one output."""
@@ -74,6 +76,8 @@ class Findings:
             by_group=self._labelled(by_group),
             by_pair=by_pair,
             by_generator=self.by_generator[k],
+            by_reading=None if self.by_reading is None else self.by_reading[k],
+            on_pairs=effect.grade.table(k) if effect.grade else None,
             by_column=self.by_column[k],
             changes=self.changes,
             top_rows=_top(each),
@@ -84,6 +88,7 @@ class Findings:
             notes=self._notes,
             record=record,
             _classes=[] if part.is_number else classes.tolist(),
+            _corrected=bool(effect.grade and effect.grade.corrects(k)),
             _has_bound=effect.bound is not None,
             _spread=float(self.population.mean(subject.distance(own - own.mean(axis=0)))[k]),
             _weights=self.population.weights,
@@ -123,7 +128,11 @@ class Findings:
             least = effect.least(flips)
             return dict.fromkeys(names) | {"flip_rate": least, "flip_rate_interval": (least, 1.0)}
         rate, (low, high) = effect.answer(flips)
-        ways = map(self.population.mean, self._ways(flips, effect.each.change, effect.each.size))
+        each = self._ways(flips, effect.each.change, effect.each.size)
+        ways = np.array([*map(self.population.mean, each)])
+        if effect.grade and effect.grade.corrects(flips):
+            found = effect.intervals[flips].iloc[0, 0]
+            ways = ways * rate / found if found else np.full(2, rate / 2)
         figures = (
             rate,
             (low, min(high, 1.0)),
@@ -189,7 +198,7 @@ class Findings:
     def _notes(self) -> tuple[str, ...]:
         generator = self.generator
         chosen = self.chosen
-        notes = self.generator.summary().splitlines()
+        notes = [*self.remarks, *generator.summary().splitlines()]
         if chosen.fitted is not generator._fitted:
             notes.insert(
                 0,

@@ -38,6 +38,17 @@ class Inputs(NamedTuple):
     @classmethod
     def of(cls, fitted: Fitted, rows: Rows, names: Collection[str] | None = None) -> "Inputs":
         """Some columns, by default all but the attribute."""
+        found = cls._of_fields(fitted, rows, names)
+        if names is not None or not fitted.embedding:
+            return found
+        more = fitted.vector_coordinates(rows)
+        terms = np.hstack([found.terms, _SHY**2 * fitted.embedding.principal(rows.vectors), more])
+        return cls(
+            terms, np.hstack([found.cells, more]), np.pad(found.labelled, (0, more.shape[1]))
+        )
+
+    @classmethod
+    def _of_fields(cls, fitted: Fitted, rows: Rows, names: Collection[str] | None) -> "Inputs":
         schema = fitted.schema
         fields = np.array([names is None or f.name in names for f in schema.fields], bool)
         labelled = [f.scale is None and 2 < len(f.labels) <= _MOST_LEVELS for f in schema.fields]
@@ -48,7 +59,10 @@ class Inputs(NamedTuple):
         if not (columns := [part.column for part in schema.parts if part.name in roots]):
             return cls(np.zeros((len(rows.a), 0)), *own)
         used = np.array([p.name in roots for p in schema.parts for _ in range(p.column.size)])
-        x, sizes = fitted.blind_coordinates(rows)[:, used], [column.size for column in columns]
+        x, sizes = (
+            fitted.part_coordinates(rows._replace(a=0 * rows.a))[:, used],
+            [column.size for column in columns],
+        )
         numeric = np.repeat([column.kind == "continuous" for column in columns], sizes)
         pairs = itertools.combinations(x.T[np.repeat(sizes, sizes) == 1][:_MOST_CROSSED], 2)
         products = [_SHY * left * right for left, right in pairs]
@@ -57,7 +71,7 @@ class Inputs(NamedTuple):
     def with_attribute(self, fitted: Fitted, table: Table) -> "Inputs":
         """The same, and the rows' groups, which may each have their own slopes."""
         a, member = table.rows.a, np.eye(fitted.num_groups)[table.rows.a]
-        values = fitted.schema.groups.scaled_numbers(by_name(table.frame))
+        values = fitted.schema.groups.scaled_numbers(by_name(fitted.schema.block.rest(table.frame)))
         few = self.terms.shape[1] * fitted.num_groups <= _MOST_BY_GROUP
         slopes = [_SHY * own[:, None] * self.terms for own in member.T if few]
         terms = np.column_stack([self.terms, _FREE * member, *values, *slopes])

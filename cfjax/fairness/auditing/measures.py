@@ -15,15 +15,16 @@ from scipy import sparse
 from cfjax.fairness import examples, methods, metrics, worlds
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Read, Table
-from cfjax.generators.tabular.estimator import sample_to_fit
+from cfjax.generators.tabular import procedure
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.rows import stratified
 from cfjax.tables import frames, rules
 from cfjax.tables.schema import Rows
 
 STRENGTHS = np.linspace(0, 1, 6)
-_MOST_ROUNDS, _PAIRED_ROWS = 8, 5_000
+MOST_ROUNDS, _PAIRED_ROWS = 8, 5_000
 _MOST_LEARNED_ROWS, _MOST_LEARNED_CELLS = 50_000, 5_000_000
+_MOST_SAMPLED_CELLS = 1_500_000  # of an embedding
 
 
 class Population(NamedTuple):
@@ -34,19 +35,38 @@ class Population(NamedTuple):
         weights: How many people each stands for, over the mean of that.
         others: How much each group counts for a row of each group: in proportion to its size. A
             row's own counts only if it is a band, since a new number may fall in the same one.
+        labels: Their true labels, if those are known.
+        ration: If the model's calls are limited, the rows that each further sample may have.
     """
 
     table: Table
     weights: np.ndarray
     others: np.ndarray
+    labels: np.ndarray | None = None
+    ration: int | None = None
 
     @classmethod
-    def of(cls, fitted: Fitted, table: Table, weights: np.ndarray | None = None) -> "Population":
+    def of(
+        cls,
+        fitted: Fitted,
+        table: Table,
+        weights: np.ndarray | None = None,
+        labels: np.ndarray | None = None,
+    ) -> "Population":
         """By default, the rows count alike."""
         weights = np.ones(len(table.frame)) if weights is None else weights / weights.mean()
         sizes = np.bincount(table.rows.a, weights, fitted.num_groups)
         others = sizes * (1 - np.eye(len(sizes)) * (not fitted.schema.groups.bands))
-        return cls(table, weights, others / (others.sum(axis=1, keepdims=True) + 1e-300))
+        return cls(table, weights, others / (others.sum(axis=1, keepdims=True) + 1e-300), labels)
+
+    def most(self, usual: int) -> int:
+        """The rows of a sample: fewer than usual for a wide embedding, or under a budget."""
+        wide = _MOST_SAMPLED_CELLS // max(self.table.rows.vectors.shape[1], 1)
+        return min(usual, max(wide, 500), self.ration or usual)
+
+    def teaches(self, fitted: Fitted) -> bool:
+        """Whether these rows can be read as the generator read its own."""
+        return fitted.source == "groups" or (fitted.source == "labels" and self.labels is not None)
 
     @property
     def pairs(self) -> np.ndarray:
@@ -64,14 +84,20 @@ class Population(NamedTuple):
         return np.bincount(a, self.weights * values) / np.bincount(a, self.weights)
 
     def to_fit(self, seed: int, fitted: Fitted) -> Rows:
-        """Rows of equal weight, as a generator would be fitted to."""
-        return sample_to_fit(
-            seed, fitted.schema, self.table.rows.take(frames.repeats(self.weights))
-        )
+        """Rows of equal weight, as a generator's stages would be fitted to."""
+        rows, y = self.labelled(seed, fitted)
+        return procedure.comparable(fitted, rows, y if fitted.source == "labels" else None)
+
+    def labelled(self, seed: int, fitted: Fitted) -> tuple[Rows, np.ndarray | None]:
+        """Rows of equal weight, as many as a generator takes, and their labels."""
+        copies, rows = frames.repeats(self.weights), self.table.rows
+        chosen = copies[procedure.positions_to_fit(seed, fitted.schema, rows.a[copies])]
+        return rows.take(chosen), None if self.labels is None else self.labels[chosen]
 
     def to_learn(self, seed: int, fitted: Fitted) -> np.ndarray:
         """The positions of as many rows as a regression needs, and of all in a small group."""
         width = 4 * sum(part.column.size for part in fitted.schema.parts) + 1
+        width += self.table.rows.vectors.shape[1]
         size = min(_MOST_LEARNED_ROWS, max(_MOST_LEARNED_CELLS // width, 5_000))
         return stratified(np.random.default_rng(seed), self.table.rows.a, size)
 
@@ -80,9 +106,9 @@ def _visits(
     rng: np.random.Generator, weights: np.ndarray, a: np.ndarray
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """Another group for each row, and its weight, in each round. Many are sampled evenly."""
-    if len(weights) - 1 > _MOST_ROUNDS:
-        places = (rng.random(len(a)) + np.arange(_MOST_ROUNDS)[:, None]) / _MOST_ROUNDS
-        return [(rules.draw(weights[a], x), np.full(len(a), 1 / _MOST_ROUNDS)) for x in places]
+    if len(weights) - 1 > MOST_ROUNDS:
+        places = (rng.random(len(a)) + np.arange(MOST_ROUNDS)[:, None]) / MOST_ROUNDS
+        return [(rules.draw(weights[a], x), np.full(len(a), 1 / MOST_ROUNDS)) for x in places]
     targets = ((a + step) % len(weights) for step in range(1, len(weights)))
     return [(to, weights[a, to]) for to in targets]
 
@@ -103,21 +129,26 @@ class RowEffects(NamedTuple):
     direct: np.ndarray
 
 
+def sees_attribute(model: Outputs, fitted: Fitted) -> bool:
+    """Whether it is given a sensitive column. A stand-in for records names none, and sees all."""
+    return not model.columns or bool({*map(str, model.columns)} & {*fitted.schema.groups.names})
+
+
 def row_effects(
     rng: np.random.Generator, model: Outputs, fitted: Fitted, population: Population
 ) -> RowEffects:
     """Moves every row. On a table that is not huge, discrete cells take 4 draws or more."""
-    table, parts = population.table, []
-    wanted = 4 if fitted.draws > 1 and len(table.frame) <= 50_000 else 1
+    table, parts, is_aware = population.table, [], sees_attribute(model, fitted)
+    wanted = 4 if fitted.draws > 1 and len(table.frame) <= 50_000 and not population.ration else 1
     draws = math.ceil(wanted / (fitted.num_groups - 1))
     for batch in table.batches(draws + 1):
         part, terms = table.take(batch), []
-        own, copies = model(part.frame), table.take(np.tile(batch, draws + 1))
+        own, copies = model(part.frame), table.take(np.tile(batch, draws))
         for to, share in _visits(rng, population.others, part.rows.a):
-            moved = [fitted.move(part.rows, to, rng).numbers for _ in range(draws)]
-            rows = Rows(np.vstack([part.rows.numbers, *moved]), np.tile(to, draws + 1))
-            changes = model(copies.become(fitted, rows).frame).reshape(-1, *own.shape) - own
-            figures = changes[1:].mean(axis=0), abs(changes[1:]).mean(axis=0), abs(changes[0])
+            moved = copies.moved(fitted, np.tile(to, draws), rng)
+            changes = model(moved.frame).reshape(-1, *own.shape) - own
+            direct = model(part.relabelled(fitted, to).frame) - own if is_aware else 0 * own
+            figures = changes.mean(axis=0), abs(changes).mean(axis=0), abs(direct)
             terms.append([share[:, None] * x for x in figures])
         parts.append((own, *map(sum, zip(*terms, strict=True))))
     return RowEffects(*(np.concatenate(values) for values in zip(*parts, strict=True)))
@@ -147,7 +178,7 @@ class Sample(NamedTuple):
         """Fewer rows where PCF needs more calls of the model for each."""
         size = np.clip(100_000 // (fitted.draws * (fitted.num_groups - 1)), 1000, 10_000)
         table, weights = population.table, population.weights
-        positions = stratified(rng, table.rows.a, size)
+        positions = stratified(rng, table.rows.a, population.most(size))
         a, own = table.rows.a[positions], weights[positions]
         own = own * (np.bincount(table.rows.a, weights) / np.bincount(a, own))[a] / len(weights)
         to = rules.draw(population.others[a], rng.random(len(a)))
@@ -158,9 +189,10 @@ class Sample(NamedTuple):
         """Rows of every group for each other group, however small. A row may serve several."""
         a, shares, found = population.table.rows.a, population.pairs, []
         members = [np.flatnonzero(a == group) for group in range(len(shares))]
-        least = max(_PAIRED_ROWS // (len(shares) ** 2 - len(shares)), 8)
+        size = population.most(_PAIRED_ROWS)
+        least = max(size // (len(shares) ** 2 - len(shares)), 2 if population.ration else 8)
         for group, to in itertools.permutations(range(len(shares)), 2):
-            count = min(max(least, round(_PAIRED_ROWS * shares[group, to])), len(members[group]))
+            count = min(max(least, round(size * shares[group, to])), len(members[group]))
             weights = population.weights[rows := rng.choice(members[group], count, replace=False)]
             found.append((rows, shares[group, to] * weights / weights.sum(), np.full(count, to)))
         positions, weights, targets = map(np.concatenate, zip(*found, strict=True))
@@ -182,36 +214,11 @@ class Sample(NamedTuple):
 
     def moved(self, fitted: Fitted) -> Table:
         """The rows in their other groups."""
-        rows = fitted.move(self.table.rows, self.to, np.random.default_rng(self.seed))
-        return self.table.become(fitted, rows)
+        return self.table.moved(fitted, self.to, np.random.default_rng(self.seed))
 
     def changes(self, model: Outputs, fitted: Fitted, own: np.ndarray) -> np.ndarray:
         """How far the model's numbers rise from their `own`, which are for the whole table."""
         return model(self.moved(fitted).frame) - own[self.positions]
-
-    def by_column(self, model: Outputs, fitted: Fitted) -> list[pd.DataFrame]:
-        """Shares the effect among the columns, by Shapley values from one random order a row."""
-        rng, schema, before = np.random.default_rng(self.seed), fitted.schema, self.table.rows
-        moved, last = self.moved(fitted), model(self.table.frame)
-        direction = np.sign(model(moved.frame) - last)
-        places = [place for place, field in enumerate(schema.fields) if field.affected]
-        count = len(places) + 1  # the attribute itself comes last
-        turns = rng.permuted(np.tile(np.arange(count), (len(last), 1)), axis=1)
-        credit = np.zeros((*turns.shape, len(model.parts)))
-        for turn in range(count):
-            done = np.zeros(before.numbers.shape, bool)
-            done[:, places] = turns[:, :-1] <= turn
-            numbers = np.where(done, moved.rows.numbers, before.numbers)
-            rows = Rows(numbers, np.where(turns[:, -1] <= turn, self.to, before.a))
-            now = model(self.table.become(fitted, rows).frame)
-            credit[turns == turn] = model.total((now - last) * direction)
-            last = now
-        names = [*(schema.fields[place].name for place in places), schema.groups.title]
-        index = pd.Index(names, name="column")
-        return [
-            pd.DataFrame(shares, index, ["effect", "stderr"]).sort_values("effect", ascending=False)
-            for shares in self.mean(credit).T
-        ]
 
     def trade_off(
         self, model: Outputs, repair: Fitted, graders: dict[str, Fitted], truth: list[np.ndarray]

@@ -14,6 +14,7 @@ from cfjax.tables import association
 from cfjax.tables.schema import by_name
 
 _FEWEST_ROWS, _MOST_ROWS = 1000, 50_000
+_MOST_CELLS = 5_000_000
 
 
 class _Suspect(NamedTuple):
@@ -25,12 +26,16 @@ class _Suspect(NamedTuple):
 
 
 def find(
-    seed: int, model: Outputs, fitted: Fitted, table: Table, sample: Sample
+    seed: int, model: Outputs, fitted: Fitted, table: Table, sample: Sample, most: float = np.inf
 ) -> list[tuple[str, ...]]:
-    """For each output, the cells that never move and whose exchange for others changes it."""
+    """For each output, the cells that never move and whose exchange for others changes it.
+
+    It asks the model about the `most` rows in all. What an edit leaves is meant to stay.
+    """
     rng = np.random.default_rng(seed)
-    suspects = [*_suspects(model, fitted, table, sample)]
-    matter = [_matters(rng, model, table.frame, suspect) for suspect in suspects]
+    suspects = [] if fitted.edit else [*_suspects(model, fitted, table, sample)]
+    most = int(min(most / max(len(suspects), 1), _MOST_ROWS, _MOST_CELLS / table.frame.shape[1]))
+    matter = [_matters(rng, model, table.frame, suspect, most) for suspect in suspects]
     return [
         tuple(suspect.words for suspect, found in zip(suspects, matter, strict=True) if found[k])
         for k in range(len(model.parts))
@@ -38,8 +43,9 @@ def find(
 
 
 def _suspects(model: Outputs, fitted: Fitted, table: Table, sample: Sample) -> Iterator[_Suspect]:
-    schema, columns, every = fitted.schema, by_name(table.frame), np.ones(len(table.frame), bool)
-    places, read = {name: i for i, name in enumerate(columns)}, set(map(str, model.columns))
+    schema, every = fitted.schema, np.ones(len(table.frame), bool)
+    columns, read = by_name(schema.block.rest(table.frame)), set(map(str, model.columns))
+    places = {str(name): place for place, name in enumerate(table.frame.columns)}
     known = {*schema.groups.names, *(field.name for field in schema.fields)}
     if isinstance(model.template, pd.DataFrame):
         yield _Suspect("the rows' index, as if it looked up recorded scores", None, every)
@@ -48,7 +54,12 @@ def _suspects(model: Outputs, fitted: Fitted, table: Table, sample: Sample) -> I
             why = f"is carried unchanged, as {schema.carried.get(name)}"
             why = why if name in schema.carried else "was not seen in fit"
             yield _Suspect(f"the column {name!r}, which {why}", places[name], every)
-    given = fitted.causal and fitted.causal.is_given  # a user's own SCM knows no missing cells
+    if schema.block.names:
+        first, gaps = schema.block.names[0], np.isnan(table.rows.vectors[:, 0])
+        if first in read and association.differs(association.counts(1 * gaps, table.rows.a), 1e-3):
+            words = "whether the embedding is missing, which differs between the groups"
+            yield _Suspect(words, places[first], gaps)
+    given = fitted.is_given  # a user's own SCM knows no missing cells
     gaps_move = np.isnan(sample.moved(fitted).rows.numbers) != np.isnan(sample.table.rows.numbers)
     for field, numbers, moves in zip(
         schema.fields, table.rows.numbers.T, gaps_move.any(axis=0), strict=True
@@ -67,11 +78,11 @@ def _suspects(model: Outputs, fitted: Fitted, table: Table, sample: Sample) -> I
 
 
 def _matters(
-    rng: np.random.Generator, model: Outputs, frame: pd.DataFrame, suspect: _Suspect
+    rng: np.random.Generator, model: Outputs, frame: pd.DataFrame, suspect: _Suspect, most: int
 ) -> np.ndarray:
     """Whether each output changes when the cells are taken from other rows."""
-    rows = rng.permutation(np.flatnonzero(suspect.cells))[:_MOST_ROWS]
-    rows = np.sort(np.resize(rows, max(len(rows), min(_FEWEST_ROWS, len(frame)))))
+    rows = rng.permutation(np.flatnonzero(suspect.cells))[:most]
+    rows = np.sort(np.resize(rows, max(len(rows), min(_FEWEST_ROWS, len(frame), most))))
     donors = rng.permutation(len(frame))[: len(rows)]
     before, after = frame.iloc[rows], frame.iloc[rows].copy()
     if suspect.place is None:

@@ -8,36 +8,31 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from cfjax.fairness import examples
 from cfjax.fairness.auditing import (
+    columns,
     decomposition,
-    explanation,
     omissions,
     record,
-    recorded,
     sensitivity,
     uncertainty,
     words,
 )
+from cfjax.fairness.auditing.budget import Meters
+from cfjax.fairness.auditing.case import Case, Request
 from cfjax.fairness.auditing.effect import Effect
 from cfjax.fairness.auditing.findings import Findings
-from cfjax.fairness.auditing.measures import Population, Sample
+from cfjax.fairness.auditing.measures import Sample
 from cfjax.fairness.auditing.recorded import StandIn
 from cfjax.fairness.auditing.report import Report
 from cfjax.fairness.auditing.sensitivity import Candidate
 from cfjax.fairness.auditing.subject import Subject
-from cfjax.fairness.base import fitted_generator
+from cfjax.fairness.auditing.truth import Grade
+from cfjax.fairness.base import GeneratorLike
 from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.estimators import PCF
-from cfjax.fairness.models import Outputs
-from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular import check, estimator
-from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState
-from cfjax.generators.tabular.fitted import Fitted
-from cfjax.scm import SCM
-from cfjax.tables import frames
+from cfjax.generators.tabular.estimator import Names, RandomState
 from cfjax.tables.frames import TableLike
-from cfjax.tables.schema import names_of
 
 _STEPS = 6
 
@@ -48,11 +43,14 @@ def audit(
     y: object = None,
     *,
     sensitive: Names = None,
-    generator: CounterfactualGenerator | SCM | None = None,
+    groups: object = None,
+    generator: GeneratorLike = None,
+    pairs: TableLike | None = None,
     threshold: float | None = None,
     positive: object = None,
     reference: object = None,
     sample_weight: object = None,
+    max_calls: int | None = None,
     random_state: RandomState = 0,
     progress: bool = False,
 ) -> Report:
@@ -68,8 +66,12 @@ def audit(
         X: Rows that include the sensitive column: a pandas or polars DataFrame, or an array.
         y: Their true labels, for the error rates and for what PCF would cost.
         sensitive: The sensitive column's name, or several. A `generator` brings its own.
+        groups: Each row's group, if X has no column for it. The model does not see it.
         generator: Used as it is if fitted, and otherwise cloned and fitted. Give one to state an
-            order, a graph, or unaffected or allowed columns. An SCM will also serve.
+            order, a graph, or unaffected or allowed columns. An SCM will also serve, or a function
+            `edit(rows, to)` that gives the rows in the group `to`.
+        pairs: True counterfactuals of a random few rows, each under its row's index label. They
+            grade the generator, and correct the effect. An unfitted one learns from half of them.
         threshold: The decision is 1 where a number is at least this, and a classifier's is the
             positive class where its probability is. By default a classifier's own rule decides.
         positive: The decision that counts as being selected. By default 1, or the second of
@@ -78,6 +80,8 @@ def audit(
             impact ratios are then against the group that is selected most often.
         sample_weight: Whole weights are counts, and the same as repeating rows. Others, and counts
             that sum to over 200,000, are a survey's: they weight the figures, and add no rows.
+        max_calls: The most rows that the model is asked about. It gets them in batches, and none
+            twice. If that is too few for the whole table, a random sample is audited.
         random_state: Fixes every random choice.
         progress: Shows a progress bar.
 
@@ -104,48 +108,26 @@ def audit(
     """
     if not isinstance(random_state, int | np.integer):  # so that the report can name it
         random_state = estimator.seed_of(random_state)
-    frame, weights = frames.as_pandas(X), examples.weights_of(X, sample_weight)
-    given = {"X": frame, "y": None if y is None else examples.align(X, y), "sample_weight": weights}
-    positions, weights = examples.counted(weights, len(frame))
-    if is_recorded := recorded.is_recorded(model):
-        given["decisions"] = examples.align(X, model, "the recorded decisions")
-        outputs = recorded.outputs(given["decisions"][positions])
-        kept = names_of(getattr(generator, "sensitive", sensitive))
-        frame = recorded.without_records(frame, model, given["decisions"], kept)
-    else:
-        outputs = Outputs.of(model, X)
-    frame = frame.iloc[positions]
-    truths = None if y is None else examples.truths(outputs, given["y"][positions], positive)
-    subject = Subject.on(outputs, frame, truths, threshold, positive)
+    settings = {"threshold": threshold, "positive": positive, "reference": reference}
+    settings |= {"max_calls": max_calls, "random_state": random_state}
+    request = Request(model, X, y, sensitive, groups, generator, pairs, sample_weight, **settings)
+    meters = Meters(progress=progress)
+    bar = tqdm(total=_STEPS, desc="Fitting the generator", disable=not progress, unit="step")
 
-    with tqdm(total=_STEPS, desc="Fitting the generator", disable=not progress, unit="step") as bar:
+    def begin(step: str) -> None:
+        bar.update()
+        bar.set_description(step)
 
-        def begin(step: str) -> None:
-            bar.update()
-            bar.set_description(step)
-
-        came_fitted = hasattr(generator, "method_")
-        generator = fitted_generator(
-            generator, sensitive, frame, weights, random_state=random_state
-        )
-        if generator._fitted.schema.groups.bands and sensitivity.inside(model):
-            # A model that was made fair between some bands would look fair by those very ones.
-            generator, came_fitted = generator._rebanded(frame, weights, 3), False
-        fitted, seed = generator._fitted, estimator.seed_of(random_state)
-        population = Population.of(fitted, Table.read(fitted, frame), weights)
-        generator._warn_if_far(population.table.rows)
-        named = _reference(fitted, population, reference)
-        subject = subject.focused(frame, population.table.rows.a) if positive is None else subject
-        if is_recorded:
-            subject = StandIn.learn(seed, subject, fitted, population)
-        findings = _find(seed, subject, population, truths, generator, came_fitted, named, begin)
+    with bar, meters.keeping(), request.case(meters) as case:
+        findings = _find(case, begin)
         begin("Done")
 
-    settings = {"threshold": threshold, "positive": positive, "reference": reference}
-    settings["random_state"] = random_state
-    rows = {"audited": len(frame), "sample": len(findings.effect.sample.positions)}
-    made = record.of(model, generator, given, settings, rows)
-    reports = [findings.report(k, made) for k in range(len(outputs.parts))]
+    rows = {
+        "audited": len(case.population.weights),
+        "sample": len(findings.effect.sample.positions),
+    }
+    made = record.of(model, case.generator, case.given, settings, rows)
+    reports = [findings.report(k, made) for k in range(len(case.subject.base.parts))]
     for report in reports:
         if report.refuted:
             warnings.warn(f"{words.shared(report)['headline']}. {words.REFUTATION}", stacklevel=2)
@@ -155,36 +137,18 @@ def audit(
     return dataclasses.replace(largest, outputs={report.output: report for report in reports})
 
 
-def _reference(fitted: Fitted, population: Population, reference: object) -> int | None:
-    """The index of the group that is named, once every group is known to have rows."""
-    groups = fitted.schema.groups
-    counts = np.bincount(population.table.rows.a, minlength=fitted.num_groups)
-    if counts.min() < 2:
-        label = groups.labels[counts.argmin()]
-        raise ValueError(f"an audit needs 2 rows of every group, but {label!r} has {counts.min()}")
-    if reference is None:
-        return None
-    try:
-        return groups.named(reference)
-    except ValueError as error:
-        raise ValueError(f"reference must name a group: {error}") from None
-
-
-def _find(
-    seed: int,
-    subject: Subject,
-    population: Population,
-    truths: list[np.ndarray] | None,
-    generator: CounterfactualGenerator,
-    came_fitted: bool,
-    named: int | None,
-    begin: Callable[[str], None],
-) -> Findings:
+def _find(case: Case, begin: Callable[[str], None]) -> Findings:
     begin("Fitting other generators")
-    own, table = generator._fitted, population.table
+    seed, subject, population, generator = case.seed, case.subject, case.population, case.generator
+    own, table, truths, came_fitted = (
+        generator._fitted,
+        population.table,
+        case.truths,
+        case.came_fitted,
+    )
     rows = population.to_fit(seed, own)
-    candidates = sensitivity.candidates(generator, rows, seed + 1)
-    if came_fitted:
+    candidates = sensitivity.candidates(generator, rows, seed + 1, teach=population.teaches(own))
+    if came_fitted and population.teaches(own):
         candidates[0] = candidates[0]._replace(check=check.recheck(own, rows, seed))
     spent = {Candidate.of(inner).family for inner in sensitivity.inside(subject.model)}
     chosen = candidates[0]
@@ -192,29 +156,56 @@ def _find(
     fitted, fresh = chosen.fitted, chosen is candidates[0] and not came_fitted
 
     begin("Measuring the effect")
-    effect = Effect.measure(seed, subject, population, generator, fitted, fresh=fresh)
+    grade = None
+    if case.twins:
+        graded = case.graded if fitted is own else fitted
+        twins = case.twins.take(np.arange(len(case.twins.own))[: population.ration])
+        grade = Grade.measure(seed, subject, graded, twins)
+    effect = Effect.measure(seed, subject, population, generator, fitted, fresh=fresh, grade=grade)
     sample, is_recorded = effect.sample, isinstance(subject, StandIn)
 
     begin("Finding what carries it")
+    named, is_paid = case.reference, population.ration is not None
     reference = int(population.pairs.sum(axis=1).argmax()) if named is None else named
     rng, observed = np.random.default_rng(seed + 2), subject.observed(effect.each.own)
-    left_out: list[tuple[str, ...]] = [()]
-    if not is_recorded:
-        left_out = omissions.find(seed, subject.base, fitted, table, sample)
     measured = {
-        "by_column": sample.by_column(subject if is_recorded else subject.base, fitted),
+        "by_column": columns.shares(sample, subject if is_recorded else subject.base, fitted),
         "by_generator": sensitivity.compare(effect, subject, population, candidates, spent, chosen),
-        "permuted": uncertainty.permuted(rng, sample, subject, fitted, rows, effect.each.own),
-        "changes": explanation.changes(fitted, effect.pairs, reference),
+        "by_reading": sensitivity.readings(seed, effect, subject, own, population),
+        "permuted": uncertainty.permuted(
+            rng, sample, subject, fitted, rows, effect.each.own, is_paid=is_paid
+        ),
+        "changes": columns.changes(fitted, effect.pairs, reference),
     }
 
     begin("Splitting the gap")
-    parts = decomposition.decompose(seed, subject, own, population, observed, reference)
+    caused = None if own.source == "groups" else effect
+    parts = decomposition.decompose(seed, subject, own, population, observed, reference, caused)
+    left_out: list[tuple[str, ...]] = [()]
+    if not is_recorded:
+        left_out = omissions.find(seed, subject.base, fitted, table, sample, case.calls_left)
 
     begin("Trading error for fairness")
     trade_offs = None
-    if truths is not None and fitted.moves and not is_recorded:
+    needed = len(sample.positions) * len(candidates) * (1 + own.draws * own.num_groups)
+    if (
+        truths
+        and fitted.moves
+        and len(candidates) > 1
+        and not is_recorded
+        and needed <= case.calls_left
+    ):
         trade_offs = _trade_offs(subject, sample, truths, candidates, spent)
+    remarks = list(case.remarks)
+    if fitted.edit and "edit" in spent and not grade:
+        remarks.append(
+            "The model was made fair with an edit, so these figures show only whether this edit "
+            "agrees with it. To see what both miss, give true pairs."
+        )
+    if fitted.edit and not effect.each.size.any():
+        remarks.append(
+            "No edit changed any prediction. Check that the model reads the edited cells."
+        )
     return Findings(
         subject=subject,
         population=population,
@@ -227,6 +218,7 @@ def _find(
         left_out=left_out,
         decompositions=parts,
         trade_offs=trade_offs,
+        remarks=tuple(remarks),
         **measured,
     )
 

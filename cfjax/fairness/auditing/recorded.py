@@ -17,7 +17,6 @@ from cfjax.fairness.models import Output, Outputs
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.tables import cells
-from cfjax.tables.schema import Rows
 
 _MOST_LABELS = 20
 
@@ -50,10 +49,11 @@ def without_records(
 ) -> pd.DataFrame:
     """The table, less any column with the records' name or cells. It would predict them all."""
     name, records = getattr(decisions, "name", None), pd.Series(values, frame.index).astype(str)
-    same = [
-        str(own) not in sensitive and (own == name or column.astype(str).equals(records))
-        for own, column in frame.items()
-    ]
+
+    def repeats(column: pd.Series) -> bool:
+        return all(column.iloc[:n].astype(str).equals(records.iloc[:n]) for n in (10, None))
+
+    same = [str(own) not in sensitive and (own == name or repeats(x)) for own, x in frame.items()]
     return frame.loc[:, ~np.array(same)]
 
 
@@ -86,6 +86,11 @@ class StandIn(Subject):
     @classmethod
     def learn(cls, seed: int, subject: Subject, fitted: Fitted, population: Population) -> Self:
         """For a subject whose model is records."""
+        if fitted.edit and (texts := [*fitted.schema.unmodelled]):
+            raise ValueError(
+                f"no stand-in can be learned from the text in {texts[0]!r}: "
+                "give the model, or the texts' embeddings"
+            )
         if not np.ptp(records := subject(population.table.frame), axis=0).any():
             raise ValueError(
                 "every row has the same recorded decision, so there is nothing to audit"
@@ -108,8 +113,7 @@ class StandIn(Subject):
         return dataclasses.replace(self, population=population, seed=int(rng.integers(2**30)))
 
     def as_if(self, fitted: Fitted, table: Table, positions: np.ndarray, to: int) -> np.ndarray:
-        part = table.take(positions)
-        part = part.become(fitted, Rows(part.rows.numbers, np.full(len(positions), to)))
+        part = table.take(positions).relabelled(fitted, np.full(len(positions), to))
         inputs, places = self._inputs(part), self.chosen.searchsorted(positions)
         return self._spread([learner(inputs, places) for learner in self._cross_fitted])
 

@@ -27,7 +27,8 @@ class Report(Figures):
         direct_effect: The mean change when only the attribute changes. It needs no generator.
         lower_bound: The Wasserstein-1 distance between the groups' predictions, given the
             unaffected columns, less what chance gives. No true total effect is under it. It is 0
-            with `allowed` columns, or a graph by which the groups may differ for other reasons.
+            where the groups may differ for other reasons: with `allowed` columns, some graphs,
+            `label_unaffected`, pairs or an edit.
         refuted: Whether the generator's effect is clearly under the bound, and so wrong. Then
             `total_effect` is the bound, its interval has no upper end, and the tables below, which
             rest on the generator, are neither printed nor shown.
@@ -62,6 +63,11 @@ class Report(Figures):
         by_pair: The same for the rows of each `group` as they go `to` each other one.
         by_generator: Each generator's effect, whether it passed its check, and whether the bound
             refutes it.
+        by_reading: If `y` goes with the group, the effect if the attribute may affect the label,
+            and if it does not. The data cannot say which is right.
+        on_pairs: With `pairs`, the model's true effect on those that the generator has not seen,
+            the generator's, and how far its predictions miss the true ones. If the two effects
+            clearly differ, `total_effect` is corrected by the difference.
         by_column: Each column's Shapley share of the effect. Shares are signed, and may cancel.
         changes: For each affected column, the share of cells that change when the other groups'
             rows go to the reference, and a numeric one's mean change.

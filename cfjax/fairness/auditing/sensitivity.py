@@ -13,7 +13,7 @@ from cfjax.fairness.auditing.effect import Effect
 from cfjax.fairness.auditing.measures import Population
 from cfjax.fairness.auditing.subject import Subject
 from cfjax.fairness.decisions import UserModel, layers
-from cfjax.generators.tabular import check
+from cfjax.generators.tabular import check, labels, procedure
 from cfjax.generators.tabular.causal import Causal
 from cfjax.generators.tabular.choice import Plan, Planner
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
@@ -21,6 +21,7 @@ from cfjax.generators.tabular.fitted import Fitted
 from cfjax.tables.schema import Rows
 
 TRANSPORTS = ("shift", "quantile", "gaussian", "transport")
+SCATTERED = ", with scatter"
 
 
 class Candidate(NamedTuple):
@@ -37,6 +38,10 @@ class Candidate(NamedTuple):
     @property
     def family(self) -> str:
         """Generators of one family can give the very same cells, so none can grade another."""
+        if self.method.endswith(SCATTERED):
+            return SCATTERED
+        if self.fitted.embedding or self.fitted.source == "pairs":
+            return "dense"
         if len(self.fitted.stages) > 1:
             return "staged"  # they share the flow that gives the discrete columns
         return "transport" if self.method in TRANSPORTS else self.method
@@ -46,9 +51,17 @@ class Candidate(NamedTuple):
         return self.check is None or self.check.passed
 
 
-def candidates(generator: CounterfactualGenerator, rows: Rows, seed: int) -> list[Candidate]:
-    """The generator, and then its rivals, fitted to `rows`."""
+def candidates(
+    generator: CounterfactualGenerator, rows: Rows, seed: int, *, teach: bool = True
+) -> list[Candidate]:
+    """The generator, and then its rivals. They are fitted to `rows`, if those can `teach` them."""
     found, fitted = [Candidate.of(generator)], generator._fitted
+    if fitted.embedding or fitted.source == "pairs":
+        rival = fitted.perturbed(np.random.default_rng(seed)).scattered()
+        found.append(Candidate(generator.method_ + SCATTERED, rival, None))
+        fitted = rival
+    if not teach:
+        return found
     if fitted.moves and fitted.causal and not fitted.causal.is_comparable:
         # On the very same rows, so near a rival would repeat the generator's errors of fit.
         resampled = np.random.default_rng(seed).integers(len(rows.a), size=len(rows.a))
@@ -57,7 +70,10 @@ def candidates(generator: CounterfactualGenerator, rows: Rows, seed: int) -> lis
         rival = dataclasses.replace(fitted, causal=looser)
         return [*found, Candidate("graph with more edges", rival, None)]
     for plan in _plans(fitted, rows, seed):
-        if plan.method != generator.method_:
+        if fitted.embedding:  # the check would see its scatter
+            name = f"other columns by {plan.method}{SCATTERED}"
+            found.append(Candidate(name, fitted.fit(plan.generators, rows, seed), None))
+        elif plan.method != generator.method_:
             trial = check.trial(functools.partial(fitted.fit, plan.generators), rows, seed)
             found.append(Candidate(plan.method, *trial))
     return found
@@ -99,7 +115,7 @@ def compare(
 
 def _plans(fitted: Fitted, rows: Rows, seed: int) -> Iterator[Plan]:
     """Plans that rest on different assumptions, the most usual first."""
-    if not fitted.moves:
+    if not fitted.moves_parts:
         return
     planner = Planner(seed, fitted.schema.layout, fitted.training_rows(rows, seed), rows.a)
     first = next(iter(fitted.generators), None)
@@ -113,6 +129,30 @@ def _plans(fitted: Fitted, rows: Rows, seed: int) -> Iterator[Plan]:
         yield plan._replace(method="triangular, order reversed")
     else:
         yield planner.named("triangular" if planner.names else "cvae")
+
+
+def readings(
+    seed: int, effect: Effect, model: Subject, fitted: Fitted, population: Population
+) -> list[pd.DataFrame] | None:
+    """For each output, the effect by both readings of a label that goes with the group."""
+    if fitted.source not in ("groups", "labels") or fitted.causal or not fitted.moves:
+        return None
+    rows, y = population.labelled(seed, fitted)
+    if y is None or not labels.go_with_group(y, rows.a, given := fitted.context(rows)):
+        return None
+    if not labels.overlap(y, rows.a, given):
+        return None
+    within, sample = fitted.source == "labels", effect.sample
+    other = procedure.reread(fitted, rows, None if within else y, seed)
+    figures = [
+        metrics.mean(model.total(effect.each.size), population.weights),
+        sample.mean(model.distance(sample.changes(model, other, effect.each.own))),
+    ][:: -1 if within else 1]
+    index = pd.Index([labels.AFFECTED, labels.UNAFFECTED], name="reading")
+    return [
+        pd.DataFrame({"effect": means, "stderr": stderrs, "used": [not within, within]}, index)
+        for means, stderrs in np.transpose(figures)
+    ]
 
 
 def inside(model: UserModel) -> list[CounterfactualGenerator]:

@@ -12,7 +12,6 @@ from cfjax.fairness.decisions import Rule, places, votes
 from cfjax.fairness.models import Output, Outputs
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.fitted import Fitted
-from cfjax.tables.schema import Rows
 
 
 class Decision(NamedTuple):
@@ -135,8 +134,7 @@ class Subject(Outputs):
 
     def as_if(self, fitted: Fitted, table: Table, positions: np.ndarray, to: int) -> np.ndarray:
         """The expected numbers of some of the audited rows, if only their attribute changed."""
-        part = table.take(positions)
-        return self(part.become(fitted, Rows(part.rows.numbers, np.full(len(positions), to))).frame)
+        return self(table.take(positions).relabelled(fitted, np.full(len(positions), to)).frame)
 
     def unexplained(self) -> np.ndarray | None:
         """What each audited row got, less what its cells predict. A model's cells explain all."""

@@ -11,18 +11,19 @@ from cfjax.fairness.auditing.measures import Population, Sample
 from cfjax.fairness.auditing.subject import Subject
 from cfjax.fairness.models import Outputs
 from cfjax.generators.tabular.fitted import Fitted
+from cfjax.generators.tabular.paired import Paired
 from cfjax.generators.tabular.regressions import Regressions
-from cfjax.generators.tabular.rows import resample
 from cfjax.tables.rules import draw
 from cfjax.tables.schema import Rows
 
 FEW_ROWS = 30
-_REFITS, _PERMUTATIONS = (30, 5), (10, 3)  # for a fit in closed form, and for a trained one
+REFITS, PERMUTATIONS = (30, 5), (10, 3)  # usually, and where each is slow or is paid for
 
 
 def is_trained(fitted: Fitted) -> bool:
     """Whether it is fitted by iteration and drops faint effects, and so is slow to fit again."""
-    slow = (isinstance(x, Regressions) or x.training for x in fitted.generators)
+    designs = (x for x in fitted.generators if not isinstance(x, Paired))
+    slow = (isinstance(x, Regressions) or x.training for x in designs)
     return bool(fitted.causal) or any(slow)
 
 
@@ -51,10 +52,12 @@ def fit_error(
     rows: Rows,
     own: np.ndarray,
     change: np.ndarray,
+    scale: float,
 ) -> FitError:
     """From generators fitted to bootstrap samples of the `rows` that `fitted` was fitted to.
 
     `own` has the model's numbers for the population, and `change` how `fitted` moves the pairs'.
+    The real generator's error is `scale` times that of a fit to these rows.
     """
 
     def means(values: np.ndarray) -> np.ndarray:
@@ -65,9 +68,12 @@ def fit_error(
     own = own[pairs.positions]
     usual = pairs.by_pair(change)[0][pairs.table.rows.a, pairs.to]
     direction, results = np.sign(np.where(change == 0, usual, change)), []
-    is_slow = is_trained(fitted) or model.resampled(rng) is not model
-    for seed in rng.integers(2**30, size=_REFITS[is_slow]):
-        refit = fitted.refit(rows.take(resample(rng, rows.a)), int(seed))
+    is_static = model.resampled(rng) is model
+    if fitted.edit and is_static:
+        return FitError(*2 * [0 * means(model.distance(change))])
+    is_slow = is_trained(fitted) or not is_static or bool(population.ration)
+    for seed in rng.integers(2**30, size=REFITS[is_slow]):
+        refit = fitted.redrawn(rng, rows, int(seed), 1 / scale)
         other = model.resampled(rng)
         new = other(pairs.moved(refit).frame) - (
             own if other is model else other(pairs.table.frame)
@@ -75,7 +81,8 @@ def fit_error(
         results.append([means(model.distance(new)), means(model.total(new * direction))])
     spread = np.std(results, axis=0, ddof=1).max(axis=0)
     excess = np.mean(results, axis=0)[0] ** 2 - means(model.distance(change)) ** 2
-    return FitError(spread * stats.t.ppf(0.975, len(results) - 1), np.maximum(excess, 0) ** 0.5)
+    reach = spread * stats.t.ppf(0.975, len(results) - 1)
+    return FitError(scale * reach, scale * np.maximum(excess, 0) ** 0.5)
 
 
 def few_rows(sizes: np.ndarray, spread: np.ndarray) -> np.ndarray:
@@ -104,11 +111,13 @@ def permuted(
     fitted: Fitted,
     rows: Rows,
     own: np.ndarray,
+    *,
+    is_paid: bool,
 ) -> np.ndarray:
-    """The effects that noise alone gives. A model that was given is fitted to no noise."""
-    if fitted.causal and fitted.causal.is_given:
+    """The effects that noise alone gives. What was given, or seen in pairs, is fitted to none."""
+    if fitted.is_given or fitted.source == "pairs":
         return np.zeros((2, len(model.parts)))
-    deals = _PERMUTATIONS[is_trained(fitted)]
+    deals = PERMUTATIONS[is_trained(fitted) or is_paid]
     moved = (model(_deal(rng, sample, fitted, rows)) for _ in range(deals))
     return np.array([sample.mean(model.distance(x - own[sample.positions]))[0] for x in moved])
 
@@ -124,6 +133,8 @@ def _deal(rng: np.random.Generator, sample: Sample, fitted: Fitted, rows: Rows) 
     # The levels that a real group lacks say nothing of a dealt one.
     encoding = dataclasses.replace(fitted.schema.encoding, supports=())
     null = dataclasses.replace(fitted, schema=dataclasses.replace(fitted.schema, encoding=encoding))
-    null = null.refit(Rows(rows.numbers, dealt), sample.seed)
+    null = null.refit(rows._replace(a=dealt), sample.seed)
+    if null.embedding:
+        null = dataclasses.replace(null, embedding=null.embedding.dealt(rng), scatters=False)
     table = sample.table
-    return table.become(null, Rows(sample.moved(null).rows.numbers, table.rows.a)).frame
+    return table.become(null, sample.moved(null).rows._replace(a=table.rows.a)).frame

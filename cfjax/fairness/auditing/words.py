@@ -19,8 +19,15 @@ _RESTING = (
     "groups' observed rates, the gap and the lower bound come from the records themselves. The "
     "gap's parts use the stand-in, and correct it by the records."
 )
+_ASSUMPTIONS = {
+    "groups": "every association with {} is its effect",
+    "labels": "{} does not affect the label, and that within labels every association with it is "
+    "its effect",
+    "pairs": "the pairs are true counterfactuals for {}, of rows like these",
+    "edit": "the edit makes every change that another {} would make, and no other",
+}
 LOW_OVERLAP = 0.9
-_MOST_PAIRS = 12
+_MOST_PAIRS, _APART = 12, 1.25
 
 
 def name(label: object) -> str:
@@ -74,6 +81,8 @@ def shared(report: Figures) -> dict[str, Any]:
         "stand_in": report.fidelity and f"{_fidelity(report.fidelity)} {_RESTING}",
         "fits": bool(report.by_generator.loc[report.by_generator["used"], "fits"].all()),
         "pairs": _pairs(report),
+        "source": (source := report.generator._fitted.source),
+        "assumption": _ASSUMPTIONS[source].format(attribute),
     }
 
 
@@ -147,10 +156,15 @@ def _gap(report: Figures) -> str:
     )
     if row["gap_low"] <= 0 <= row["gap_high"]:
         return f"{sentence}, which chance alone could give."
+    rest = (
+        "those held fixed"
+        if words["source"] == "groups"
+        else "other differences between the groups"
+    )
     parts = [
         f"{show(sign * row['direct'])} comes from {words['attribute']} itself",
         f"{show(sign * row['indirect'])} from the columns that it affects",
-        *[f"{show(sign * row['spurious'])} from those held fixed"] * bool(row["spurious_stderr"]),
+        *[f"{show(sign * row['spurious'])} from {rest}"] * bool(row["spurious_stderr"]),
     ]
     doubt = ", though the groups overlap too little to be sure" * bool(row["overlap"] < LOW_OVERLAP)
     return f"{sentence}, of which {', '.join(parts[:-1])} and {parts[-1]}{doubt}."
@@ -164,7 +178,11 @@ def _trust(report: Figures) -> str:
             "the figures that do not need it are given."
         )
     basis = "an estimate of what each person would have been in another group"
-    if not words["fits"]:
+    if report.on_pairs is not None:
+        basis += f", which was {'corrected' if report._corrected else 'borne out'} by true pairs"
+    elif words["source"] in ("edit", "pairs"):
+        basis += ", made by an edit" if words["source"] == "edit" else ", learned from true pairs"
+    elif not words["fits"]:
         basis += ", which failed its check against real rows"
     elif report.by_generator.loc[report.by_generator["used"], "auc"].notna().all():
         basis += ", which passed its check against real rows but cannot be proved"
@@ -174,6 +192,14 @@ def _trust(report: Figures) -> str:
     basis += "; it is incomplete, as the model reads cells that cannot be moved" * bool(
         report.left_out
     )
+    if (table := report.by_reading) is not None and table["effect"].max() > _APART * table[
+        "effect"
+    ].min():
+        (reading, other), show = next(table.loc[~table["used"], "effect"].items()), words["figure"]
+        basis += (
+            f"; if instead {reading}, which the data cannot rule out, the mean change in the "
+            f"prediction is {show.format(other)} and not {show.format(report.total_effect)}"
+        )
     return f"The first figure rests on {basis}."
 
 
@@ -183,7 +209,7 @@ def text(report: Figures) -> str:
     given = ", except through the columns held fixed" if words["unaffected"] else ""
     lines = [
         *(line for part in report._each for line in _figures(part)),
-        f"Assumes that every association with {words['attribute']} is its effect{given}.",
+        f"Assumes that {words['assumption']}{given}.",
         f"Held fixed: {', '.join(words['unaffected']) or 'no column'}.",
         *(f"Leaves out the allowed effect through {name}." for name in words["allowed"]),
         *filter(None, [words["stand_in"]]),
@@ -198,10 +224,13 @@ def _figures(report: Figures) -> list[str]:
         figures["95% interval"] = " to ".join(map(show, report.total_effect_interval))
         if report._has_bound:
             figures["lower bound, by no generator"] = show(report.lower_bound)
-        figures["with the attribute permuted"] = (
-            f"{show(report.permuted_effect)} ± {show(report.permuted_spread)}"
-        )
-        figures[shared(report)["range_title"].lower()] = " to ".join(map(show, report.effect_range))
+        if shared(report)["source"] in ("groups", "labels"):
+            figures["with the attribute permuted"] = (
+                f"{show(report.permuted_effect)} ± {show(report.permuted_spread)}"
+            )
+        if shared(report)["source"] != "edit":
+            title = shared(report)["range_title"].lower()
+            figures[title] = " to ".join(map(show, report.effect_range))
     figures["direct effect (attribute only)"] = show(report.direct_effect)
     if report.flip_rate is not None and report.flip_rate_interval:
         rate, (low, high) = share(report.flip_rate), map(share, report.flip_rate_interval)
@@ -231,6 +260,8 @@ def _tables(report: Figures) -> list[str]:
         tables |= {
             "By group": report.by_group.drop(columns=["flip_low", "flip_high"], errors="ignore"),
             "By generator": report.by_generator,
+            "By the reading of the label": report.by_reading,
+            "On held-out true pairs": report.on_pairs,
             "Columns that carry most of it": report.by_column.head(8),
             "Rows that change most, by rank": top.set_axis(range(1, len(top) + 1)),
         }
@@ -242,6 +273,8 @@ def _tables(report: Figures) -> list[str]:
         tables[title] = effects.rename_axis(columns=None).reset_index("error")
     lines = []
     for title, table in tables.items():
+        if table is None:
+            continue
         formats = dict.fromkeys(("auc", "error"), "{:.4g}".format) | {
             "impact_ratio": "{:.2f}".format
         }

@@ -10,13 +10,12 @@ import pandas as pd
 from cfjax.fairness import examples
 from cfjax.fairness.auditing import omissions
 from cfjax.fairness.auditing.measures import Population, Sample
-from cfjax.fairness.base import Wrapper
+from cfjax.fairness.base import GeneratorLike, Wrapper
 from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.repairing import fitting
 from cfjax.fairness.repairing.predictors import MODEL, NAMES
 from cfjax.fairness.worlds import Table
-from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState, seed_of
-from cfjax.scm import SCM
+from cfjax.generators.tabular.estimator import Names, RandomState, seed_of
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
 
@@ -35,7 +34,8 @@ class Repair(Wrapper):
         sensitive: The sensitive column's name, or several. A `generator` brings its own.
         max_effect: The greatest TE to allow, in the predictions' units, or for a classifier as a
             probability. It holds for each of several outputs.
-        generator: Used as it is if fitted, and otherwise cloned and fitted. An SCM will also serve.
+        generator: Used as it is if fitted, and otherwise cloned and fitted. An SCM will also serve,
+            or a function `edit(rows, to)`.
         unaware: Never reads the attribute after `fit`, so later tables need not have it.
         random_state: Fixes every random choice.
 
@@ -44,6 +44,7 @@ class Repair(Wrapper):
         results_: On the held-out rows, for the model, PCF and the repair: the `effect`, a
             classifier's `flip_rate`, the root mean square `departure` from the model, and with `y`,
             the `error`. An unaware repair also lists the aware one, which shows its cost.
+        reading_: If the label goes with the group, how the generator read that, in words.
         generator_: The fitted generator.
         classes_: A classifier's own labels.
         feature_names_in_: The columns seen in `fit`, if their names are text.
@@ -59,6 +60,7 @@ class Repair(Wrapper):
     """
 
     effect_: float
+    reading_: str | None
     results_: pd.DataFrame
     _mixture: fitting.Mixture
     _graders: list[str]
@@ -72,7 +74,7 @@ class Repair(Wrapper):
         sensitive: Names = None,
         *,
         max_effect: float,
-        generator: CounterfactualGenerator | SCM | None = None,
+        generator: GeneratorLike = None,
         unaware: bool = False,
         random_state: RandomState = 0,
     ) -> None:
@@ -83,19 +85,32 @@ class Repair(Wrapper):
         self.unaware = unaware
         self.random_state = random_state
 
-    def fit(self, X: TableLike, y: object = None, sample_weight: object = None) -> Self:
-        """Fits to rows like the model's inputs, with the attribute. `y` only measures the cost."""
+    def fit(
+        self, X: TableLike, y: object = None, sample_weight: object = None, *, groups: object = None
+    ) -> Self:
+        """Fits to rows like the model's inputs, with the attribute in a column or in `groups`.
+
+        `y` measures the cost, and is learned from only by a generator with `label_unaffected=True`.
+        """
         if not (isinstance(self.max_effect, numbers.Real) and self.max_effect >= 0):
             raise ValueError(f"max_effect must be a number, 0 or more; got {self.max_effect!r}")
         if (count := len(frames.as_pandas(X))) < fitting.FEWEST_ROWS:
             raise ValueError(f"a repair needs {fitting.FEWEST_ROWS} rows or more; got {count}")
-        labels = None if y is None else examples.align(X, y)
+        labels = None if y is None else frames.align(X, y)
         weights = examples.weights_of(X, sample_weight)
         outputs = self._study(X)
         truths = None if labels is None else examples.truths(outputs, labels)
-        table, fitted = self._fit_generator(X, weights), self.generator_._fitted
+        table, fitted = self._fit_generator(X, y, weights, groups), self.generator_._fitted
         positions, weights = examples.counted(weights, count)
-        population = Population.of(fitted, table.take(positions), weights)
+        if fitted.source == "labels" and fitted.moves_parts and labels is None:
+            raise ValueError(
+                "a generator with label_unaffected=True is graded within labels: pass y"
+            )
+        counted = table if sample_weight is None else table.take(positions)
+        population = Population.of(
+            fitted, counted, weights, None if labels is None else labels[positions]
+        )
+        self.reading_ = self._reading(X, y, table)
         truths, seed = truths and [truth[positions] for truth in truths], seed_of(self.random_state)
 
         self._mixture, self.results_, self._graders = fitting.fit(
@@ -133,7 +148,7 @@ class Repair(Wrapper):
             )
             shares = (f"{weights[k]:.0%} {names[k]}" for k in np.argsort(-weights) if weights[k])
             lines.append(f"The repair is {' and '.join(shares)}.")
-        return "\n".join([*lines, *self._caveats()])
+        return "\n".join([*lines, *filter(None, [self.reading_]), *self._caveats()])
 
     def _caveats(self) -> list[str]:
         return [
@@ -141,28 +156,31 @@ class Repair(Wrapper):
             for what in self._left_out
         ]
 
-    def predict(self, X: TableLike) -> np.ndarray:
+    def predict(self, X: TableLike, *, groups: object = None) -> np.ndarray:
         """The repaired predictions, or a classifier's decisions on them by its own rule."""
-        table, outputs = self._read(X), self._outputs
+        table, outputs = self._read(X, groups), self._outputs
         if self._filler is None and np.all(self._mixture.weights[:, MODEL] == 1):
             return outputs.decide(outputs.merits(table.frame, ask=True))
         return outputs.decide(outputs.merits_by_rule(self._mixture(table)))
 
-    def _probabilities(self, X: TableLike) -> np.ndarray | list[np.ndarray]:
-        table = self._read(X)
+    def _probabilities(self, table: Table) -> np.ndarray | list[np.ndarray]:
         return self._outputs.probabilities(self._mixture(table))
 
-    def _read(self, X: TableLike) -> Table:
+    def _read(self, X: TableLike, groups: object) -> Table:
         self._check_fitted()
         if (self._limit, self._filler is not None) != (self.max_effect, bool(self.unaware)):
             raise ValueError("max_effect or unaware has changed since fit: fit again")
         if self._filler is None:
-            return super()._read(X)
+            return super()._read(X, groups)
         frame, names = frames.as_pandas(X), self._filler.columns
+        same = self._filler.iloc[np.zeros(len(frame), int)].set_axis(frame.index)
+        if not names.isin(self._columns).any():  # they came as groups
+            return super()._read(X, same)
         if not hasattr(X, "columns"):  # an array may have the attribute's columns, or lack them
             known = (
                 self._columns if frame.shape[1] >= len(self._columns) else self._columns.drop(names)
             )
             frame = frame.set_axis(known, axis=1) if frame.shape[1] == len(known) else frame
-        same = self._filler.iloc[np.zeros(len(frame), int)].set_axis(frame.index)
-        return super()._read(pd.concat([frame.drop(columns=names, errors="ignore"), same], axis=1))
+        return super()._read(
+            pd.concat([frame.drop(columns=names, errors="ignore"), same], axis=1), None
+        )

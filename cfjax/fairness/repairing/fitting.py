@@ -22,6 +22,7 @@ from cfjax.tables import frames, rules
 FEWEST_ROWS = 50
 _MOST_GRADED, _GRADED_PAIRS = 3_000, 3_000  # rows, and for each grader
 _TRAINED_PAIRS, _MOST_CELLS = 24_000, 3_000_000
+_MOST_DENSE_CELLS = 8_000_000
 
 
 class Mixture(NamedTuple):
@@ -49,16 +50,21 @@ def fit(
     """The repair; its figures on held-out rows beside the model's and PCF's; and its graders."""
     rng, fitted, table = np.random.default_rng(seed), generator._fitted, population.table
     teachers, graders = teachers_and_graders(seed, generator, population)
-    is_graded = held_out(rng, table.rows.a, min(2 * len(table.frame) // 5, _MOST_GRADED))
+    is_graded = held_out(
+        rng, table.rows.a, min(2 * len(table.frame) // 5, population.most(_MOST_GRADED))
+    )
     taught, graded = (
         np.flatnonzero(mask)[frames.repeats(population.weights[mask])]
         for mask in (~is_graded, is_graded)
     )
     width = sum(part.column.size for part in fitted.schema.parts) + fitted.num_groups
-    count = min(_TRAINED_PAIRS, _MOST_CELLS // width)
+    dense = max(table.rows.vectors.shape[1], 1)
+    count = min(_TRAINED_PAIRS, _MOST_CELLS // width, _MOST_DENSE_CELLS // dense)
     real, test = table.take(rng.permutation(taught)[: count // len(teachers)]), table.take(graded)
     row, moved = _pairs(rng, teachers, population, fitted, real, count // len(teachers))
-    tested = _pairs(rng, [*graders.values()], population, fitted, test, _GRADED_PAIRS)[1]
+    tested = _pairs(
+        rng, [*graders.values()], population, fitted, test, population.most(_GRADED_PAIRS)
+    )[1]
     values, answers = model(real.frame), model(test.frame)
     start = Predictors(model, fitted, Scale.of(model, values))
 
@@ -107,7 +113,7 @@ def _pairs(
             people = Population.of(fitted, Table.read(fitted, people.table.frame), people.weights)
             copies = Table.read(fitted, copies.frame)
         to = rules.draw(people.others[copies.rows.a], rng.random(len(row)))
-        moved.append(copies.become(fitted, fitted.move(copies.rows, to, rng)).frame)
+        moved.append(copies.moved(fitted, to, rng).frame)
     return np.tile(row, len(generators)), Table.read(reader, pd.concat(moved))
 
 
@@ -118,8 +124,9 @@ def _lower_bound(
     model, fitted = mixture.predictors.model, generator._fitted
     if not bound.applies(generator):
         return np.zeros(len(model.parts))
-    rows = np.random.default_rng(seed).permutation(len(population.weights))[: bound.MOST_ROWS]
-    some = population._replace(table=population.table.take(rows), weights=population.weights[rows])
+    rows = np.random.default_rng(seed).permutation(len(population.weights))
+    rows = rows[: bound.most_rows(population)]
+    some = Population(population.table.take(rows), population.weights[rows], population.others)
     return bound.lower_bound(seed, model, fitted, some, mixture(some.table)).value
 
 

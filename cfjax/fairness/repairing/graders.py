@@ -20,6 +20,7 @@ from cfjax.generators.tabular.rows import resample, stratified
 from cfjax.tables.schema import Rows
 
 _COUPLINGS = "ordered", "hurdle"  # beside the generator's own
+_SCATTERED = 3
 _REFITS = 8, 3  # for a fit in closed form, and for a trained one
 
 
@@ -28,9 +29,19 @@ def teachers_and_graders(
 ) -> tuple[list[Fitted], dict[str, Fitted]]:
     """The generators to train on, and by their names, those to be graded by."""
     own = generator._fitted
-    teachers, graders = _alike(seed, generator, population.to_fit(seed, own))
-    if own.schema.groups.bands:
-        rows = population.table.frame, population.weights
+    if own.source == "pairs" or (own.embedding and not own.moves_parts):
+        teachers, graders = [own], {f"refit {k + 1}": own for k in range(_SCATTERED)}
+    else:
+        teachers, graders = _alike(seed, generator, population.to_fit(seed, own))
+    if own.embedding or own.source == "pairs":
+        rng = np.random.default_rng(seed)
+        teachers += [x.perturbed(rng).scattered() for x in teachers[:1]]
+        graders = {
+            name + sensitivity.SCATTERED: x.perturbed(rng).scattered()
+            for name, x in graders.items()
+        }
+    if own.schema.groups.bands and population.teaches(own):
+        rows = population.table.frame, population.labels, population.weights
         teachers.append(generator._rebanded(*rows, fewer=1)._fitted)
         graders["other bands"] = generator._rebanded(*rows, fewer=2)._fitted
     return teachers, graders
@@ -40,7 +51,7 @@ def _alike(
     seed: int, generator: CounterfactualGenerator, rows: Rows
 ) -> tuple[list[Fitted], dict[str, Fitted]]:
     own, rng = generator._fitted, np.random.default_rng(seed)
-    if not own.moves or (own.causal and own.causal.is_given):
+    if not own.moves or own.is_given:
         return [own], {"the generator, which has nothing to estimate": own}
     # Where the limit is near the error of the fit, one resample would leave it to luck.
     varies = not own.causal and any(x.affected and x.column.discrete for x in own.schema.parts)

@@ -10,7 +10,7 @@ from cfjax.fairness.models import Outputs
 from cfjax.fairness.repairing.network import PENALTIES, Lesson, Networks
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular.fitted import Fitted
-from cfjax.tables.schema import Rows, by_name
+from cfjax.tables.schema import by_name
 
 NAMES = ("the model", "PCF", *(f"a network with λ = {x:g}" for x in PENALTIES))
 NAMES += ("a network of the unaffected columns", "a constant")
@@ -64,6 +64,7 @@ class Predictors:
         chances = self.fitted.weights(real.rows)
         member = np.eye(self.fitted.num_groups)[real.rows.a]
         balance = member / np.maximum(chances, member.mean(axis=0) / 10) - 1
+        balance *= self.fitted.source == "groups"  # otherwise the groups may rightly differ
         lesson = Lesson(own[row], other, self.scale.standardise(targets)[row], balance[row])
         parts = self.fitted.schema.parts
         fixed = [not part.affected for part in parts for _ in range(part.column.size)]
@@ -89,14 +90,18 @@ class Predictors:
         found, groups = [], np.arange(len(self.shares))
         for batch in table.batches(len(groups)):
             copies = table.take(batch.repeat(len(groups)))
-            rows = Rows(copies.rows.numbers, np.tile(groups, len(batch)))
-            values = self.model(copies.become(self.fitted, rows, centred=True).frame)
+            to = np.tile(groups, len(batch))
+            values = self.model(copies.relabelled(self.fitted, to, centred=True).frame)
             found.append(self.shares @ values.reshape(len(batch), len(groups), -1))
         return np.concatenate(found)
 
     def _inputs(self, table: Table, values: np.ndarray) -> np.ndarray:
         groups = self.fitted.schema.groups
-        numbers = groups.scaled_numbers(by_name(table.frame)) if groups.bands else []
+        numbers = (
+            groups.scaled_numbers(by_name(self.fitted.schema.block.rest(table.frame)))
+            if groups.bands
+            else []
+        )
         attribute = np.column_stack([np.eye(self.fitted.num_groups)[table.rows.a], *numbers])
         cells = self.fitted.blind_coordinates(table.rows)
         seen = cells, attribute * (self.shares is None), self.scale.standardise(values)

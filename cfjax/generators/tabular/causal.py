@@ -101,7 +101,7 @@ class Causal:
     def run(self, rows: Rows, to: np.ndarray, uniform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The numbers of rows with no gaps in the groups `to`, and their noise."""
         replay = self.replay
-        before, after = (_numbers(self.schema, Rows(rows.numbers, a)) for a in (rows.a, to))
+        before, after = (_numbers(self.schema, rows._replace(a=a)) for a in (rows.a, to))
         seen, forced = {n: before[n] for n in replay.fields}, {n: after[n] for n in replay.forced}
         moved, codes = replay(seen, forced, uniform)
         numbers = rows.numbers.copy()

@@ -10,12 +10,13 @@ from sklearn.metrics import roc_auc_score
 
 from cfjax.generators.tabular.fitted import Fitted, hashes
 from cfjax.generators.tabular.rows import held_out
+from cfjax.tables import association
 from cfjax.tables.rules import draw
 from cfjax.tables.scales import Smooth
 from cfjax.tables.schema import Rows
 
 _FEWEST_ROWS, _MOST_ROWS, _FOLDS = 100, 4_000, 3
-_TOLERATED = 0.55
+_TOLERATED, _BINS = 0.55, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +56,11 @@ def trial(fit: Callable[[Rows, int], Fitted], rows: Rows, seed: int) -> tuple[Fi
 
 
 def recheck(fitted: Fitted, rows: Rows, seed: int) -> Check | None:
-    """Checks a finished fit on other rows, which may have drifted from those that it saw."""
-    if not fitted.moves or (fitted.causal and not fitted.causal.is_comparable):
+    """Checks a finished fit on other rows, which may have drifted from those that it saw.
+
+    If it was fitted within labels, the rows must be balanced in them.
+    """
+    if not fitted.moves or not (fitted.is_comparable or fitted.source == "labels"):
         return None
     rng = np.random.default_rng(seed)
     test = np.flatnonzero(held_out(rng, rows.a, min(len(rows.a), _MOST_ROWS)))
@@ -70,11 +74,15 @@ def _check(rng: np.random.Generator, fitted: Fitted, real: Rows) -> Check:
     chances[np.arange(count), real.a] = 0
     moved = fitted.move(real, draw(chances, rng.random(count)), rng)
     inputs = np.vstack([np.c_[fitted.schema.parts_of(rows, rng), rows.a] for rows in (real, moved)])
+    if fitted.embedding:  # the trees' own binning of weighted rows would take most of the time
+        more = np.vstack([fitted.vector_coordinates(rows) for rows in (real, moved)])
+        inputs = np.column_stack([inputs, *(association.bins(x, _BINS) for x in more.T)])
     known = ~np.isnan(inputs).all(axis=0)
     is_moved, weights = np.repeat([False, True], count), np.tile(chances.sum(axis=1) + 1e-9, 2)
     labelled = np.array([*(field.scale is None for field in fitted.schema.parts), True])
+    labelled = np.pad(labelled, (0, inputs.shape[1] - len(labelled)))
     # Copies of a row share a fold, or the classifier would know them by heart.
-    smooth = any(isinstance(part.scale, Smooth) for part in fitted.schema.parts)
+    smooth = fitted.embedding or any(isinstance(part.scale, Smooth) for part in fitted.schema.parts)
     people = pd.factorize(hashes(real))[0] if smooth else np.arange(count)
     folds, scores = np.tile(rng.permutation(count)[people] % _FOLDS, 2), np.empty(2 * count)
     for test in folds == np.arange(_FOLDS)[:, None]:

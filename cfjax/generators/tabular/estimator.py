@@ -1,10 +1,9 @@
 """`CounterfactualGenerator`: counterfactual rows for a DataFrame."""
 
 import dataclasses
-import functools
 import logging
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Self
 
 import numpy as np
@@ -14,21 +13,21 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from cfjax._checks import check_choice
-from cfjax.generators.base import Generator
-from cfjax.generators.tabular import causal, check, stages, summary
-from cfjax.generators.tabular.choice import Plan, Planner
+from cfjax.generators.tabular import causal, embedding, labels, procedure, schemas, stages, summary
+from cfjax.generators.tabular.edit import Edit, EditFunction
 from cfjax.generators.tabular.fitted import Fitted, hashes
-from cfjax.generators.tabular.rows import stratified
+from cfjax.generators.tabular.pairs import Twins
+from cfjax.generators.tabular.procedure import Method, Result
 from cfjax.proxies.graphs import GraphLike, Pairs
 from cfjax.scm import SCM, Graph
-from cfjax.tables import Layout, frames
+from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
-from cfjax.tables.schema import Rows, Schema, by_name, check_size, distinct_rows, names_of
+from cfjax.tables.metered import Metered
+from cfjax.tables.schema import Rows, Schema, by_name, names_of
 
 Names = Hashable | Sequence[Hashable]
 RandomState = int | np.random.RandomState | None
 
-_MOST_FITTED_CELLS, _MOST_FITTED_ROWS = 30_000_000, 200_000
 _logger = logging.getLogger("cfjax")
 
 
@@ -41,12 +40,17 @@ class CounterfactualGenerator(BaseEstimator):
 
     Args:
         sensitive: The sensitive column's name, or a list of several. A continuous one, such as
-            age, is cut into bands.
+            age, is cut into bands. With `groups` in `fit`, it only names them.
         method: "auto", a method's name, or a function from a `Layout` and the number of groups to
             a `Generator`.
         order: The other columns, causes first, if you know them. It asks for a triangular flow.
         unaffected: The columns that the attribute cannot change. By default, those whose names say
             that they are set at birth, such as age and race. `[]` lets every column change.
+        label_unaffected: True says that the attribute does not cause the label, so the groups are
+            compared within labels, and only `fit` needs `y`. False, and the default, count the
+            label's share in their difference as an effect.
+        edit: Your own function `edit(rows, to)`, which gives the rows in the group `to`. Nothing is
+            then learned, and any column may hold text.
         graph, confounded: A causal graph over the columns, as `fit_scm` takes it. The rows then
             come from a fitted SCM, and all that does not descend from the attribute is unaffected.
         scm: An SCM to use as it is, in place of a graph. Its variables are named as the columns.
@@ -59,6 +63,8 @@ class CounterfactualGenerator(BaseEstimator):
         method_: The method that was used.
         reason_: Why, in words.
         check_: How well a classifier tells its rows from real ones, or None below 500 rows.
+        pair_check_: How near it comes to held-out pairs, if `fit` was given any.
+        reading_: How it read a label that goes with the group, if `fit` was given one.
         scm_: The SCM, if there is a graph or was one.
         groups_: The groups' labels.
         unaffected_: The columns that are held fixed.
@@ -81,14 +87,19 @@ class CounterfactualGenerator(BaseEstimator):
     """
 
     _fewer_bands = 0
+    _pair_keys: tuple[int, ...] = ()  # hashes of the pairs that it was fitted to
+    _beside = False  # whether the attribute came as `groups`
+    pair_check_ = reading_ = None
 
     def __init__(
         self,
-        sensitive: Names,
+        sensitive: Names = None,
         *,
-        method: str | Callable[[Layout, int], Generator] = "auto",
+        method: Method = "auto",
         order: Sequence[Hashable] | None = None,
         unaffected: Names = None,
+        label_unaffected: bool | None = None,
+        edit: EditFunction | None = None,
         graph: GraphLike | None = None,
         confounded: Pairs = (),
         scm: SCM | None = None,
@@ -100,6 +111,8 @@ class CounterfactualGenerator(BaseEstimator):
         self.method = method
         self.order = order
         self.unaffected = unaffected
+        self.label_unaffected = label_unaffected
+        self.edit = edit
         self.graph = graph
         self.confounded = confounded
         self.scm = scm
@@ -107,57 +120,65 @@ class CounterfactualGenerator(BaseEstimator):
         self.random_state = random_state
         self.progress = progress
 
-    def fit(self, X: TableLike, y: object = None, sample_weight: object = None) -> Self:
-        """Fits to a table that includes the sensitive column and not the label.
+    def fit(
+        self,
+        X: TableLike,
+        y: object = None,
+        sample_weight: object = None,
+        *,
+        groups: object = None,
+        pairs: TableLike | None = None,
+    ) -> Self:
+        """Fits to a table that does not include the label.
 
-        `y` is ignored. A row with a `sample_weight` of 2 counts as two rows.
+        Args:
+            X: The rows, with the sensitive column unless there are `groups`.
+            y: Their labels. They change the fit only with `label_unaffected=True`.
+            sample_weight: A row with a weight of 2 counts as two rows.
+            groups: Each row's group, if X has no column for it.
+            pairs: True counterfactuals of some rows: a table like X, in which each has the index
+                label of the row that it is a twin of. They grade the generator, and "auto" learns
+                from them. With two groups, they need no sensitive column.
         """
-        X = frames.as_pandas(X)
-        if isinstance(sample_weight, pd.Series) and not sample_weight.index.equals(X.index):
+        self._check_settings()
+        frame = frames.with_groups(frames.as_pandas(X), groups, names_of(self.sensitive))
+        sensitive = names_of(self.sensitive) or (
+            [] if groups is None else frames.group_names(groups)
+        )
+        if not (sensitive := list(dict.fromkeys(sensitive))):
+            raise ValueError("sensitive must name at least one column, unless there are groups")
+        y = labels.read(X, y, needed=bool(self.label_unaffected))
+        twins = pairs if isinstance(pairs, Twins | None) else Twins.match(frame, pairs, sensitive)
+        if isinstance(sample_weight, pd.Series) and not sample_weight.index.equals(frame.index):
             raise ValueError(
                 "sample_weight has another index than X. Reindex it, or give an array to go by "
                 "position"
             )
         if sample_weight is not None:
-            X = X.iloc[frames.repeats(frames.check_weights(sample_weight, len(X)))]
-        if not callable(self.method):
-            check_choice("method", self.method, ["auto", *stages.METHODS])
-        if self.order is not None and self.method not in ("auto", "triangular"):
-            raise ValueError(f"order needs method 'auto' or 'triangular'; got {self.method!r}")
-        if not (sensitive := list(dict.fromkeys(names_of(self.sensitive)))):
-            raise ValueError("sensitive must name at least one column")
-        has_graph = self._check_graph_settings()
-        columns = by_name(X, order=names_of(self.order), allowed=names_of(self.allowed))
-        unaffected = None if self.unaffected is None else names_of(self.unaffected)
-        if has_graph:
-            schema = Schema.infer(X, sensitive, unaffected or ())
-            graph = causal.graph_of(self.scm, self.graph, self.confounded, schema, columns)
-            stays = causal.unaffected_by(graph, schema, unaffected or (), names_of(self.allowed))
-            schema, graph = causal.schema_for(
-                X, sensitive, stays, graph, self.scm is not None, self._fewer_bands
-            )
-            rows = schema.read(X)
+            copies = frames.repeats(frames.check_weights(sample_weight, len(frame)))
+            frame, y = frame.iloc[copies], None if y is None else y[copies]
+        schema, graph, rows = self._read(frame, sensitive, twins)
+        seed, known = seed_of(self.random_state), twins and twins.read(schema)
+        chosen = procedure.positions_to_fit(seed, schema, rows.a)
+        sample, y = rows.take(chosen), None if y is None else y[chosen]
+        start = Fitted.start(seed, schema, sample, np.bincount(rows.a))
+        if self.edit is None:
+            found = self._learn(start, sample, y if self.label_unaffected else None, graph)
         else:
-            check_size(*X.shape)
-            distinct = distinct_rows(X)
-            schema = Schema.infer(X, sensitive, unaffected, (), distinct, self._fewer_bands)
-            graph, rows = None, schema.read(X)
-            schema = schema.with_rules(rows.take(distinct), names_of(self.order))
-        seed = seed_of(self.random_state)
-        sample = sample_to_fit(seed, schema, rows)
-        fitted = Fitted.start(seed, schema, sample, np.bincount(rows.a))
-        plan, result = Plan("none", (), "no other column can be affected"), None
-        if graph is not None:
-            fitted, result = self._fit_causal(fitted, sample, graph)
-            plan = Plan("graph", (), "a graph was given")
-            plan = plan if self.scm is None else Plan("scm", (), "an SCM was given")
-        elif fitted.moves:
-            plan, fitted, result = self._fit_stages(fitted, sample)
+            function = self.edit if isinstance(self.edit, Metered) else Metered(self.edit)
+            edit = Edit(function, frames.template(X), () if groups is None else tuple(sensitive))
+            start = dataclasses.replace(start, edit=edit, source="edit")
+            found = Result(start, "edit", "a function was given")
+        self._pair_keys, self._beside = (), groups is not None
+        if known and self.edit is None:
+            found = procedure.with_pairs(found, sample, known, learns=self._is_free)
+            self._pair_keys = tuple(known.keys.tolist()) if self._is_free else ()
 
-        self._fitted, self._rows = fitted, (len(sample.a), len(X))
+        self._fitted, self.method_, self.reason_, self.check_, self.pair_check_ = found
+        self._rows = len(sample.a), len(frame)
         self._repeats = bool(pd.Series(hashes(sample)).duplicated().mean() > 0.2)
-        spellings = summary.merged_spellings(schema, X)
-        self.method_, self.reason_, self.check_ = plan.method, plan.reason, result
+        self.reading_ = self._reading(sample, y)
+        spellings = {} if self.edit else summary.merged_spellings(schema, frame)
         _logger.info(self.summary())
         for caveat in self._caveats():
             warnings.warn(caveat, stacklevel=2)
@@ -169,7 +190,7 @@ class CounterfactualGenerator(BaseEstimator):
             )
         return self
 
-    def counterfactual(self, X: TableLike, to: object) -> TableLike:
+    def counterfactual(self, X: TableLike, to: object, *, groups: object = None) -> TableLike:
         """What each row would have been in the group `to`, with X's columns, dtypes and index.
 
         A discrete column has a counterfactual distribution, of which this is one draw, fixed by the
@@ -181,14 +202,21 @@ class CounterfactualGenerator(BaseEstimator):
             to: A group's label. With several sensitive columns, a tuple of labels; or a dict from
                 column to label, which leaves the other sensitive columns as they are. A continuous
                 attribute takes a number, and the other columns then move to that number's band.
+            groups: Each row's own group, if X has no column for it.
         """
         check_is_fitted(self)
-        schema, frame = self._fitted.schema, frames.as_pandas(X)
+        fitted, given = self._fitted, frames.as_pandas(X)
+        schema, frame = fitted.schema, self._with_groups(given, groups)
         self._warn_if_far(rows := schema.read(frame))
-        draw = hashes(rows, frame.index if self._repeats else None)
-        moved = self._fitted.move(rows, schema.groups.targets(to, rows.a), draw)
-        schema.groups.set_numbers(found := schema.write(frame, rows, moved), to)
-        return frames.like(found, X)
+        targets = schema.groups.targets(to, rows.a)
+        if fitted.edit:
+            found = fitted.edit(frame, schema.groups, rows.a, targets)
+        else:
+            draw = hashes(rows, frame.index if self._repeats else None)
+            found = schema.write(frame, rows, fitted.move(rows, targets, draw))
+        schema.groups.set_numbers(found, to)
+        found = frames.like(found.iloc[:, : given.shape[1]].set_axis(given.columns, axis=1), X)
+        return np.require(found, requirements="W") if isinstance(found, np.ndarray) else found
 
     @property
     def scm_(self) -> SCM:
@@ -211,7 +239,7 @@ class CounterfactualGenerator(BaseEstimator):
 
     @property
     def carried_(self) -> dict[str, str]:
-        return dict(self._fitted.schema.carried)
+        return {} if self._fitted.edit else dict(self._fitted.schema.carried)
 
     def summary(self) -> str:
         """What was chosen and why, how well it fits, and what it leaves out."""
@@ -221,13 +249,21 @@ class CounterfactualGenerator(BaseEstimator):
             lines.append(f"Telling its rows from real ones: {self.check_} (0.5 is ideal).")
         elif self._fitted.causal and not self._fitted.causal.is_comparable:
             lines.append("No classifier checks it: by this graph, moved rows may look unreal.")
-        elif self._fitted.moves:
+        elif self._fitted.edit:
+            lines.append("It is taken as true: whatever it leaves as it is counts as unaffected.")
+        elif self._fitted.moves and self.method_ != "pairs":
             lines.append("The table has too few rows to check the fit.")
+        if self.pair_check_:
+            lines.append(
+                f"It leaves {self.pair_check_} (0 is exact, and 1 no better than no change)."
+            )
+        lines += filter(None, [self.reading_])
         if self.unaffected_:
             by_default = self.unaffected is None and not self._fitted.causal
-            why = ", as set at birth (give unaffected to choose others)" * by_default
+            why = "no pair changes them" if self._pair_keys else "set at birth"
+            why = f", as {why} (give unaffected to choose others)" * by_default
             lines.append(f"Held fixed{why}: {', '.join(self.unaffected_)}.")
-        lines += summary.modelling(self._fitted.schema)
+        lines += [] if self._fitted.edit else summary.modelling(self._fitted.schema)
         if allowed := names_of(self.allowed):
             lines.append(f"The effect through {', '.join(map(repr, allowed))} is allowed.")
         if self._rows[0] < self._rows[1]:
@@ -237,15 +273,40 @@ class CounterfactualGenerator(BaseEstimator):
     def __str__(self) -> str:
         return f"{self!r}\n{self.summary()}" if hasattr(self, "method_") else repr(self)
 
-    def _rebanded(self, frame: pd.DataFrame, weights: np.ndarray | None, fewer: int) -> Self:
+    def _rebanded(
+        self, frame: pd.DataFrame, y: object, weights: np.ndarray | None, fewer: int
+    ) -> Self:
         """The same with `fewer` bands, whose moves show what these leave within a band."""
-        other = clone(self)
+        other = clone(self).set_params(sensitive=list(self._fitted.schema.groups.names))
         other._fewer_bands = fewer
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # as for this one
-            return other.fit(frame, sample_weight=weights)
+            return other.fit(frame, y, weights)
+
+    def _with_groups(self, frame: pd.DataFrame, groups: object) -> pd.DataFrame:
+        names = self._fitted.schema.groups.names
+        if groups is None and self._beside and not frame.columns.isin(names).any():
+            raise ValueError("fit was given groups, so pass these rows' groups too")
+        return frames.with_groups(frame, groups, names)
+
+    def _reading(self, rows: Rows, y: np.ndarray | None) -> str | None:
+        """Which reading it took of a label that goes with the group."""
+        fitted = self._fitted
+        if fitted.source == "labels":
+            return labels.TOOK[labels.UNAFFECTED]
+        if y is None or fitted.source != "groups" or fitted.causal or not fitted.moves:
+            return None
+        if not labels.go_with_group(y, rows.a, fitted.context(rows)):
+            return None
+        if fitted.embedding and self.label_unaffected is None:
+            warnings.warn(
+                f"{labels.TOOK[labels.AFFECTED]} If that is wrong, a repair can be worse than "
+                "none. Pass label_unaffected=False to confirm it.",
+                stacklevel=3,
+            )
+        return labels.TOOK[labels.AFFECTED]
 
     def _warn_if_far(self, rows: Rows) -> None:
-        if far := self._fitted.schema.far(rows):
+        if far := [] if self._fitted.edit else self._fitted.schema.far(rows):
             warnings.warn(
                 f"Rows lie far outside the range that the generator was fitted to, in "
                 f"{summary.listed(map(repr, far))}. Their counterfactuals are guesses: check the "
@@ -270,7 +331,12 @@ class CounterfactualGenerator(BaseEstimator):
                 f"The {self.method_} generator does not fit this table well: a classifier tells "
                 f"its rows from real ones with {self.check_}."
                 + " Try method='triangular'."
-                * (self.method not in ("auto", "triangular"))
+                * (self.method not in ("auto", "triangular") and not self._fitted.embedding)
+            )
+        if self.pair_check_ and self.pair_check_.error > 1 + self.pair_check_.stderr:
+            caveats.append(
+                f"The {self.method_} generator moves rows further from their true counterfactuals "
+                "than they were."
             )
         if causal := self._fitted.causal:
             doubts = causal.doubts(names_of(self.allowed))
@@ -282,75 +348,89 @@ class CounterfactualGenerator(BaseEstimator):
             ]
         return caveats
 
-    def _check_graph_settings(self) -> bool:
-        """Whether there is a graph or an SCM."""
-        has_graph = self.graph is not None or self.scm is not None
+    @property
+    def _has_graph(self) -> bool:
+        return self.graph is not None or self.scm is not None
+
+    @property
+    def _is_free(self) -> bool:
+        """Whether the user has left the method open."""
+        return self.method == "auto" and self.order is None and not (self._has_graph or self.edit)
+
+    def _check_settings(self) -> None:
+        if not callable(self.method):
+            check_choice("method", self.method, ["auto", *stages.METHODS, "reflection"])
+        if self.order is not None and self.method not in ("auto", "triangular"):
+            raise ValueError(f"order needs method 'auto' or 'triangular'; got {self.method!r}")
         if self.graph is not None and self.scm is not None:
             raise ValueError("give graph or scm, and not both")
-        if has_graph and (self.order is not None or self.method != "auto"):
+        if self._has_graph and (self.order is not None or self.method != "auto"):
             raise ValueError("a graph or an SCM decides the method: give no method or order")
         if self.confounded and self.graph is None:
             raise ValueError("confounded needs graph")
-        if names_of(self.allowed) and not has_graph:
+        if names_of(self.allowed) and not self._has_graph:
             raise ValueError("allowed needs graph or scm, which say where the paths run")
-        return has_graph
-
-    def _fit_causal(
-        self, start: Fitted, rows: Rows, graph: Graph
-    ) -> tuple[Fitted, check.Check | None]:
-        seed, schema = start.seed, start.schema
-        if self.scm is not None:
-            fitted = dataclasses.replace(start, causal=causal.Causal(schema, self.scm, True))
-            return fitted, check.recheck(fitted, rows, seed)
-        found = causal.Causal.fit(seed, schema, start.complete(rows, seed), graph, self.progress)
-        fitted = dataclasses.replace(start, causal=found)
-        checked = fitted.moves and found.is_comparable
-        return fitted, check.trial(fitted.refit, rows, seed)[1] if checked else None
-
-    def _fit_stages(self, start: Fitted, rows: Rows) -> tuple[Plan, Fitted, check.Check | None]:
-        seed, schema = start.seed, start.schema
-        planner = Planner(seed, schema.layout, start.training_rows(rows, seed), rows.a)
-        labels = ("Trial fit", "Final fit") if self.progress else (None, None)
-
-        def trial(plan: Plan) -> tuple[Fitted, check.Check | None]:
-            fit = functools.partial(start.fit, plan.generators, progress=labels[0])
-            return check.trial(fit, rows, seed)
-
-        fitted, result = trial(plan := self._plan(planner, schema))
-        if result is None:
-            return plan, fitted, None
-        if not result.passed and self.method == "auto" and not plan.has_networks:
-            failed = "a flow of regressions" if plan.method == "triangular" else plan.method
-            reason = f"{failed} failed the check, with {result}"
-            second = trial(other := planner.ordered(planner.best_order(), reason))[1]
-            if second and second.auc < result.auc - 2 * result.stderr:
-                plan, result = other, second
-        return plan, start.fit(plan.generators, rows, seed, labels[1]), result
-
-    def _plan(self, planner: Planner, schema: Schema) -> Plan:
-        if self.order is None:
-            return planner.auto() if self.method == "auto" else planner.named(self.method)
-        order = names_of(self.order)
-        encoding, places = schema.encoding, {p.name: len(order) for p in schema.parts if p.affected}
-        own = [field.name for field in schema.fields if field.name in places]
-        if wrong := [name for name in own if order.count(name) != 1]:
+        if self.label_unaffected not in (None, True, False):
             raise ValueError(
-                "order must list each affected column once; "
-                f"it has {wrong[0]!r} {order.count(wrong[0])} times"
+                f"label_unaffected must be True or False; got {self.label_unaffected!r}"
             )
-        for place, name in reversed(list(enumerate(order))):  # where a part is first needed
-            needed = encoding.roots([name, encoding.missing.get(name, name)])
-            places |= dict.fromkeys(needed & places.keys(), place)
-        return planner.ordered(sorted(places, key=places.__getitem__), "an order was given")
+        if self.label_unaffected and (self.scm is not None or self.edit is not None):
+            raise ValueError("an SCM or an edit learns nothing, so give it no label_unaffected")
+        others = self.order, self.unaffected, self.graph, self.scm
+        if self.edit is not None and (self.method != "auto" or any(x is not None for x in others)):
+            raise ValueError(
+                "an edit decides every change: give no method, order, unaffected or graph"
+            )
+
+    def _read(
+        self, frame: pd.DataFrame, sensitive: list[str], twins: Twins | None
+    ) -> tuple[Schema, Graph | None, Rows]:
+        """The schema, any graph, and the rows' numbers."""
+        unaffected = None if self.unaffected is None else names_of(self.unaffected)
+        order, allowed = names_of(self.order), names_of(self.allowed)
+        if self.edit is not None:
+            schema = schemas.for_edit(frame, sensitive)
+        elif self._has_graph:
+            columns = by_name(frame, allowed=allowed)
+            schema = Schema.infer(frame, sensitive, unaffected or ())
+            graph = causal.graph_of(self.scm, self.graph, self.confounded, schema, columns)
+            stays = causal.unaffected_by(graph, schema, unaffected or (), allowed)
+            schema, graph = causal.schema_for(
+                frame, sensitive, stays, graph, self.scm is not None, self._fewer_bands
+            )
+            return schema, graph, schema.read(frame)
+        else:
+            dense = (
+                self.method
+                if self.order is None and self.method in ("auto", *embedding.METHODS)
+                else ""
+            )
+            twins = twins if self._is_free else None
+            schema, rows = schemas.for_table(
+                frame, sensitive, unaffected, order, str(dense), twins, self._fewer_bands
+            )
+            return schema, None, rows
+        return schema, None, schema.read(frame)
+
+    def _learn(
+        self, start: Fitted, rows: Rows, y: np.ndarray | None, graph: Graph | None
+    ) -> Result:
+        """Fits within the labels `y`, if there are any."""
+        if y is not None:
+            if not labels.overlap(y, rows.a, start.context(rows)):
+                raise ValueError(
+                    "the label all but determines the group, so the groups cannot be compared "
+                    "within labels; give pairs or an edit"
+                )
+            start = dataclasses.replace(start, source="labels")
+        start = procedure.with_embedding(start, rows, y, str(self.method))
+        rows = procedure.comparable(start, rows, y)
+        if graph is not None:
+            return procedure.by_model(start, rows, graph, self.scm, self.progress)
+        order = None if self.order is None else names_of(self.order)
+        return procedure.by_stages(start, rows, self.method, order, self.progress)
 
 
 def seed_of(random_state: RandomState) -> int:
     """One integer from a `random_state` as scikit-learn takes it."""
     return int(check_random_state(random_state).randint(2**30))
-
-
-def sample_to_fit(seed: int, schema: Schema, rows: Rows) -> Rows:
-    """All the rows, or as many as more would not improve on."""
-    size = sum(field.column.size for field in schema.parts)
-    most = min(_MOST_FITTED_ROWS, _MOST_FITTED_CELLS // max(size, 1))
-    return rows.take(stratified(np.random.default_rng(seed), rows.a, most))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,10 @@ from sklearn.linear_model import LogisticRegression
 from cfjax.generators.operations import MARGIN
 from cfjax.generators.tabular import stages
 from cfjax.generators.tabular.causal import Causal
-from cfjax.generators.tabular.rows import runs
+from cfjax.generators.tabular.edit import Edit
+from cfjax.generators.tabular.embedding import Embedding
+from cfjax.generators.tabular.paired import Paired
+from cfjax.generators.tabular.rows import resample, runs
 from cfjax.generators.tabular.stages import Design
 from cfjax.generators.transport import context
 from cfjax.tables.imputation import Imputer
@@ -21,9 +24,11 @@ from cfjax.tables.scales import Grid
 from cfjax.tables.schema import Rows, Schema, stack
 
 Draw = np.ndarray | np.random.Generator
+Source = Literal["groups", "labels", "pairs", "edit"]
 
 _DRAWS, _ROUNDING_DRAWS = 32, 8
 _BATCH_CELLS = 2**20
+_HASHED = 16  # of an embedding's columns, which tell its rows apart
 
 
 class _Encoded(NamedTuple):
@@ -48,6 +53,11 @@ class Fitted:
         seed: Fixes the draws.
         stages: Empty if no column is affected, or if an SCM moves them.
         causal: That SCM.
+        embedding: Moves the table's embedding, if it has one.
+        edit: The user's function, which moves frames in place of all that.
+        source: What it learned from: the groups' differences, those within labels, true pairs, or
+            nothing, being an edit.
+        scatters: Whether an embedding also changes at random, as far as true ones stray from it.
     """
 
     schema: Schema
@@ -56,6 +66,10 @@ class Fitted:
     seed: int
     stages: "tuple[stages.Stage, ...]" = ()
     causal: Causal | None = None
+    embedding: Embedding | None = None
+    edit: Edit | None = None
+    source: Source = "groups"
+    scatters: bool = False
 
     @classmethod
     def start(cls, seed: int, schema: Schema, rows: Rows, counts: np.ndarray) -> Self:
@@ -64,7 +78,7 @@ class Fitted:
         ordered = np.array([part.scale is not None for part in schema.parts], bool)
         affected = np.array([part.affected for part in schema.parts], bool)
         imputer = Imputer.fit(x, rows.a, ordered, affected)
-        inputs = cls(schema, imputer, np.empty(0), seed)._context(rows)
+        inputs = cls(schema, imputer, np.empty(0), seed).context(rows)
         weights = np.zeros((inputs.shape[1], len(counts)))
         weights[0] = np.log(counts)
         if inputs.shape[1] > 1:
@@ -83,28 +97,80 @@ class Fitted:
     def fit(
         self, generators: Sequence[Design], rows: Rows, seed: int, progress: str | None = None
     ) -> Self:
-        """The same with these stages, fitted to `rows`."""
+        """The same with these stages, fitted to `rows`. What was learned from pairs stays."""
         x = self.training_rows(rows, seed)
-        fits = (stages.fit(seed, g, self.schema.layout, x, rows.a, progress) for g in generators)
+        fits = (
+            self.stages[0]
+            if isinstance(g, Paired)
+            else stages.fit(seed, g, self.schema.layout, x, rows.a, progress)
+            for g in generators
+        )
         return dataclasses.replace(self, stages=tuple(fits), causal=None)
 
     def refit(self, rows: Rows, seed: int) -> Self:
-        """The same design, fitted to other rows."""
+        """The same design, with the stages or the SCM fitted to other rows."""
+        if not self.moves_parts:
+            return self
         if self.causal is None:
             return self.fit(self.generators, rows, seed)
         return dataclasses.replace(self, causal=self.causal.refit(seed, self.complete(rows, seed)))
+
+    def redrawn(self, rng: np.random.Generator, rows: Rows, seed: int, size: float = 1.0) -> Self:
+        """As it might have been from another sample: a bootstrap one of these rows.
+
+        An embedding, and what was learned from pairs, know their own error. It is drawn at `size`.
+        """
+        rows = rows._replace(vectors=rows.vectors[:, :0])
+        found = self.refit(rows.take(resample(rng, rows.a)), seed)
+        return found.perturbed(rng, size)
+
+    def perturbed(self, rng: np.random.Generator, size: float = 1.0) -> Self:
+        """The same, with only that error drawn."""
+        each = tuple(
+            stages.Stage(x.generator, x.generator.redrawn(x.params, rng, size))
+            if isinstance(x.generator, Paired)
+            else x
+            for x in self.stages
+        )
+        embedding = self.embedding and self.embedding.redrawn(rng, size)
+        return dataclasses.replace(self, stages=each, embedding=embedding)
+
+    def scattered(self) -> Self:
+        """A rival that adds what this one cannot know of an embedding, or missed of pairs."""
+        each = tuple(
+            stages.Stage(dataclasses.replace(x.generator, scatters=True), x.params)
+            if isinstance(x.generator, Paired)
+            else x
+            for x in self.stages
+        )
+        return dataclasses.replace(self, stages=each, scatters=bool(self.embedding))
 
     def complete(self, rows: Rows, seed: int) -> Rows:
         """The rows' parts, with random stand-ins for what is not known."""
         rng = np.random.default_rng(seed)
         x = self.schema.encoding.encode(numbers := self.schema.parts_of(rows, rng))
         filled = self.imputer.borrow(rng, x, rows.a)
-        return Rows(self._stand_ins(numbers, np.isnan(x), filled), rows.a)
+        return rows._replace(numbers=self._stand_ins(numbers, np.isnan(x), filled))
 
     @property
     def moves(self) -> bool:
         """Whether any column but the attribute changes."""
-        return any(part.affected for part in self.schema.parts)
+        return bool(self.embedding or self.edit) or self.moves_parts
+
+    @property
+    def moves_parts(self) -> bool:
+        """Whether stages or an SCM change any."""
+        return not self.edit and any(part.affected for part in self.schema.parts)
+
+    @property
+    def is_given(self) -> bool:
+        """Whether it is the user's own edit or SCM, and so has no error of fit."""
+        return bool(self.edit or (self.causal and self.causal.is_given))
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether a group's moved rows should look like the real rows of their new group."""
+        return self.source == "groups" and (self.causal is None or self.causal.is_comparable)
 
     @property
     def generators(self) -> list[Design]:
@@ -119,7 +185,7 @@ class Fitted:
     @property
     def draws(self) -> int:
         """How many draws stand for a row's counterfactual distribution."""
-        moving = [field for field in self.schema.parts if field.affected]
+        moving = [field for field in self.schema.parts if field.affected and not self.edit]
         if any(field.column.discrete for field in moving):
             return _DRAWS
         if self.causal and self.causal.hides_noise:
@@ -128,20 +194,34 @@ class Fitted:
 
     def weights(self, rows: Rows) -> np.ndarray:
         """P(group | the unaffected columns), of shape (rows, groups)."""
-        return special.softmax(self._context(rows) @ self.propensity, axis=1)
+        return special.softmax(self.context(rows) @ self.propensity, axis=1)
 
-    def coordinates(self, rows: Rows) -> np.ndarray:
+    def context(self, rows: Rows) -> np.ndarray:
+        """What a regression sees of the unaffected columns, after a constant."""
+        columns = [field.column for field in self.schema.parts]
+        sizes = [column.size for column in columns]
+        given = np.repeat(np.array([not column.affected for column in columns], bool), sizes)
+        if not given.any():
+            return np.ones((len(rows.a), 1))
+        numeric = np.repeat([column.kind == "continuous" for column in columns], sizes)
+        return context(self.part_coordinates(rows)[:, given], numeric[given])
+
+    def part_coordinates(self, rows: Rows) -> np.ndarray:
         """Rows in the schema's layout."""
         x = self.schema.encoding.encode(self.schema.parts_of(rows))
         return self.schema.encoding.expand(self.imputer.fill(x, rows.a))
 
+    def vector_coordinates(self, rows: Rows) -> np.ndarray:
+        """The few numbers that stand for each row's embedding, if there is one."""
+        return self.embedding.coordinates(rows.vectors) if self.embedding else rows.numbers[:, :0]
+
+    def coordinates(self, rows: Rows) -> np.ndarray:
+        """Both of those."""
+        return np.hstack([self.part_coordinates(rows), self.vector_coordinates(rows)])
+
     def blind_coordinates(self, rows: Rows) -> np.ndarray:
         """The same, with stand-ins for missing cells that do not depend on the row's group."""
-        return (
-            self.coordinates(Rows(rows.numbers, np.zeros_like(rows.a)))
-            if self.schema.parts
-            else rows.numbers
-        )
+        return self.coordinates(rows._replace(a=np.zeros_like(rows.a)))
 
     def move(self, rows: Rows, to: np.ndarray, draw: Draw) -> Rows:
         """What the rows would have been in the groups `to`.
@@ -154,10 +234,10 @@ class Fitted:
                 `hashes`, and a random generator gives independent draws.
         """
         numbers, leaving = rows.numbers.copy(order="F"), np.flatnonzero(to != rows.a)
-        for batch in self._batches(leaving) if self.moves else ():
+        for batch in self._batches(leaving) if self.moves_parts else ():
             own = draw[batch] if isinstance(draw, np.ndarray) else draw
             numbers[batch] = self._move(rows.take(batch), to[batch], own)
-        return Rows(numbers, to)
+        return Rows(numbers, to, self._move_vectors(rows, to, draw))
 
     def outcomes(self, rows: Rows, to: np.ndarray) -> tuple[np.ndarray, Rows, np.ndarray]:
         """What the rows would have been in the other groups `to`, over all the fixed `draws`.
@@ -165,8 +245,10 @@ class Fitted:
         Returns:
             For each distinct outcome: the position of its row, the outcome, and its probability.
         """
-        if not self.moves:
-            return np.arange(len(to)), Rows(rows.numbers, to), np.ones(len(to))
+        vectors = self._move_vectors(rows, to, np.zeros_like(to))
+        if not self.moves_parts:
+            return np.arange(len(to)), Rows(rows.numbers, to, vectors), np.ones(len(to))
+        rows = rows._replace(vectors=vectors[:, :0])
         draws, found = self.draws, []
         for batch in self._batches(np.arange(len(to)), draws):
             row = batch.repeat(draws)
@@ -178,14 +260,30 @@ class Fitted:
             first = runs(np.maximum.accumulate(which))[0]
             found.append((row[first], numbers.T.take(first, axis=1), np.bincount(which) / draws))
         row, columns, chances = map(np.hstack, zip(*found, strict=True))
-        return row, Rows(columns.T, to[row]), chances
+        return row, Rows(columns.T, to[row], vectors[row]), chances
 
     def codes(self, rows: Rows, draw: np.ndarray) -> np.ndarray:
         """What the generator infers of each individual, with `draw` as in `move`."""
-        if not self.moves:
-            return self.coordinates(rows)
+        if self.edit:
+            raise ValueError("an edit infers no noise to train on: use PCF, Repair or CDA with it")
+        vectors = [self.embedding.codes(rows.vectors, rows.a)] if self.embedding else []
+        if not self.moves_parts:
+            return np.hstack([self.part_coordinates(rows), *vectors])
         batches = self._batches(np.arange(len(rows.a)))
-        return np.vstack([self._codes(rows.take(batch), draw[batch]) for batch in batches])
+        found = np.vstack([self._codes(rows.take(batch), draw[batch]) for batch in batches])
+        return np.hstack([found, *vectors])
+
+    def _move_vectors(self, rows: Rows, to: np.ndarray, draw: Draw) -> np.ndarray:
+        if not self.embedding:
+            return rows.vectors
+        vectors, leaving = rows.vectors.copy(), np.flatnonzero(to != rows.a)
+        size = _BATCH_CELLS // vectors.shape[1]
+        for batch in np.split(leaving, range(size, len(leaving), size)):
+            normal = None
+            if self.scatters and isinstance(draw, np.random.Generator):
+                normal = draw.standard_normal((len(batch), self.embedding.noise_size), np.float32)
+            vectors[batch] = self.embedding.move(vectors[batch], rows.a[batch], to[batch], normal)
+        return vectors
 
     def _batches(self, positions: np.ndarray, copies: int = 1) -> list[np.ndarray]:
         size = max(4096, _BATCH_CELLS // self.schema.layout.size) // copies
@@ -210,7 +308,7 @@ class Fitted:
         seen, numbers, unknown, x, inner, outer = self._encode(rows, draw)
         before = self._stand_ins(numbers, np.isnan(numbers), x)
         if self.causal:
-            whole = Rows(self._stand_ins(numbers, unknown, x), rows.a)
+            whole = rows._replace(numbers=self._stand_ins(numbers, unknown, x))
             after = self.causal.run(whole, to, inner)[0]
             after = np.where(unknown & ~np.isnan(numbers), numbers, after)
         else:
@@ -223,7 +321,7 @@ class Fitted:
         layout, expanded = self.schema.layout, self.schema.encoding.expand(x)
         if not self.causal:
             return stages.codes(self.stages, layout, expanded, rows.a, inner)
-        whole = Rows(self._stand_ins(numbers, unknown, x), rows.a)
+        whole = rows._replace(numbers=self._stand_ins(numbers, unknown, x))
         return np.hstack([expanded[:, ~layout.affected], self.causal.run(whole, rows.a, inner)[1]])
 
     def _stand_ins(self, numbers: np.ndarray, gaps: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -246,18 +344,10 @@ class Fitted:
         hypercube = np.random.default_rng(self.seed).permuted(middles, axis=0)  # a Latin one
         return hypercube.T.take(draw, axis=1).T
 
-    def _context(self, rows: Rows) -> np.ndarray:
-        columns = [field.column for field in self.schema.parts]
-        sizes = [column.size for column in columns]
-        given = np.repeat(np.array([not column.affected for column in columns], bool), sizes)
-        if not given.any():
-            return np.ones((len(rows.a), 1))
-        numeric = np.repeat([column.kind == "continuous" for column in columns], sizes)
-        return context(self.coordinates(rows)[:, given], numeric[given])
-
 
 def hashes(rows: Rows, index: pd.Index | None = None) -> np.ndarray:
     """A number for each row, from its own cells and, if given, its own label."""
-    cells = np.column_stack([np.nan_to_num(rows.numbers, nan=np.inf) + 0.0, rows.a])
+    numbers = np.hstack([rows.numbers, rows.vectors[:, :_HASHED].astype(np.float32)])
+    cells = np.column_stack([np.nan_to_num(numbers, nan=np.inf) + 0.0, rows.a])
     frame = pd.DataFrame(cells, None if index is None else index.to_flat_index().map(str))
     return pd.util.hash_pandas_object(frame, index=index is not None).to_numpy()

@@ -15,6 +15,7 @@ from cfjax.generators.base import Generator
 from cfjax.generators.ild_flow import ILDFlow
 from cfjax.generators.tabular import branching, linear_ild
 from cfjax.generators.tabular.branching import Mechanisms
+from cfjax.generators.tabular.paired import Paired
 from cfjax.generators.tabular.regressions import Regressions
 from cfjax.generators.tabular.rows import runs
 from cfjax.generators.transport import Transport
@@ -33,7 +34,7 @@ SMOOTH: dict[str, Callable[[Layout, int], Generator]] = {
 METHODS = tuple(SMOOTH | registry.GENERATORS)
 
 
-Design = Generator | Regressions
+Design = Generator | Regressions | Paired
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +87,7 @@ def coordinates(layout: Layout, part: Layout) -> np.ndarray:
 
 def fit(
     seed: int,
-    generator: Design,
+    generator: Generator | Regressions,
     layout: Layout,
     x: np.ndarray,
     a: np.ndarray,
@@ -141,6 +142,8 @@ def codes(
     for stage, own, drawn in _shares(stages, layout, noise):
         if isinstance(stage.generator, Regressions):
             code = branching.codes(stage.generator.mechanisms(stage.params), x, a, drawn)
+        elif isinstance(stage.generator, Paired):
+            code = stage.generator.codes(stage.params, x[:, own], a, drawn)
         else:
             code = _run(stage, x[:, own], a, a, drawn)[1]
         found.append(code[:, stage.generator.layout.affected] if found else code)
@@ -159,6 +162,8 @@ def _shares(
 
 
 def _run(stage: Stage, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+    if isinstance(design := stage.generator, Paired):
+        return (design.move(stage.params, *arrays),)
     # A narrow table needs longer chunks to keep several cores busy.
     run = functools.partial(_move, stage.generator, jax.device_put(stage.params))
     return in_chunks(run, *arrays, size=4096 if stage.generator.layout.size <= 32 else 1024)

@@ -27,6 +27,10 @@ def modelling(schema: Schema) -> list[str]:
         f"{name!r} is continuous, and is cut into {len(bands.labels)} bands of about equal size."
         for name, bands in schema.groups.bands.items()
     ]
+    if names := schema.block.names:
+        lines.append(
+            f"Read as one embedding: {len(names):,} columns, {names[0]!r} to {names[-1]!r}."
+        )
     moving = {part.name for part in schema.parts if part.affected}
     if gaps := [name for name, flag in encoding.missing.items() if encoding.roots([flag]) & moving]:
         lines.append(f"The attribute may change which cells are missing in: {listed(gaps)}.")
@@ -53,7 +57,7 @@ def _is_numbered(field: Field) -> bool:
 
 def merged_spellings(schema: Schema, frame: pd.DataFrame) -> dict[str, tuple]:
     """For each column that spells a label in several ways, one such label and another spelling."""
-    columns = by_name(frame)
+    columns = by_name(schema.block.rest(frame))
     found: dict[str, tuple] = {}
     for field in (*schema.groups.fields, *schema.fields):
         if not field.labels or field.name in schema.groups.bands:

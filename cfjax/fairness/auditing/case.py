@@ -1,0 +1,262 @@
+"""From the arguments of `audit` to what it measures: rows, a generator, and a model to ask."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone
+
+from cfjax.fairness import examples
+from cfjax.fairness.auditing import recorded, sensitivity, truth
+from cfjax.fairness.auditing.budget import Meters, Ration
+from cfjax.fairness.auditing.measures import Population
+from cfjax.fairness.auditing.recorded import StandIn
+from cfjax.fairness.auditing.subject import Subject
+from cfjax.fairness.base import GeneratorLike, as_generator
+from cfjax.fairness.decisions import UserModel
+from cfjax.fairness.models import Outputs
+from cfjax.fairness.worlds import Table
+from cfjax.generators.tabular import pairs
+from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, seed_of
+from cfjax.generators.tabular.fitted import Fitted
+from cfjax.generators.tabular.pairs import Twins
+from cfjax.tables import frames
+from cfjax.tables.frames import TableLike
+from cfjax.tables.metered import Metered
+from cfjax.tables.schema import names_of
+
+
+class Case(NamedTuple):
+    """What an audit measures.
+
+    Attributes:
+        seed: Fixes its draws.
+        subject: The model.
+        population: The audited rows.
+        truths: Each output's true labels for them.
+        generator: It `came_fitted` if it was fitted to other rows than just these.
+        reference: The index of the group that was named.
+        twins: Pairs in a random order, which the generator `graded` has not seen.
+        meter: The model's, if it has one.
+        given: The data that the record has hashes of.
+        remarks: Notes on how it was set up.
+    """
+
+    seed: int
+    subject: Subject
+    population: Population
+    truths: list[np.ndarray] | None
+    generator: CounterfactualGenerator
+    came_fitted: bool
+    reference: int | None
+    twins: Twins | None
+    graded: Fitted
+    meter: Metered | None
+    given: dict[str, Any]
+    remarks: tuple[str, ...]
+
+    @property
+    def calls_left(self) -> float:
+        """How many more rows the model may be asked about."""
+        return np.inf if self.meter is None else self.meter.left
+
+
+class _Rows(NamedTuple):
+    """The rows that count, with the attribute; and their labels and weights, if they have any."""
+
+    frame: pd.DataFrame
+    y: np.ndarray | None
+    weights: np.ndarray | None
+
+    def take(self, positions: np.ndarray, weights: np.ndarray | None) -> "_Rows":
+        return _Rows(
+            self.frame.iloc[positions], None if self.y is None else self.y[positions], weights
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The arguments of `audit`."""
+
+    model: UserModel
+    X: TableLike
+    y: object
+    sensitive: Names
+    groups: object
+    generator: GeneratorLike
+    pairs: TableLike | None
+    sample_weight: object
+    threshold: Any
+    positive: object
+    reference: object
+    max_calls: Any
+    random_state: Any
+
+    @contextlib.contextmanager
+    def case(self, meters: Meters) -> Iterator[Case]:
+        """Checks them, and fits the generator. The limit on calls holds within the block."""
+        if not (
+            self.max_calls is None
+            or (isinstance(self.max_calls, int | np.integer) and self.max_calls > 0)
+        ):
+            raise ValueError(f"max_calls must be a whole number, 1 or more; got {self.max_calls!r}")
+        generator = as_generator(self.generator, self.sensitive, self.random_state)
+        if generator.edit is not None and not hasattr(generator, "method_"):
+            generator.set_params(edit=meters.of(generator.edit))
+        is_slow = self.max_calls or generator.edit is not None or isinstance(self.model, Metered)
+        if recorded.is_recorded(self.model) or not is_slow:
+            yield self._case(generator, None)
+            return
+        meter = meters.of(self.model)
+        own_limit = meter.max_calls
+        if self.max_calls:
+            meter.max_calls = meter.calls + int(min(self.max_calls, meter.left))
+        try:
+            yield self._case(generator, meter)
+        finally:
+            meter.max_calls = own_limit
+
+    def _case(self, generator: CounterfactualGenerator, meter: Metered | None) -> Case:
+        seed, came_fitted, names = (
+            seed_of(self.random_state),
+            hasattr(generator, "method_"),
+            self._names(generator),
+        )
+        frame = frames.as_pandas(self.X)
+        whole = (
+            generator._with_groups(frame, self.groups)
+            if came_fitted
+            else frames.with_groups(frame, self.groups, names)
+        )
+        y = None if self.y is None else frames.align(self.X, self.y)
+        given = {
+            "X": whole,
+            "y": y,
+            "sample_weight": examples.weights_of(self.X, self.sample_weight),
+        }
+        positions, weights = examples.counted(given["sample_weight"], len(whole))
+        if is_recorded := recorded.is_recorded(self.model):
+            given["decisions"] = frames.align(self.X, self.model, "the recorded decisions")
+            whole = recorded.without_records(whole, self.model, given["decisions"], names)
+        twins = None if self.pairs is None else Twins.match(whole, self.pairs, names)
+        given["pairs"] = twins and twins.other
+        rows = _Rows(whole, y, None)
+        rows = rows if given["sample_weight"] is None else rows.take(positions, weights)
+        is_rationed = meter is not None and meter.max_calls is not None
+
+        # A fault in the model shows before the generator is fitted, unless a budget comes first.
+        if is_recorded:
+            subject, truths = self._subject(recorded.outputs(given["decisions"][positions]), rows)
+        elif not is_rationed:
+            subject, truths = self._subject(Outputs.of(meter or self.model, self.X), rows)
+        generator, graded, twins = self._fit(generator, rows, twins, seed)
+        can_refit = generator._fitted.source == "groups" or (
+            generator._fitted.source == "labels" and y is not None
+        )
+        if generator._fitted.schema.groups.bands and can_refit and sensitivity.inside(self.model):
+            # A model that was made fair between some bands would look fair by those very ones.
+            generator, came_fitted = generator._rebanded(*rows, 3), False
+            graded = generator._fitted
+        fitted, ration, remarks = generator._fitted, None, []
+        table = Table.read(fitted, rows.frame)
+        reference = self._reference(fitted, table)
+        if meter and is_rationed:
+            ration = self._ration(seed, meter, fitted, table, has_pairs=twins is not None)
+            if (count := len(ration.positions)) < len(rows.frame):
+                remarks.append(
+                    f"To keep within max_calls, a random {count:,} of the {len(rows.frame):,} rows "
+                    "were audited. The intervals allow for the rest."
+                )
+                own = 1 if rows.weights is None else rows.weights[ration.positions]
+                rows, came_fitted = rows.take(ration.positions, own * ration.weights), True
+                table = table.take(ration.positions)
+            # Its rule is seen on the real rows, so it need not be asked to decide again.
+            outputs = Outputs.of(
+                meter,
+                frames.like(
+                    rows.frame.iloc[:, : frame.shape[1]].set_axis(frame.columns, axis=1), self.X
+                ),
+            )
+            subject, truths = self._subject(dataclasses.replace(outputs, decides=False), rows)
+        population = Population.of(fitted, table, rows.weights, rows.y)
+        population = population._replace(ration=ration.sample if ration else None)
+        generator._warn_if_far(table.rows)
+        subject = subject.focused(rows.frame, table.rows.a) if self.positive is None else subject
+        if is_recorded:
+            subject = StandIn.learn(seed, subject, fitted, population)
+        found = generator, came_fitted, reference, twins, graded, meter, given, tuple(remarks)
+        return Case(seed, subject, population, truths, *found)
+
+    def _names(self, generator: CounterfactualGenerator) -> list[str]:
+        if hasattr(generator, "method_"):
+            return list(generator._fitted.schema.groups.names)
+        own = names_of(generator.sensitive)
+        return own or ([] if self.groups is None else frames.group_names(self.groups))
+
+    def _subject(self, outputs: Outputs, rows: _Rows) -> tuple[Subject, list[np.ndarray] | None]:
+        truths = None if rows.y is None else examples.truths(outputs, rows.y, self.positive)
+        return Subject.on(outputs, rows.frame, truths, self.threshold, self.positive), truths
+
+    def _fit(
+        self, generator: CounterfactualGenerator, rows: _Rows, twins: Twins | None, seed: int
+    ) -> tuple[CounterfactualGenerator, Fitted, Twins | None]:
+        """The fitted generator; and for a grade, one like it and pairs that this has not seen."""
+
+        def fit(
+            generator: CounterfactualGenerator, taught: Twins | None
+        ) -> CounterfactualGenerator:
+            X, groups = rows.frame, None
+            if self.groups is not None:
+                count = len(self._names(generator))
+                X, groups = X.iloc[:, :-count], X.iloc[:, -count:]
+            X = X if generator.edit is None else frames.like(X, self.X)
+            y = rows.y if generator.label_unaffected else None
+            return generator.fit(X, y, rows.weights, groups=groups, pairs=taught)
+
+        if twins:
+            twins = twins.take(np.random.default_rng(seed).permutation(len(twins.own)))
+        if not hasattr(generator, "method_"):
+            taught, twins = truth.halves(twins) if twins and generator._is_free else (None, twins)
+            generator = fit(generator, taught)
+        if not twins:
+            return generator, generator._fitted, None
+        keys = twins.read(generator._fitted.schema).keys
+        unseen = np.flatnonzero(~np.isin(keys, np.array(generator._pair_keys, np.uint64)))
+        if len(unseen) >= pairs.FEWEST:
+            return generator, generator._fitted, twins.take(unseen)
+        taught, twins = truth.halves(twins)
+        other = clone(generator).set_params(sensitive=self._names(generator))
+        other.set_params(label_unaffected=bool(other.label_unaffected and rows.y is not None))
+        return generator, fit(other, taught)._fitted, twins
+
+    def _ration(
+        self, seed: int, meter: Metered, fitted: Fitted, table: Table, *, has_pairs: bool
+    ) -> Ration:
+        known = map(str, getattr(meter, "feature_names_in_", frames.as_pandas(self.X).columns))
+        unread = set(known) <= set(map(str, table.frame.columns)) - set(fitted.schema.groups.names)
+        asks = 1 + (hasattr(meter, "predict_proba"))
+        calls = int(meter.left)
+        return Ration.plan(
+            seed, calls, fitted, table.rows.a, asks=asks, is_aware=not unread, has_pairs=has_pairs
+        )
+
+    def _reference(self, fitted: Fitted, table: Table) -> int | None:
+        """The index of the group that is named, once every group is known to have rows."""
+        groups, counts = (
+            fitted.schema.groups,
+            np.bincount(table.rows.a, minlength=fitted.num_groups),
+        )
+        if counts.min() < 2:
+            label = groups.labels[counts.argmin()]
+            raise ValueError(
+                f"an audit needs 2 rows of every group, but {label!r} has {counts.min()}"
+            )
+        if self.reference is None:
+            return None
+        try:
+            return groups.named(self.reference)
+        except ValueError as error:
+            raise ValueError(f"reference must name a group: {error}") from None
