@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pandas as pd
@@ -33,6 +35,19 @@ def assert_right(estimate, exact, within=0.05):
     error, size = np.abs(estimate.value - np.asarray(exact)), np.abs(exact)
     assert np.all(error <= 4 * estimate.stderr + 1e-6 * size), (estimate, exact)
     assert np.all(estimate.stderr <= within * np.where(size, size, 1) / 2), estimate
+
+
+def sentences(count, size=128, seed=0):
+    """Vectors that show their group more or less strongly, with a label that goes with it."""
+    rng, axis = np.random.default_rng(seed), np.random.default_rng(0).normal(size=size)
+    content = rng.normal(size=(count, size)) * np.r_[6, np.ones(size - 1)]
+    y = 1 * (content[:, 0] > 0)
+    change = np.outer(rng.gamma(6, 1 / 6, count), 14 * axis / np.linalg.norm(axis))
+    worlds = np.array([content - change / 2, content + change / 2])
+    a, rows = 1 * (rng.random(count) < 0.2 + 0.6 * y), np.arange(count)
+    return SimpleNamespace(
+        worlds=worlds, a=a, y=y, x=worlds[a, rows], twins=worlds[1 - a, rows], axis=axis
+    )
 
 
 def like_compas(count):

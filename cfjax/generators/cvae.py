@@ -1,5 +1,6 @@
 """The conditional variational autoencoder."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
@@ -21,6 +22,11 @@ class CVAE(VAE):
         encoder_hidden: The encoder's hidden widths.
         decoder_hidden: The hidden widths of the decoders for affected and unaffected columns.
         skip: Adds a linear path to each network. The papers have none.
+        encoder: Your own module, from a row and a condition to `2 * latent_size` numbers: the means
+            and then the log-variances. The condition is the group, one-hot without group 0.
+        decoder: Your own module, from a latent and that condition to a whole row's means and
+            logits. With a kept residual, the condition ends with the unaffected columns. Both
+            must take inputs with any leading axes, or none.
 
     Examples:
         >>> from cfjax import generators
@@ -39,20 +45,28 @@ class CVAE(VAE):
     encoder_hidden: tuple[int, ...] = (32,)
     decoder_hidden: tuple[int, ...] = (32,)
     skip: bool = True
+    encoder: nn.Module | None = None
+    decoder: nn.Module | None = None
 
     def setup(self) -> None:
-        affected = int(self.layout.affected.sum())
-        self.encoder = MLP(self.encoder_hidden, 2 * self.latent_size, skip=self.skip)
+        affected, outputs = int(self.layout.affected.sum()), 2 * self.latent_size
+        if self.encoder is None:
+            self.perceptron = MLP(self.encoder_hidden, outputs, skip=self.skip, name="encoder")
         self.affected = MLP(self.decoder_hidden, affected, skip=self.skip)
         self.unaffected = MLP(self.decoder_hidden, self.layout.size - affected, skip=self.skip)
 
     def encode(self, x: jax.Array, a: jax.Array, *label: jax.Array) -> tuple[jax.Array, jax.Array]:
-        outputs = self.encoder(x, indicators(a, self.num_groups), *label)
+        inputs = x, indicators(a, self.num_groups), *label
+        outputs = self._run(self.encoder or self.perceptron, 2 * self.latent_size, *inputs)
         mean, log_variance = jnp.split(outputs, 2, axis=-1)
         return mean, log_variance
 
     def decode(self, u: jax.Array, a: jax.Array, context: jax.Array) -> jax.Array:
-        affected = self.affected(u, indicators(a, self.num_groups), context)
+        group = indicators(a, self.num_groups)
+        if self.decoder is not None:
+            condition = jnp.concatenate([group, context], axis=-1)
+            return self._run(self.decoder, self.layout.size, u, condition)
+        affected = self.affected(u, group, context)
         return merge(
             self.layout, affected, context if self.residual == "kept" else self.unaffected(u)
         )

@@ -21,6 +21,10 @@ class ILDVAE(VAE):
         sparsity: The number of latent mechanisms that differ between groups.
         variant: "can", "relax_can" or "dense", which ignores `sparsity`.
         hidden: The encoder's hidden widths. The decoder mirrors them.
+        encoder: Your own module, from a row to `2 * latent_size` numbers. It never sees the group.
+        decoder: Your own module, from a latent to a whole row's means and logits. With a kept
+            residual, the unaffected columns follow the latent. Both must take inputs with any
+            leading axes, or none.
 
     Examples:
         >>> from cfjax import generators
@@ -41,6 +45,8 @@ class ILDVAE(VAE):
     sparsity: int = 3
     variant: Variant = "relax_can"
     hidden: tuple[int, ...] = (32,)
+    encoder: nn.Module | None = None
+    decoder: nn.Module | None = None
 
     def __post_init__(self) -> None:
         check_structure(self.variant, self.sparsity, self.latent_size)
@@ -49,15 +55,19 @@ class ILDVAE(VAE):
     def setup(self) -> None:
         leaky = functools.partial(nn.leaky_relu, negative_slope=0.5)
         structure = (self.latent_size, self.num_groups, self.sparsity, self.variant)
-        self.encoder = MLP(self.hidden, 2 * self.latent_size, leaky)
-        self.decoder = MLP(self.hidden[::-1], self.layout.size, leaky)
+        if self.encoder is None:
+            self.inward = MLP(self.hidden, 2 * self.latent_size, leaky, name="encoder")
+        if self.decoder is None:
+            self.outward = MLP(self.hidden[::-1], self.layout.size, leaky, name="decoder")
         self.to_mean = Mechanisms(*structure)
         self.to_log_variance = Mechanisms(*structure)
         self.mechanisms = Mechanisms(*structure)
 
     def encode(self, x: jax.Array, a: jax.Array, *label: jax.Array) -> tuple[jax.Array, jax.Array]:
-        location, spread = jnp.split(self.encoder(x, *label), 2, axis=-1)
+        outputs = self._run(self.encoder or self.inward, 2 * self.latent_size, x, *label)
+        location, spread = jnp.split(outputs, 2, axis=-1)
         return self.to_mean.inverse(location, a)[0], self.to_log_variance.inverse(spread, a)[0]
 
     def decode(self, u: jax.Array, a: jax.Array, context: jax.Array) -> jax.Array:
-        return self.decoder(self.mechanisms.forward(u, a), context)
+        z = jnp.concatenate([self.mechanisms.forward(u, a), context], axis=-1)
+        return self._run(self.decoder or self.outward, self.layout.size, z)

@@ -3,6 +3,7 @@
 import functools
 from typing import NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -84,7 +85,9 @@ def fit(
     check_key(key)
     x, a = _checked(generator, x, a, key.shape)
     if generator.training is not None and not is_traced(x):
-        _check_scales(generator.layout, np.asarray(x))
+        # Your own encoder may read an image, whose corners hardly vary.
+        is_own = isinstance(getattr(generator, "encoder", None), nn.Module)
+        _check_scales(generator.layout, np.asarray(x), together=is_own)
     if not is_traced(a):
         counts = np.sum(np.asarray(a)[..., None] == np.arange(generator.num_groups), axis=-2)
         if counts.min() < 2:
@@ -272,12 +275,16 @@ def _checked(
     return x, a
 
 
-def _check_scales(layout: Layout, x: np.ndarray) -> None:
+def _check_scales(layout: Layout, x: np.ndarray, *, together: bool) -> None:
     """Far from unit scale, a network learns nothing and still ends with a finite loss."""
-    for column, span in zip(layout.columns, layout.slices, strict=True):
+    each = zip(layout.columns, layout.slices, strict=True)
+    spans = {f"column {c.name!r}": np.r_[span] for c, span in each if c.kind == "continuous"}
+    for name, span in (
+        {"x": np.hstack([*spans.values()])} if together and spans else spans
+    ).items():
         mean, spread = x[..., span].mean(dtype=float), x[..., span].std(dtype=float)
-        if column.kind == "continuous" and (np.hypot(mean, spread) > 10 or 1e-12 < spread < 0.05):
+        if np.hypot(mean, spread) > 10 or 1e-12 < spread < 0.05:
             raise ValueError(
-                f"column {column.name!r} has mean {mean:.3g} and standard deviation {spread:.3g}; "
+                f"{name} has mean {mean:.3g} and standard deviation {spread:.3g}; "
                 "standardise it before fitting"
             )

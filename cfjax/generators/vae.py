@@ -81,6 +81,16 @@ class VAE(Generator):
         """The means and logits of a row, given the unaffected columns if the residual is kept."""
         raise NotImplementedError
 
+    def _run(self, network: nn.Module, size: int, *inputs: jax.Array) -> jax.Array:
+        """What an encoder or a decoder gives, once it is known to have `size` numbers a row."""
+        outputs, wanted = jnp.asarray(network(*inputs)), (*inputs[0].shape[:-1], size)
+        if outputs.shape != wanted:
+            raise ValueError(
+                f"{type(network).__name__} must give shape {wanted} for an input of shape "
+                f"{inputs[0].shape}; got {outputs.shape}"
+            )
+        return outputs
+
     def posterior(self, x: jax.Array, a: jax.Array, *label: jax.Array) -> Posterior:
         """What the encoder says of u."""
         mean, log_variance = self.encode(x, a, *label)

@@ -35,7 +35,7 @@ def with_groups(frame: pd.DataFrame, groups: object, names: Sequence[str] = ()) 
     """The frame, and after its columns those of any `groups`, under these names or their own."""
     if groups is None:
         return frame
-    if np.ndim(groups) not in (1, 2):
+    if np.asarray(groups).ndim not in (1, 2):
         raise ValueError(f"groups must have each row's group; got {groups!r}")
     own = pd.DataFrame(align(frame, groups, "groups").reshape(len(frame), -1)).infer_objects()
     names = names or group_names(groups)
@@ -49,9 +49,8 @@ def with_groups(frame: pd.DataFrame, groups: object, names: Sequence[str] = ()) 
 
 def group_names(groups: object) -> list[str]:
     """What an attribute is called that comes beside the table."""
-    if np.ndim(groups) == 2:
-        count = np.shape(groups)[1]  # type: ignore[arg-type]
-        names = getattr(groups, "columns", range(count))
+    if len(shape := np.asarray(groups).shape) == 2:
+        names = getattr(groups, "columns", range(shape[1]))
         return [x if isinstance(x, str) else f"group {x}" for x in names]
     name = getattr(groups, "name", None)
     return [name if name and isinstance(name, str) else "group"]

@@ -16,7 +16,7 @@ def shares(sample: Sample, model: Outputs, fitted: Fitted) -> list[pd.DataFrame]
     changing = [field.name for field in schema.fields if field.affected]
     if fitted.edit:
         changing = [name for name, cells in _edited(fitted, before, after).items() if cells.any()]
-    players = {name: (name,) for name in changing}
+    players: dict[str, tuple[str, ...]] = {name: (name,) for name in changing}
     if schema.block.names:
         players[schema.block.title] = schema.block.names
     players[schema.groups.title] = schema.groups.names

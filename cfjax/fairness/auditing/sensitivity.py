@@ -144,7 +144,7 @@ def readings(
         return None
     within, sample = fitted.source == "labels", effect.sample
     other = procedure.reread(fitted, rows, None if within else y, seed)
-    figures = [
+    figures: list = [
         metrics.mean(model.total(effect.each.size), population.weights),
         sample.mean(model.distance(sample.changes(model, other, effect.each.own))),
     ][:: -1 if within else 1]

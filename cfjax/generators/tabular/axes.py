@@ -42,7 +42,7 @@ class Space(NamedTuple):
         with np.errstate(invalid="ignore"):  # rows may not vary at all
             pca = PCA(min(_MOST_AXES, *first.shape), iterated_power=2, random_state=0)
             variances = np.mean((second @ pca.fit(first).components_.T) ** 2, axis=0, dtype=float)
-            axes = pca.fit(rows).components_.astype(np.float32)
+            axes = np.ascontiguousarray(pca.fit(rows).components_, np.float32)
         rest = (size * np.mean(second**2, dtype=float) - variances.sum()) / max(size - len(axes), 1)
         return cls(axes, np.maximum(np.append(variances, rest), 1e-9))
 

@@ -9,7 +9,7 @@ from cfjax.generators.tabular.axes import Axes, Space
 from cfjax.generators.tabular.paired import Links, move_rows
 
 METHODS = "shift", "reflection"
-_SAMPLED_ROWS, _SHOWN_AXES = 1_000, 32
+_SAMPLED_ROWS, _SHOWN_AXES, _LEAST_SPREAD = 1_000, 32, 1e-30
 
 
 class Units(NamedTuple):
@@ -44,8 +44,8 @@ class Units(NamedTuple):
         lengths = np.linalg.norm(sample, axis=1)
         lengths = lengths[lengths > 0]
         normalised = len(lengths) and np.ptp(lengths) < 5e-3 * lengths.mean()
-        spread = np.where(spread > 1e-30, spread, 1.0)
-        signed = (vectors < 0).any(axis=0)
+        spread = np.where(spread > 1e-12 * abs(centre), spread, 0.0)  # a constant never moves
+        signed = np.asarray((vectors < 0).any(axis=0))
         return cls(np.nan_to_num(centre), spread, ends, signed, np.array(bool(normalised)))
 
     def standardise(self, vectors: np.ndarray) -> np.ndarray:
@@ -53,7 +53,7 @@ class Units(NamedTuple):
         dtype = np.result_type(vectors.dtype, np.float32)
         x = vectors.clip(*self.ends.astype(dtype))
         x -= self.centre.astype(dtype)
-        x /= self.spread.astype(dtype)
+        x /= np.where(self.spread > _LEAST_SPREAD, self.spread, np.inf).astype(dtype)
         x = np.ascontiguousarray(x, np.float32)
         x[np.isnan(x)] = 0
         return x

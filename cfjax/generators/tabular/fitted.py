@@ -206,9 +206,9 @@ class Fitted:
         numeric = np.repeat([column.kind == "continuous" for column in columns], sizes)
         return context(self.part_coordinates(rows)[:, given], numeric[given])
 
-    def part_coordinates(self, rows: Rows) -> np.ndarray:
-        """Rows in the schema's layout."""
-        x = self.schema.encoding.encode(self.schema.parts_of(rows))
+    def part_coordinates(self, rows: Rows, *, fitting: bool = False) -> np.ndarray:
+        """Rows in the schema's layout. For `fitting`, the ends of a range are not stretched."""
+        x = self.schema.encoding.encode(self.schema.parts_of(rows), fitting=fitting)
         return self.schema.encoding.expand(self.imputer.fill(x, rows.a))
 
     def vector_coordinates(self, rows: Rows) -> np.ndarray:

@@ -35,7 +35,7 @@ class Link(NamedTuple):
         waves: The frequencies of the nonlinear terms.
         weights: Of shape (terms, columns).
         noise: A `sketch` of what it misses of held-out pairs.
-        count: The number of pairs.
+        size: The number of pairs.
     """
 
     ends: np.ndarray
@@ -45,7 +45,7 @@ class Link(NamedTuple):
     waves: np.ndarray
     weights: np.ndarray
     noise: np.ndarray
-    count: np.ndarray
+    size: np.ndarray
 
     @classmethod
     def fit(
@@ -54,7 +54,7 @@ class Link(NamedTuple):
         """From rows of shape (2, pairs, columns), in the first group and in the second."""
         _, count, size = pairs.shape
         changes, sides = pairs[1] - pairs[0], np.repeat([-1.0, 1.0], count)
-        x, gap, middle = np.vstack(pairs), changes.mean(axis=0), pairs.mean(axis=(0, 1))
+        x, gap, middle = pairs.reshape(-1, size), changes.mean(axis=0), pairs.mean(axis=(0, 1))
         dual = space.discriminant(gap)
         scores, amounts = 2 * sides * ((x - middle) @ dual), np.tile(changes @ dual, 2)
         slope = np.mean((scores - 1) * (amounts - 1)) / (scores.var() + 1e-9) * dual.any()
@@ -176,7 +176,7 @@ class Links(NamedTuple):
 
         def redraw(link: Link) -> Link:
             weights = link.weights.copy()
-            weights[0] += size * rng.normal(size=SKETCH) @ link.noise / link.count**0.5
+            weights[0] += size * rng.normal(size=SKETCH) @ link.noise / link.size**0.5
             return link._replace(weights=weights)
 
         return self._replace(each=tuple(map(redraw, self.each)))

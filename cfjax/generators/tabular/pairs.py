@@ -36,7 +36,7 @@ class Twins(NamedTuple):
             raise ValueError(f"pairs needs {FEWEST} rows or more; got {len(other)}")
         if len(strange := other.index.difference(frame.index, sort=False)):
             raise ValueError(
-                f"a twin has the index label of its row in X, but X has no row {strange[0]!r}"
+                f"a twin has the index label of its row, but X has no row {strange.tolist()[0]!r}"
             )
         named = frame.index.isin(other.index)
         if not isinstance(pairs, pd.DataFrame):
@@ -120,7 +120,7 @@ class Pairs(NamedTuple):
 def _place(fitted: Fitted, rows: Rows) -> np.ndarray:
     blind = rows._replace(a=np.zeros_like(rows.a))
     vectors = [fitted.embedding.units.standardise(rows.vectors)] if fitted.embedding else []
-    return np.hstack([fitted.part_coordinates(blind), *vectors])
+    return np.hstack([fitted.part_coordinates(blind, fitting=True), *vectors])
 
 
 @dataclasses.dataclass(frozen=True)

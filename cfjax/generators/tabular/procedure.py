@@ -191,7 +191,9 @@ def _learners(start: Fitted, rows: Rows, count: int) -> list[Callable[[Pairs], F
         found = start.fit(flows, Rows.join(pairs), seed).stages if alone else from_table
         if paired:
             own = stages.coordinates(schema.layout, paired.layout)
-            x, *twins = (start.part_coordinates(each)[:, own] for each in (rows, *pairs))
+            x, *twins = (
+                start.part_coordinates(each, fitting=True)[:, own] for each in (rows, *pairs)
+            )
             params = paired.fit(seed, x, rows.a, np.array(twins), pairs.groups)
             found = (stages.Stage(paired, params), *found)
         vectors = np.array([pairs.own.vectors, pairs.other.vectors])

@@ -87,13 +87,15 @@ def coordinates(layout: Layout, part: Layout) -> np.ndarray:
 
 def fit(
     seed: int,
-    generator: Generator | Regressions,
+    generator: Design,
     layout: Layout,
     x: np.ndarray,
     a: np.ndarray,
     progress: str | None = None,
 ) -> Stage:
     """Fits a generator to its own columns of rows in `layout`."""
+    if isinstance(generator, Paired):
+        raise TypeError("a regression on pairs cannot be fitted to rows alone")
     x = x[:, coordinates(layout, generator.layout)]
     if isinstance(generator, Regressions):
         return Stage(generator, generator.fit(x, a))

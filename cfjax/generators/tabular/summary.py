@@ -27,9 +27,9 @@ def modelling(schema: Schema) -> list[str]:
         f"{name!r} is continuous, and is cut into {len(bands.labels)} bands of about equal size."
         for name, bands in schema.groups.bands.items()
     ]
-    if names := schema.block.names:
+    if dense := schema.block.names:
         lines.append(
-            f"Read as one embedding: {len(names):,} columns, {names[0]!r} to {names[-1]!r}."
+            f"Read as one embedding: {len(dense):,} columns, {dense[0]!r} to {dense[-1]!r}."
         )
     moving = {part.name for part in schema.parts if part.affected}
     if gaps := [name for name, flag in encoding.missing.items() if encoding.roots([flag]) & moving]:
