@@ -170,6 +170,7 @@ def main(run: Settings) -> None:
         found = job.tables(
             trial, [(name, seed) for name in (_NOTHING, *models) for seed in range(run.seeds)]
         )
+        found["results"] = found["results"].sort_values("classifier", kind="stable")
         print(f"\n{output.summary(found['results'], SUMMARY.by, SUMMARY.metrics)}")
         found["results"].to_csv(job.folder / "results.csv", index=False)
         _plot(job.folder / "digits.png", found["pixels"])

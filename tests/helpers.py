@@ -4,6 +4,8 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.feature_extraction.text import HashingVectorizer
+from sklearn.preprocessing import normalize
 
 
 def long(*cases):
@@ -48,6 +50,21 @@ def sentences(count, size=128, seed=0):
     return SimpleNamespace(
         worlds=worlds, a=a, y=y, x=worlds[a, rows], twins=worlds[1 - a, rows], axis=axis
     )
+
+
+class WordVectors:
+    """Stands in for a pretrained sentence encoder: the normalised sum of random word vectors."""
+
+    def __init__(self, name):
+        self.name = name
+
+    @classmethod
+    def as_module(cls):
+        return SimpleNamespace(SentenceTransformer=cls)
+
+    def encode(self, texts, normalize_embeddings=True):
+        counts = HashingVectorizer(n_features=1024).transform(texts)
+        return normalize(counts @ np.random.default_rng(0).standard_normal((1024, 128), np.float32))
 
 
 def like_compas(count):

@@ -3,6 +3,7 @@
 import importlib
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from cfjax.cli import arguments
 from experiments._common import flags
 from launch import __main__ as launch
 from launch import sweep
-from tests.helpers import like_compas, like_nsw
+from tests.helpers import WordVectors, like_compas, like_nsw
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -25,6 +26,7 @@ PAGES = {
 @pytest.mark.parametrize("page", [name for name, (_, text) in PAGES.items() if "```python" in text])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "sentence_transformers", WordVectors.as_module())
     like_compas(1000).to_csv("compas-scores-two-years.csv", index=False)
     like_nsw().to_stata("nsw_mixtape.dta", write_index=False)
     examples = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page][1], re.DOTALL))

@@ -89,6 +89,9 @@ def _add_generator(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--order", help="the other columns, causes first", **_COLUMNS)
     group.add_argument("--unaffected", help="what the attribute cannot change; default: columns "
                        "set at birth; --unaffected= for none", **_COLUMNS)  # fmt: skip
+    group.add_argument("--label-unaffected", action="store_true", default=None,
+                       help="the attribute does not cause --target, so compare the groups within "
+                       "its values")  # fmt: skip
     group.add_argument("--seed", type=int, default=0, help="default: 0")
 
 

@@ -45,11 +45,14 @@ class Job:
             self.source = self._read(flags.file, options, like=self.learned)
             self.table = self.source.table
         self.left_out = self._resolve()
+        if flags.label_unaffected and not flags.target:
+            raise ValueError("--label-unaffected needs --target")
         self.generator = cfjax.CounterfactualGenerator(
             flags.sensitive,
             method=flags.method,
             order=flags.order or None,
             unaffected=flags.unaffected,
+            label_unaffected=flags.label_unaffected,
             random_state=flags.seed,
             progress=not flags.quiet and flags.command != "audit",
         )
@@ -101,9 +104,8 @@ class Job:
     def fit(self) -> str:
         """Fits the generator, and gives its summary."""
         self.progress("Fitting the generator")
-        return str(
-            self.generator.fit(self.inputs(self.training), sample_weight=self.weights).summary()
-        )
+        rows, y = self.inputs(self.training), self.training.get(self.flags.target)
+        return str(self.generator.fit(rows, y, self.weights).summary())
 
     def group(self, text: str, flag: str) -> tuple:
         """The group that a flag names, as the file spells it or as it is read."""

@@ -1,5 +1,6 @@
 """The model that a command works on: the user's, or a default one."""
 
+import dataclasses
 import importlib
 import operator
 import sys
@@ -13,9 +14,10 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from cfjax.fairness.models import UserModel
-from cfjax.tables import cells
+from cfjax.tables import block, cells
+from cfjax.tables.block import Block
 from cfjax.tables.fields import MOST_LEVELS
-from cfjax.tables.schema import Schema
+from cfjax.tables.schema import MOST_COLUMNS, Schema
 
 _TREE_LEVELS = 254  # and one for the rest
 
@@ -53,12 +55,13 @@ def train(
         raise ValueError(f"the target {y.name!r} has {distinct:,} classes, not 2 to {MOST_LEVELS}")
     if task == "classification" and numeric and (y % 1 != 0).any():
         raise ValueError(f"the target {y.name!r} has fractions for classes; pass --task=regression")
-    schema = Schema.infer(frame, sensitive, ())
+    dense = Block.find(frame, sensitive, block.FEWEST_COLUMNS, MOST_COLUMNS)
+    schema = dataclasses.replace(Schema.infer(dense.rest(frame), sensitive, ()), block=dense)
     kind = HistGradientBoostingRegressor if task == "regression" else HistGradientBoostingClassifier
     labelled = [*(field.scale is None for field in schema.fields), True]
     trees = kind(
         max_leaf_nodes=15,
-        categorical_features=labelled + [False] * len(schema.groups.bands),
+        categorical_features=labelled + [False] * (len(schema.groups.bands) + len(dense.names)),
         early_stopping=bool(
             len(y) >= 1000 and (task == "regression" or y.value_counts().min() > 1)
         ),
@@ -75,7 +78,7 @@ def train(
         columns = schema.columns(rows := schema.read(table))
         columns |= {name: levels.get_indexer(columns[name]) for name, levels in commonest.items()}
         continuous = [table[name].to_numpy(float) for name in schema.groups.bands]
-        return np.column_stack([*columns.values(), rows.a, *continuous])
+        return np.column_stack([*columns.values(), rows.a, *continuous, rows.vectors])
 
     model = Pipeline([("numbers", FunctionTransformer(numbers)), ("trees", trees)])
     return model.fit(frame, np.array(y.tolist()), trees__sample_weight=weights)

@@ -17,7 +17,8 @@ from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Read, Table
 from cfjax.generators.tabular import labels
 from cfjax.generators.tabular.edit import EditFunction
-from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, RandomState
+from cfjax.generators.tabular.estimator import CounterfactualGenerator
+from cfjax.generators.tabular.settings import Names, RandomState
 from cfjax.scm import SCM
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike

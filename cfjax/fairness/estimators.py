@@ -13,7 +13,7 @@ from cfjax.fairness.base import GeneratorLike, Method, Wrapper
 from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Read, Table
-from cfjax.generators.tabular.estimator import Names, RandomState
+from cfjax.generators.tabular.settings import Names, RandomState
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
 from cfjax.tables.schema import Rows

@@ -1,6 +1,9 @@
 """The protocol that every generator follows."""
 
 import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import cast
 
 import flax.linen as nn
 import jax
@@ -47,9 +50,8 @@ class Generator(nn.Module):
     def __post_init__(self) -> None:
         if self.num_groups < 2:
             raise ValueError(f"num_groups must be at least 2; got {self.num_groups}")
-        for field in dataclasses.fields(self):
-            if isinstance(value := getattr(self, field.name), list):
-                object.__setattr__(self, field.name, tuple(value))  # hashable, for jit
+        for name, value in _frozen_fields(self).items():
+            object.__setattr__(self, name, value)
         super().__post_init__()
 
     def loss(self, key: jax.Array, x: jax.Array, a: jax.Array) -> jax.Array:
@@ -77,6 +79,22 @@ class Generator(nn.Module):
     def features(self, code: jax.Array) -> jax.Array:
         """The part of a code that describes the individual, for CFE and CFR to learn from."""
         return code
+
+
+def _frozen_fields(module: nn.Module) -> dict[str, object]:
+    """Those that hold a list, even within a submodule, with tuples instead: jit hashes them."""
+
+    def freeze(value: object) -> object:
+        if isinstance(value, nn.Module):
+            return value.clone(**fields) if (fields := _frozen_fields(value)) else value  # type: ignore[arg-type]
+        if type(value) not in (list, tuple):
+            return value
+        items = tuple(map(freeze, own := cast(Sequence, value)))
+        return value if isinstance(own, tuple) and all(map(operator.is_, items, own)) else items
+
+    names = (field.name for field in dataclasses.fields(module) if field.name != "parent")
+    found = {name: getattr(module, name) for name in names}
+    return {name: new for name, old in found.items() if (new := freeze(old)) is not old}
 
 
 def check_continuous(generator: Generator, instead: str) -> None:

@@ -23,7 +23,13 @@ from cfjax.tables.imputation import Imputer
 KIND = "generator"
 
 _FINDINGS = ("method_", "reason_", "check_", "_rows", "_repeats")
-_LATER_FINDINGS = ("pair_check_", "reading_", "_pair_keys", "_beside")  # which version 1 lacks
+_LATER_FINDINGS = (
+    "pair_check_",
+    "reading_",
+    "_pair_keys",
+    "_beside",
+    "_digest",
+)  # which version 1 lacks
 
 
 def take_apart(generator: CounterfactualGenerator) -> tuple[dict, dict]:

@@ -225,7 +225,7 @@ def test_time_zones_keep_their_instants(load, read):
         (CLEAN.replace("1200.5", "$1200.5"), "no units"),
         (CLEAN.replace("sex", "kind").replace("F,3", "sex,3"), "no column 'sex'"),
         (column("13/01/2020", "14/01/2020", "01/15/2020"), "line 4: .*not a date like the others"),
-        ("sex" + ",x" * 500 + "\n", "501 columns"),
+        ("sex" + ",x" * 4596 + "\n", "4,597 columns"),
         (CLEAN + "F,1,a,1,True\n" * 100, "more than 100 rows"),
     ],
 )

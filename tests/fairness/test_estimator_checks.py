@@ -6,6 +6,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.utils import estimator_checks
 
 import cfjax
+from cfjax.tables import frames
 from tests.helpers import long
 
 OWN_WORDS = "it refuses, in its own words"
@@ -25,7 +26,7 @@ class Still(cfjax.CounterfactualGenerator):
     """Holds every column fixed, so that none of the many small fits compiles anything."""
 
     def fit(self, X, y=None, sample_weight=None, *, groups=None):
-        self.unaffected = list(X.columns[1:])
+        self.unaffected = list(frames.as_pandas(X).columns[1:])
         return super().fit(X, y, sample_weight)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from cfjax import generators
 from cfjax.generators import CVAE, DCEVAE, ILDVAE, ILDFlow, Shift, Transport, TriangularFlow
+from cfjax.nn.mlp import MLP
 from cfjax.tables import Column, Layout
 from tests.helpers import long, perturb
 
@@ -149,3 +150,11 @@ def test_unscaled_columns_and_old_keys_are_refused():
         generators.fit(KEY, CVAE(MIXED, 3), X.at[:, 0].add(50), A)
     with pytest.raises(ValueError, match="PRNGKey"):
         generators.fit(jax.random.PRNGKey(0), Shift(MIXED, 3), X, A)
+
+
+@pytest.mark.parametrize("kind", [generators.CVAE, generators.ILDVAE])
+def test_an_own_network_of_the_wrong_size_is_named(kind):
+    generator = kind(Layout.continuous(6), decoder=MLP((4,), 5))
+    x, a = np.random.default_rng(0).normal(size=(40, 6)), np.arange(40) % 2
+    with pytest.raises(ValueError, match=r"MLP must give shape \(\d+, 6\)"):
+        generators.fit(jax.random.key(0), generator, x, a)

@@ -20,9 +20,10 @@ from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Table
 from cfjax.generators.tabular import pairs
-from cfjax.generators.tabular.estimator import CounterfactualGenerator, Names, seed_of
-from cfjax.generators.tabular.fitted import Fitted
+from cfjax.generators.tabular.estimator import CounterfactualGenerator, seed_of
+from cfjax.generators.tabular.fitted import Fitted, digest
 from cfjax.generators.tabular.pairs import Twins
+from cfjax.generators.tabular.settings import Names
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
 from cfjax.tables.metered import Metered
@@ -37,7 +38,8 @@ class Case(NamedTuple):
         subject: The model.
         population: The audited rows.
         truths: Each output's true labels for them.
-        generator: It `came_fitted` if it was fitted to other rows than just these.
+        generator: It `came_fitted` if it may have been fitted to other rows than just these.
+        rechecks: Whether these rows can check it. An embedding's own would seem to refute it.
         reference: The index of the group that was named.
         twins: Pairs in a random order, which the generator `graded` has not seen.
         meter: The model's, if it has one.
@@ -51,6 +53,7 @@ class Case(NamedTuple):
     truths: list[np.ndarray] | None
     generator: CounterfactualGenerator
     came_fitted: bool
+    rechecks: bool
     reference: int | None
     twins: Twins | None
     graded: Fitted
@@ -163,6 +166,9 @@ class Request:
         fitted, ration, remarks = generator._fitted, None, []
         table = Table.read(fitted, rows.frame)
         reference = self._reference(fitted, table)
+        rechecks = came_fitted and not (
+            fitted.embedding and digest(table.rows) == generator._digest
+        )
         if meter and is_rationed:
             ration = self._ration(seed, meter, fitted, table, has_pairs=twins is not None)
             if (count := len(ration.positions)) < len(rows.frame):
@@ -187,7 +193,17 @@ class Request:
         subject = subject.focused(rows.frame, table.rows.a) if self.positive is None else subject
         if is_recorded:
             subject = StandIn.learn(seed, subject, fitted, population)
-        found = generator, came_fitted, reference, twins, graded, meter, given, tuple(remarks)
+        found = (
+            generator,
+            came_fitted,
+            rechecks,
+            reference,
+            twins,
+            graded,
+            meter,
+            given,
+            tuple(remarks),
+        )
         return Case(seed, subject, population, truths, *found)
 
     def _names(self, generator: CounterfactualGenerator) -> list[str]:

@@ -31,7 +31,7 @@ from cfjax.fairness.base import GeneratorLike
 from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.estimators import PCF
 from cfjax.generators.tabular import check, estimator
-from cfjax.generators.tabular.estimator import Names, RandomState
+from cfjax.generators.tabular.settings import Names, RandomState
 from cfjax.tables.frames import TableLike
 
 _STEPS = 6
@@ -148,7 +148,7 @@ def _find(case: Case, begin: Callable[[str], None]) -> Findings:
     )
     rows = population.to_fit(seed, own)
     candidates = sensitivity.candidates(generator, rows, seed + 1, teach=population.teaches(own))
-    if came_fitted and population.teaches(own):
+    if case.rechecks and population.teaches(own):
         candidates[0] = candidates[0]._replace(check=check.recheck(own, rows, seed))
     spent = {Candidate.of(inner).family for inner in sensitivity.inside(subject.model)}
     chosen = candidates[0]

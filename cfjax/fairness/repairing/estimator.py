@@ -15,7 +15,8 @@ from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.repairing import fitting
 from cfjax.fairness.repairing.predictors import MODEL, NAMES
 from cfjax.fairness.worlds import Table
-from cfjax.generators.tabular.estimator import Names, RandomState, seed_of
+from cfjax.generators.tabular.estimator import seed_of
+from cfjax.generators.tabular.settings import Names, RandomState
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
 

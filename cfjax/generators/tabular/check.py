@@ -44,11 +44,16 @@ class Check:
         return f"AUC {self.auc:.3f} ± {self.stderr:.3f} on {self.rows:,} held-out rows"
 
 
+def rows_to_check(rng: np.random.Generator, a: np.ndarray) -> np.ndarray:
+    """A mask of those to hold out, which are none if they would be too few."""
+    test = held_out(rng, a, min(len(a) // 5, _MOST_ROWS))
+    return test & (test.sum() >= _FEWEST_ROWS)
+
+
 def trial(fit: Callable[[Rows, int], Fitted], rows: Rows, seed: int) -> tuple[Fitted, Check | None]:
     """Fits to most rows, and checks on the rest if they are enough."""
     rng = np.random.default_rng(seed)
-    test = held_out(rng, rows.a, min(len(rows.a) // 5, _MOST_ROWS))
-    if test.sum() < _FEWEST_ROWS:
+    if not (test := rows_to_check(rng, rows.a)).any():
         return fit(rows, seed), None
     # Some rows come twice, so that a fit to all of them can use the same compiled code.
     fitted = fit(rows.take(np.resize(rng.permutation(np.flatnonzero(~test)), len(test))), seed)

@@ -351,3 +351,8 @@ def hashes(rows: Rows, index: pd.Index | None = None) -> np.ndarray:
     cells = np.column_stack([np.nan_to_num(numbers, nan=np.inf) + 0.0, rows.a])
     frame = pd.DataFrame(cells, None if index is None else index.to_flat_index().map(str))
     return pd.util.hash_pandas_object(frame, index=index is not None).to_numpy()
+
+
+def digest(rows: Rows) -> int:
+    """One number for all the rows, in any order."""
+    return int(np.unique(hashes(rows)).sum())

@@ -149,6 +149,6 @@ class PairCheck:
 
     def __str__(self) -> str:
         return (
-            f"{self.error:.2f} ± {self.stderr:.2f} of the squared distance to the true rows, on "
+            f"{self.error:.3f} ± {self.stderr:.3f} of the squared distance to the true rows, on "
             f"{self.pairs:,} held-out pairs"
         )

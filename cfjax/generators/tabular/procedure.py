@@ -82,24 +82,39 @@ def by_model(start: Fitted, rows: Rows, graph: Graph, scm: SCM | None, progress:
 
 
 def by_stages(
-    start: Fitted, rows: Rows, method: Method, order: Sequence[str] | None, progress: bool
+    start: Fitted,
+    rows: Rows,
+    y: np.ndarray | None,
+    method: Method,
+    order: Sequence[str] | None,
+    progress: bool,
 ) -> Result:
-    """With no graph. The embedding is fitted already."""
+    """With no graph, and within any labels `y`."""
     found = Result(start, "none", "no other column can be affected")
     if start.moves_parts:
-        found = _fit_stages(
-            start, rows, "auto" if method == "reflection" else method, order, progress
-        )
-    elif start.embedding:
-        found = found._replace(check=check.recheck(start, rows, start.seed))
-    if not start.embedding:
+        own = "auto" if method == "reflection" else method
+        plain = rows._replace(vectors=rows.vectors[:, :0])
+        found = _fit_stages(start, comparable(start, plain, y), own, order, progress)
+    fitted = with_embedding(found.fitted, rows, y, str(method))
+    if not fitted.embedding:
         return found
-    name = start.embedding.method
+    name = fitted.embedding.method
     reason = "it was asked for" if method in embedding.METHODS else _REASONS[name]
-    reason += (
-        f". The other columns move by {found.method}, because {found.reason}" * start.moves_parts
-    )
-    return found._replace(method=name, reason=reason)
+    if start.moves_parts:
+        reason += f". The other columns move by {found.method}, because {found.reason}"
+    checks = filter(None, [found.check, _try_embedding(found.fitted, rows, y, str(method))])
+    return Result(fitted, name, reason, max(checks, key=lambda x: x.auc, default=None))
+
+
+def _try_embedding(fitted: Fitted, rows: Rows, y: np.ndarray | None, method: str) -> Check | None:
+    """Fits it to most rows, and checks it on the rest. Its own rows lie too far apart."""
+    test = check.rows_to_check(np.random.default_rng(fitted.seed), rows.a)
+    if not test.any() or len(np.unique(rows.a[test])) < fitted.num_groups:
+        return None
+    parts = (np.flatnonzero(mask) for mask in (~test, test))
+    taught, tested = ((rows.take(own), None if y is None else y[own]) for own in parts)
+    trial = with_embedding(fitted, *taught, method)
+    return check.recheck(trial, comparable(trial, *tested), fitted.seed)
 
 
 def _fit_stages(

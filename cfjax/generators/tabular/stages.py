@@ -31,7 +31,7 @@ SMOOTH: dict[str, Callable[[Layout, int], Generator]] = {
     "transport": Transport,
     "ild_linear": functools.partial(ILDFlow, training=None, sparsity=1, mixing="linear"),
 }
-METHODS = tuple(SMOOTH | registry.GENERATORS)
+METHODS = (*(SMOOTH | registry.GENERATORS), "reflection")  # the last is for an embedding alone
 
 
 Design = Generator | Regressions | Paired
