@@ -23,6 +23,7 @@ PAGES = {
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:The reflection generator does not fit")  # made-up texts
 @pytest.mark.parametrize("page", [name for name, (_, text) in PAGES.items() if "```python" in text])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

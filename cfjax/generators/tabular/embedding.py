@@ -10,13 +10,16 @@ from cfjax.generators.tabular.paired import Links, move_rows
 
 METHODS = "shift", "reflection"
 _SAMPLED_ROWS, _SHOWN_AXES, _LEAST_SPREAD = 1_000, 32, 1e-30
+_ALIKE = 10.0
 
 
 class Units(NamedTuple):
     """Standardises vectors, and makes moved ones valid.
 
     Attributes:
-        centre, spread: Each column's mean and standard deviation.
+        centre: Each column's mean.
+        spread: Its standard deviation, or if that is near the median one, the median. So columns in
+            one unit keep the geometry that models see.
         ends: Of shape (2, columns). A cell beyond them is a gross outlier, and is read as at them.
         signed: A mask of the columns that have negative cells.
         normalised: Whether all the vectors have one length.
@@ -45,6 +48,8 @@ class Units(NamedTuple):
         lengths = lengths[lengths > 0]
         normalised = len(lengths) and np.ptp(lengths) < 5e-3 * lengths.mean()
         spread = np.where(spread > 1e-12 * abs(centre), spread, 0.0)  # a constant never moves
+        usual = np.median(spread[spread > 0]) if spread.any() else 0.0
+        spread = np.where((usual / _ALIKE < spread) & (spread < usual * _ALIKE), usual, spread)
         signed = np.asarray((vectors < 0).any(axis=0))
         return cls(np.nan_to_num(centre), spread, ends, signed, np.array(bool(normalised)))
 
