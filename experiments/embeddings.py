@@ -15,6 +15,8 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
 
 import cfjax
+from cfjax.cli import files
+from cfjax.cli.options import Options
 from experiments._baselines import erasure, pretrained
 from experiments._common import flags, output, plots, resources
 from experiments._common.flags import flag
@@ -42,12 +44,12 @@ class Settings:
 def _read(path: str | None, pairs: int) -> pd.DataFrame:
     if not path:
         raise ValueError("give --data, a CSV file that has each text in two groups")
-    texts = pd.read_csv(path, dtype=str, encoding="utf-8-sig").dropna(how="all")
+    texts = files.read(Path(path).expanduser(), Options(sensitive=())).table
     if texts.shape[1] != 2 or texts.isna().any(axis=None):
-        raise ValueError(f"{path} must have a header and two texts in every row, parted by a comma")
+        raise ValueError(f"{path} must have a header, and then two texts in every row")
     if len(texts) < (fewest := max(_FEWEST, pairs / _TRAINED)):
         raise ValueError(f"{path} has {len(texts)} pairs, and --pairs={pairs} needs {fewest:.0f}")
-    return texts
+    return texts.astype(str)
 
 
 def _repairs(

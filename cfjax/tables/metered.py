@@ -55,9 +55,8 @@ class Metered:
         cache: str | os.PathLike[str] | None = None,
         progress: bool = False,
     ) -> None:
-        for name, count in {"batch_size": batch_size, "max_calls": max_calls}.items():
-            if count is not None and not (isinstance(count, int | np.integer) and count > 0):
-                raise ValueError(f"{name} must be a whole number, 1 or more; got {count!r}")
+        check_count("batch_size", batch_size)
+        check_count("max_calls", max_calls)
         if isinstance(model, type) or not (callable(model) or hasattr(model, "predict")):
             raise TypeError(f"model must be a trained estimator or a function; got {model!r:.60}")
         self.model, self.batch_size, self.max_calls = model, batch_size, max_calls
@@ -116,6 +115,12 @@ class Metered:
             folder = None if self.cache is None else Path(self.cache).expanduser()
             self._stores[name] = _Store.open(folder, name)
         return self._stores[name]
+
+
+def check_count(name: str, count: object) -> None:
+    """Refuses a limit that is neither None nor a positive whole number."""
+    if count is not None and not (isinstance(count, int | np.integer) and count > 0):
+        raise ValueError(f"{name} must be a whole number, 1 or more; got {count!r}")
 
 
 @dataclasses.dataclass

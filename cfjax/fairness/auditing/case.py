@@ -26,7 +26,7 @@ from cfjax.generators.tabular.pairs import Twins
 from cfjax.generators.tabular.settings import Names
 from cfjax.tables import frames
 from cfjax.tables.frames import TableLike
-from cfjax.tables.metered import Metered
+from cfjax.tables.metered import Metered, check_count
 from cfjax.tables.schema import names_of
 
 
@@ -38,19 +38,20 @@ class Case(NamedTuple):
         subject: The model.
         population: The audited rows.
         truths: Each output's true labels for them.
+        total: How many rows there were before a budget left any out.
         generator: It `came_fitted` if it may have been fitted to other rows than just these.
         rechecks: Whether these rows can check it. An embedding's own would seem to refute it.
         reference: The index of the group that was named.
         twins: Pairs in a random order, which the generator `graded` has not seen.
         meter: The model's, if it has one.
         given: The data that the record has hashes of.
-        remarks: Notes on how it was set up.
     """
 
     seed: int
     subject: Subject
     population: Population
     truths: list[np.ndarray] | None
+    total: int
     generator: CounterfactualGenerator
     came_fitted: bool
     rechecks: bool
@@ -59,7 +60,6 @@ class Case(NamedTuple):
     graded: Fitted
     meter: Metered | None
     given: dict[str, Any]
-    remarks: tuple[str, ...]
 
     @property
     def calls_left(self) -> float:
@@ -101,11 +101,7 @@ class Request:
     @contextlib.contextmanager
     def case(self, meters: Meters) -> Iterator[Case]:
         """Checks them, and fits the generator. The limit on calls holds within the block."""
-        if not (
-            self.max_calls is None
-            or (isinstance(self.max_calls, int | np.integer) and self.max_calls > 0)
-        ):
-            raise ValueError(f"max_calls must be a whole number, 1 or more; got {self.max_calls!r}")
+        check_count("max_calls", self.max_calls)
         generator = as_generator(self.generator, self.sensitive, self.random_state)
         if generator.edit is not None and not hasattr(generator, "method_"):
             generator.set_params(edit=meters.of(generator.edit))
@@ -123,88 +119,81 @@ class Request:
             meter.max_calls = own_limit
 
     def _case(self, generator: CounterfactualGenerator, meter: Metered | None) -> Case:
-        seed, came_fitted, names = (
-            seed_of(self.random_state),
-            hasattr(generator, "method_"),
-            self._names(generator),
-        )
-        frame = frames.as_pandas(self.X)
-        whole = (
-            generator._with_groups(frame, self.groups)
-            if came_fitted
-            else frames.with_groups(frame, self.groups, names)
-        )
-        y = None if self.y is None else frames.align(self.X, self.y)
-        given = {
-            "X": whole,
-            "y": y,
-            "sample_weight": examples.weights_of(self.X, self.sample_weight),
-        }
-        positions, weights = examples.counted(given["sample_weight"], len(whole))
-        if is_recorded := recorded.is_recorded(self.model):
-            given["decisions"] = frames.align(self.X, self.model, "the recorded decisions")
-            whole = recorded.without_records(whole, self.model, given["decisions"], names)
-        twins = None if self.pairs is None else Twins.match(whole, self.pairs, names)
-        given["pairs"] = twins and twins.other
-        rows = _Rows(whole, y, None)
-        rows = rows if given["sample_weight"] is None else rows.take(positions, weights)
+        seed, came_fitted = seed_of(self.random_state), hasattr(generator, "method_")
+        rows, twins, records, given = self._read(generator)
         is_rationed = meter is not None and meter.max_calls is not None
+        if not is_rationed:  # so that a fault in the model shows before the generator is fitted
+            subject, truths = self._subject(
+                records or Outputs.of(meter or self.model, self.X), rows
+            )
 
-        # A fault in the model shows before the generator is fitted, unless a budget comes first.
-        if is_recorded:
-            subject, truths = self._subject(recorded.outputs(given["decisions"][positions]), rows)
-        elif not is_rationed:
-            subject, truths = self._subject(Outputs.of(meter or self.model, self.X), rows)
         generator, graded, twins = self._fit(generator, rows, twins, seed)
-        can_refit = generator._fitted.source == "groups" or (
-            generator._fitted.source == "labels" and y is not None
-        )
-        if generator._fitted.schema.groups.bands and can_refit and sensitivity.inside(self.model):
+        fitted = generator._fitted
+        if (
+            fitted.schema.groups.bands
+            and fitted.learns_from(rows.y)
+            and sensitivity.inside(self.model)
+        ):
             # A model that was made fair between some bands would look fair by those very ones.
             generator, came_fitted = generator._rebanded(*rows, 3), False
-            graded = generator._fitted
-        fitted, ration, remarks = generator._fitted, None, []
+            graded = fitted = generator._fitted
         table = Table.read(fitted, rows.frame)
-        reference = self._reference(fitted, table)
-        rechecks = came_fitted and not (
-            fitted.embedding and digest(table.rows) == generator._digest
-        )
+        reference, total, sample = self._reference(fitted, table), len(rows.frame), None
+        is_own = fitted.embedding and digest(table.rows) == generator._digest
+
         if meter and is_rationed:
-            ration = self._ration(seed, meter, fitted, table, has_pairs=twins is not None)
-            if (count := len(ration.positions)) < len(rows.frame):
-                remarks.append(
-                    f"To keep within max_calls, a random {count:,} of the {len(rows.frame):,} rows "
-                    "were audited. The intervals allow for the rest."
-                )
-                own = 1 if rows.weights is None else rows.weights[ration.positions]
-                rows, came_fitted = rows.take(ration.positions, own * ration.weights), True
-                table = table.take(ration.positions)
-            # Its rule is seen on the real rows, so it need not be asked to decide again.
-            outputs = Outputs.of(
-                meter,
-                frames.like(
-                    rows.frame.iloc[:, : frame.shape[1]].set_axis(frame.columns, axis=1), self.X
-                ),
-            )
-            subject, truths = self._subject(dataclasses.replace(outputs, decides=False), rows)
-        population = Population.of(fitted, table, rows.weights, rows.y)
-        population = population._replace(ration=ration.sample if ration else None)
+            positions, weights, sample = self._ration(seed, meter, fitted, table, bool(twins))
+            weights = weights if rows.weights is None else weights * rows.weights[positions]
+            rows, table = rows.take(positions, weights), table.take(positions)
+            subject, truths = self._subject(self._on_few(meter, rows.frame), rows)
+        population = Population.of(fitted, table, rows.weights, rows.y)._replace(ration=sample)
         generator._warn_if_far(table.rows)
         subject = subject.focused(rows.frame, table.rows.a) if self.positive is None else subject
-        if is_recorded:
-            subject = StandIn.learn(seed, subject, fitted, population)
-        found = (
-            generator,
-            came_fitted,
-            rechecks,
-            reference,
-            twins,
-            graded,
-            meter,
-            given,
-            tuple(remarks),
+        return Case(
+            seed=seed,
+            subject=StandIn.learn(seed, subject, fitted, population) if records else subject,
+            population=population,
+            truths=truths,
+            total=total,
+            generator=generator,
+            came_fitted=came_fitted or len(rows.frame) < total,
+            rechecks=came_fitted and not is_own,
+            reference=reference,
+            twins=twins,
+            graded=graded,
+            meter=meter,
+            given=given,
         )
-        return Case(seed, subject, population, truths, *found)
+
+    def _read(
+        self, generator: CounterfactualGenerator
+    ) -> tuple[_Rows, Twins | None, Outputs | None, dict[str, Any]]:
+        """The rows, any twins, any recorded decisions as a model, and all that was given."""
+        frame, names, records = frames.as_pandas(self.X), self._names(generator), None
+        if hasattr(generator, "method_"):
+            frame = generator._with_groups(frame, self.groups)
+        else:
+            frame = frames.with_groups(frame, self.groups, names)
+        y = None if self.y is None else frames.align(self.X, self.y)
+        weights = examples.weights_of(self.X, self.sample_weight)
+        given, counted = (
+            {"X": frame, "y": y, "sample_weight": weights},
+            examples.counted(weights, len(frame)),
+        )
+        if recorded.is_recorded(self.model):
+            given["decisions"] = frames.align(self.X, self.model, "the recorded decisions")
+            records = recorded.outputs(given["decisions"][counted[0]])
+            frame = recorded.without_records(frame, self.model, given["decisions"], names)
+        twins = None if self.pairs is None else Twins.match(frame, self.pairs, names)
+        rows = _Rows(frame, y, None)
+        rows = rows if weights is None else rows.take(*counted)
+        return rows, twins, records, given | {"pairs": twins and twins.other}
+
+    def _on_few(self, meter: Metered, frame: pd.DataFrame) -> Outputs:
+        """The model's decision rule is seen on the real rows, so it need not decide again."""
+        columns = frames.as_pandas(self.X).columns
+        inputs = frames.like(frame.iloc[:, : len(columns)].set_axis(columns, axis=1), self.X)
+        return dataclasses.replace(Outputs.of(meter, inputs), decides=False)
 
     def _names(self, generator: CounterfactualGenerator) -> list[str]:
         if hasattr(generator, "method_"):
@@ -249,7 +238,7 @@ class Request:
         return generator, fit(other, taught)._fitted, twins
 
     def _ration(
-        self, seed: int, meter: Metered, fitted: Fitted, table: Table, *, has_pairs: bool
+        self, seed: int, meter: Metered, fitted: Fitted, table: Table, has_pairs: bool
     ) -> Ration:
         known = map(str, getattr(meter, "feature_names_in_", frames.as_pandas(self.X).columns))
         unread = set(known) <= set(map(str, table.frame.columns)) - set(fitted.schema.groups.names)

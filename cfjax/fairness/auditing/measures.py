@@ -64,10 +64,6 @@ class Population(NamedTuple):
         wide = _MOST_SAMPLED_CELLS // max(self.table.rows.vectors.shape[1], 1)
         return min(usual, max(wide, 500), self.ration or usual)
 
-    def teaches(self, fitted: Fitted) -> bool:
-        """Whether these rows can be read as the generator read its own."""
-        return fitted.source == "groups" or (fitted.source == "labels" and self.labels is not None)
-
     @property
     def pairs(self) -> np.ndarray:
         """The share of the total effect that goes from each group to each other."""

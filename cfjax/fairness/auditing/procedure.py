@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
@@ -147,8 +147,10 @@ def _find(case: Case, begin: Callable[[str], None]) -> Findings:
         case.came_fitted,
     )
     rows = population.to_fit(seed, own)
-    candidates = sensitivity.candidates(generator, rows, seed + 1, teach=population.teaches(own))
-    if case.rechecks and population.teaches(own):
+    candidates = sensitivity.candidates(
+        generator, rows, seed + 1, teach=own.learns_from(population.labels)
+    )
+    if case.rechecks and own.learns_from(population.labels):
         candidates[0] = candidates[0]._replace(check=check.recheck(own, rows, seed))
     spent = {Candidate.of(inner).family for inner in sensitivity.inside(subject.model)}
     chosen = candidates[0]
@@ -196,16 +198,6 @@ def _find(case: Case, begin: Callable[[str], None]) -> Findings:
         and needed <= case.calls_left
     ):
         trade_offs = _trade_offs(subject, sample, truths, candidates, spent)
-    remarks = list(case.remarks)
-    if fitted.edit and "edit" in spent and not grade:
-        remarks.append(
-            "The model was made fair with an edit, so these figures show only whether this edit "
-            "agrees with it. To see what both miss, give true pairs."
-        )
-    if fitted.edit and not effect.each.size.any():
-        remarks.append(
-            "No edit changed any prediction. Check that the model reads the edited cells."
-        )
     return Findings(
         subject=subject,
         population=population,
@@ -218,9 +210,26 @@ def _find(case: Case, begin: Callable[[str], None]) -> Findings:
         left_out=left_out,
         decompositions=parts,
         trade_offs=trade_offs,
-        remarks=tuple(remarks),
+        remarks=tuple(_remarks(case, effect, spent)),
         **measured,
     )
+
+
+def _remarks(case: Case, effect: Effect, spent: set[str]) -> Iterator[str]:
+    if (count := len(case.population.weights)) < case.total:
+        yield (
+            f"To keep within max_calls, a random {count:,} of the {case.total:,} rows were "
+            "audited. The intervals allow for the rest."
+        )
+    if case.generator.edit is None:
+        return
+    if "edit" in spent and not effect.grade:
+        yield (
+            "The model was made fair with an edit, so these figures show only whether this edit "
+            "agrees with it. To see what both miss, give true pairs."
+        )
+    elif not effect.each.size.any():
+        yield "No edit changed any prediction. Check that the model reads the edited cells."
 
 
 def _trade_offs(

@@ -62,10 +62,9 @@ def shared(report: Figures) -> dict[str, Any]:
     headline += "at least " * report.refuted + figure.format(report.total_effect)
     if report.left_out:
         headline += f" (incomplete: the model depends on {'; and on '.join(report.left_out)})"
-    among = (
-        "the generators that fit" if report.by_generator["fits"].any() else "generators (none fits)"
-    )
-    among = "generators (unchecked)" if report.by_generator["auc"].isna().all() else among
+    checked = report.by_generator.dropna(subset="auc")["fits"]
+    among = "the generators that fit" if checked.any() else "generators (none fits)"
+    among = "generators (unchecked)" if checked.empty else among
     return {
         "figure": figure,
         "attribute": attribute,

@@ -40,7 +40,7 @@ def teachers_and_graders(
             name + sensitivity.SCATTERED: x.perturbed(rng).scattered()
             for name, x in graders.items()
         }
-    if own.schema.groups.bands and population.teaches(own):
+    if own.schema.groups.bands and own.learns_from(population.labels):
         rows = population.table.frame, population.labels, population.weights
         teachers.append(generator._rebanded(*rows, fewer=1)._fitted)
         graders["other bands"] = generator._rebanded(*rows, fewer=2)._fitted

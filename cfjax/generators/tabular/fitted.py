@@ -172,6 +172,10 @@ class Fitted:
         """Whether a group's moved rows should look like the real rows of their new group."""
         return self.source == "groups" and (self.causal is None or self.causal.is_comparable)
 
+    def learns_from(self, labels: np.ndarray | None) -> bool:
+        """Whether other rows, with these labels or none, can be read as it read its own."""
+        return self.source == "groups" or (self.source == "labels" and labels is not None)
+
     @property
     def generators(self) -> list[Design]:
         """The stages without their parameters."""
