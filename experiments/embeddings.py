@@ -45,8 +45,12 @@ def _read(path: str | None, pairs: int) -> pd.DataFrame:
     if not path:
         raise ValueError("give --data, a CSV file that has each text in two groups")
     texts = files.read(Path(path).expanduser(), Options(sensitive=())).table
-    if texts.shape[1] != 2 or texts.isna().any(axis=None):
-        raise ValueError(f"{path} must have a header, and then two texts in every row")
+    texts = texts.dropna(axis=1, how="all")
+    is_named = not texts.columns.str.startswith("Unnamed").any()
+    if texts.shape[1] != 2 or not is_named or texts.isna().any(axis=None):
+        raise ValueError(
+            f"{path} must start with the groups' two names, and then have two texts a row"
+        )
     if len(texts) < (fewest := max(_FEWEST, pairs / _TRAINED)):
         raise ValueError(f"{path} has {len(texts)} pairs, and --pairs={pairs} needs {fewest:.0f}")
     return texts.astype(str)

@@ -114,14 +114,15 @@ class Method(BaseEstimator):
             frames.as_pandas(X),
         )
         if not hasattr(generator, "method_"):
-            generator.fit(X, y if generator.label_unaffected else None, weights, groups=groups)
+            generator.fit(X, y, weights, groups=groups)
         self._keep(generator, frame.columns)
         return Table.read(generator._fitted, generator._with_groups(frame, groups))
 
     def _reading(self, X: TableLike, y: object, table: Table) -> str | None:
         """Which reading the generator took of a label that goes with the group."""
         generator = self.generator_
-        if generator.reading_ or (found := labels.read(X, y, needed=False)) is None:
+        found = labels.read(X, y, needed=False)
+        if found is None or generator.reading_ not in (None, labels.UNSEEN):
             return generator.reading_
         rows = table.rows._replace(vectors=table.rows.vectors[:, :0])
         return generator._reading(rows, found)

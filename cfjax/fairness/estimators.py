@@ -89,8 +89,8 @@ class PCF(Wrapper):
     def summary(self) -> str:
         """What it averages over: the generator, and its reading of the label."""
         self._check_fitted()
-        lines = self.generator_.summary().splitlines()
-        return "\n".join(dict.fromkeys(filter(None, [self.reading_, *lines])))
+        lines = (x for x in self.generator_.summary().splitlines() if x != self.generator_.reading_)
+        return "\n".join(filter(None, [self.reading_, *lines]))
 
     def __str__(self) -> str:
         return f"{self!r}\n{self.summary()}" if hasattr(self, "_outputs") else repr(self)

@@ -226,7 +226,7 @@ class Outputs:
         if len(shape := np.shape(found)) not in (1, 2) or shape[0] != len(frame):
             raise ValueError(
                 f"the model must give one prediction for each row; got shape {shape} for "
-                f"{len(frame)} rows"
+                f"{len(frame)} rows" + frames.TEXT_HINT * (shape[:1] == (len(self.columns),))
             )
         return frames.as_pandas(found[:, None] if len(shape) == 1 else found)
 

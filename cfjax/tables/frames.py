@@ -11,6 +11,10 @@ from scipy import sparse
 
 TableLike = Any  # a pandas or polars DataFrame, or a two-dimensional array
 
+TEXT_HINT = (
+    ". If the model takes a list of texts, keep them in a column, and pass "
+    "lambda rows: model.predict_proba(rows['text'])"
+)
 _MOST_REPEATED = 200_000  # rows
 
 
@@ -26,6 +30,8 @@ def as_pandas(table: TableLike) -> pd.DataFrame:
         raise ValueError(
             "X must be a pandas or polars DataFrame, or a two-dimensional array; got "
             f"{type(table).__name__} of shape {array.shape}. Reshape your data to a row each"
+            + TEXT_HINT
+            * (array.dtype.kind in "OU" and array.ndim == 1)
         )
     frame = pd.DataFrame(array, copy=False)
     return frame.infer_objects() if array.dtype == object else frame
@@ -108,6 +114,13 @@ def own_copy(frame: pd.DataFrame, table: TableLike) -> TableLike:
     if isinstance(found, np.ndarray):
         return np.array(found, order="C")
     return found.copy() if isinstance(found, pd.DataFrame) else found
+
+
+def lost_texts(before: pd.DataFrame, gaps: np.ndarray) -> np.ndarray:
+    """A mask of the `gaps` in an edited table where there was text."""
+    if not (lost := gaps & before.notna().to_numpy()).any():
+        return lost
+    return lost & np.array([pd.api.types.is_string_dtype(x.dropna()) for _, x in before.items()])
 
 
 def check_weights(sample_weight: object, count: int) -> np.ndarray:

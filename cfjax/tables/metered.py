@@ -12,6 +12,7 @@ from typing import Any
 import joblib
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from tqdm.auto import tqdm
 
 from cfjax._files import replacing
@@ -86,11 +87,17 @@ class Metered:
         """How many more rows it may ask about."""
         return np.inf if self.max_calls is None else self.max_calls - self.calls
 
+    @property
+    def kept(self) -> int:
+        """How many answers it holds."""
+        return sum(len(store.answers) for store in self._stores.values())
+
     def _ask(self, method: str, rows: TableLike, *arguments: object) -> Any:  # noqa: ANN401
         ask: Callable = getattr(self.model, method) if method else self.model
         if (frame := frames.as_pandas(rows)).empty:
             return ask(rows, *arguments)
         store, keys = self._store(method, arguments, frame.columns), _keys(frame)
+        store.forget_failures()
         new = np.flatnonzero(~keys.duplicated() & ~keys.isin(store.answers.index))
         if len(new) > self.left:
             raise ValueError(
@@ -103,7 +110,8 @@ class Metered:
                 part = frame.iloc[batch := new[start : start + self.batch_size]]
                 answer = ask(frames.own_copy(part, rows), *arguments)
                 self.calls += len(batch)
-                store.add(_as_frame(answer, part.index).set_axis(keys[batch]))
+                found = _as_frame(answer, part).set_axis(keys[batch])
+                store.add(found, _failures(found, part))
                 bar.update(len(batch))
         return store.give(keys, frame.index)
 
@@ -130,6 +138,7 @@ class _Store:
     folder: Path | None
     name: str
     batches: list[pd.DataFrame]
+    failed: list[int] = dataclasses.field(default_factory=list)
 
     @classmethod
     def open(cls, folder: Path | None, name: str) -> "_Store":
@@ -144,21 +153,31 @@ class _Store:
             self.batches[0].attrs = form
         return self.batches[0] if self.batches else pd.DataFrame()
 
-    def add(self, batch: pd.DataFrame) -> None:
+    def add(self, batch: pd.DataFrame, failed: np.ndarray) -> None:
         if self.batches and self.batches[0].attrs != batch.attrs:
             raise ValueError(
                 f"the answers changed in form, from {self.batches[0].attrs} to {batch.attrs}"
             )
         self.batches.append(batch)
-        if self.folder is not None:
+        self.failed += batch.index[failed].tolist()
+        if self.folder is None:
+            return
+        try:
             with replacing(self.folder / f"{self.name}-{secrets.token_hex(8)}.parquet") as file:
-                batch.dropna(how="all").to_parquet(file)
+                batch[~failed].to_parquet(file)
+        except pa.ArrowException as error:
+            raise ValueError(
+                "a cache needs answers of one type, such as all numbers, with NaN for a failure. "
+                "These are kept in memory only"
+            ) from error
+
+    def forget_failures(self) -> None:
+        if self.failed:
+            self.batches, self.failed = [self.answers.drop(self.failed)], []
 
     def give(self, keys: pd.Index, index: pd.Index) -> Any:  # noqa: ANN401
-        """In the form that they came in. An empty one is a failure, and will be asked again."""
+        """In the form that they came in."""
         found, form = self.answers.loc[keys], self.answers.attrs
-        if found.isna().all(axis=1).any():
-            self.batches = [self.answers.dropna(how="all")]
         if "names" in form:
             found.attrs = {}
             return found.set_axis(form["names"], axis=1).set_axis(index)
@@ -168,12 +187,33 @@ class _Store:
         return array.reshape(len(array), *form["shape"])
 
 
-def _as_frame(answer: Any, index: pd.Index) -> pd.DataFrame:  # noqa: ANN401
+def _in_order(answer: Any, rows: pd.DataFrame) -> Any:  # noqa: ANN401
+    """Answers that have the rows' own labels in another order are put back in theirs."""
+    if not isinstance(answer, pd.Series | pd.DataFrame) or len(answer) != len(rows):
+        return answer
+    own, index = answer.index, rows.index
+    if own.equals(index) or own.equals(pd.RangeIndex(len(own))) or not index.isin(own).all():
+        return answer
+    if not index.is_unique:
+        raise ValueError(
+            "the answers are in another order than their rows, whose index labels repeat; keep the "
+            "order, or give X a unique index"
+        )
+    return answer.loc[index]
+
+
+def _failures(answers: pd.DataFrame, rows: pd.DataFrame) -> np.ndarray:
+    """A mask of the answers that are missing. An edit may empty a cell, but not a text."""
+    gaps, names = answers.isna().to_numpy(), pd.Index(answers.attrs.get("names", []))
+    if not len(names) or not names.isin(rows.columns).all():
+        return gaps.any(axis=1)
+    return np.asarray(frames.lost_texts(rows[names], gaps).any(axis=1))
+
+
+def _as_frame(answer: Any, rows: pd.DataFrame) -> pd.DataFrame:  # noqa: ANN401
     """A row for each that was asked about, with what restores its form in `attrs`."""
     form: dict[str, list]
-    labelled = isinstance(answer, pd.Series | pd.DataFrame) and len(answer) == len(index)
-    if labelled and index.is_unique and not isinstance(answer.index, pd.RangeIndex):
-        answer = answer.loc[index] if index.isin(answer.index).all() else answer  # if reordered
+    answer, index = _in_order(answer, rows), rows.index
     if hasattr(answer, "columns"):
         found = frames.as_pandas(answer)
         form = {"names": [*map(cells.plain, found.columns)]}
@@ -186,6 +226,7 @@ def _as_frame(answer: Any, index: pd.Index) -> pd.DataFrame:  # noqa: ANN401
     if len(found) != len(index):
         raise ValueError(
             f"expected one answer for each row; got {len(found)} for a batch of {len(index)}"
+            + frames.TEXT_HINT * (len(found) == rows.shape[1])
         )
     found = found.set_axis([*map(str, range(found.shape[1]))], axis=1)
     found.attrs = form

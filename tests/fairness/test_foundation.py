@@ -103,6 +103,7 @@ def test_pcf_says_which_reading_it_took(data):
         fair.predict(data.x, groups=data.a[1:])
 
 
+@pytest.mark.filterwarnings("ignore:The label goes with the group")
 @pytest.mark.parametrize("method", [cfjax.CDA, cfjax.CFE, cfjax.CFR])
 def test_retrained_methods_take_groups(data, method):
     y, a = data.x @ data.axis, pd.Series(data.a, name="sex")
@@ -286,3 +287,84 @@ def test_a_meter_stands_for_its_model(data):
 
     long_cells = pd.DataFrame({"tokens": [np.zeros(2000), np.eye(2000)[1000]]})
     assert cfjax.Metered(lambda rows: rows["tokens"].map(sum))(long_cells).tolist() == [0, 1]
+
+
+def test_old_answers_are_not_taken_once_a_variable_changes():
+    X, prompt, flaky = biographies(300), {"weight": 1}, Paid(fails_at=7)
+
+    def model(rows):
+        return np.array([prompt["weight"] * x for x in flaky(rows)])
+
+    with pytest.raises(ConnectionError):
+        cfjax.audit(model, X, sensitive="gender", generator=swap)
+    prompt["weight"] = 0
+    assert cfjax.audit(model, X, sensitive="gender", generator=swap).total_effect == 0
+
+
+def test_a_meters_own_limit_resumes_with_the_same_rows():
+    X, settings = biographies(1000), {"sensitive": "gender", "generator": swap}
+    model = cfjax.Metered(Paid(fails_at=6), max_calls=600)
+    with pytest.raises(ConnectionError):
+        cfjax.audit(model, X, **settings)
+    whole = cfjax.audit(Paid(), X, max_calls=600, **settings)
+    assert cfjax.audit(model, X, **settings).total_effect == whole.total_effect
+
+
+def test_a_text_that_an_edit_lost_is_asked_for_again(tmp_path):
+    X, sizes = biographies(40), []
+
+    def edit(rows, to):
+        sizes.append(len(rows))
+        return swap(rows, to).assign(
+            text=lambda x: x["text"].mask((len(sizes) == 1) & (x.index == x.index[0]))
+        )
+
+    def moved():
+        generator = cfjax.CounterfactualGenerator(
+            "gender", edit=cfjax.Metered(edit, cache=tmp_path)
+        )
+        return generator.fit(X).counterfactual(X, to="f")
+
+    with pytest.raises(ValueError, match="1 cells of 'text' missing"):
+        moved()
+    assert moved()["text"].str.startswith("she").all()
+    assert sizes[1:] == [1]
+
+
+def test_sorted_answers_reach_their_own_rows():
+    X, model = biographies(50), lambda rows: rows["text"].str.len().sort_values()
+    assert np.array_equal(cfjax.Metered(model, batch_size=2)(X), X["text"].str.len())
+    with pytest.raises(ValueError, match="index labels repeat"):
+        cfjax.Metered(model)(X.set_axis(X.index % 7))
+
+
+def test_pairs_correct_an_edit_by_weight_and_by_direction():
+    X = pd.concat([biographies(200)] * 3, ignore_index=True)
+    twins = swap(X, None).assign(gender=X["gender"].map({"f": "m", "m": "f"}))
+    change = Paid.score(twins) - Paid.score(X)
+    weights, flips = (
+        np.where(abs(change) > 0.45, 0.25, 1.5),
+        np.diff([Paid.score(x) >= 1.25 for x in (X, twins)], axis=0)[0],
+    )
+    report = cfjax.audit(
+        Paid.score,
+        X,
+        sensitive="gender",
+        generator=unchanged,
+        pairs=twins,
+        sample_weight=weights,
+        threshold=1.25,
+    )
+    assert report.total_effect == pytest.approx(np.average(abs(change), weights=weights))
+    truth = [np.average(flips & (sign * change > 0), weights=weights) for sign in (1, -1)]
+    assert [report.gain_rate, report.loss_rate] == pytest.approx(truth)
+    assert b"has led" not in pickle.dumps(report)
+
+
+def unchanged(rows, to):
+    return rows
+
+
+def test_an_embedding_with_no_label_says_what_it_cannot_see(data):
+    assert "saw no label" in cfjax.PCF(scorer(data)).fit(data.x, groups=data.a).reading_
+    assert "cannot be seen without them" in cfjax.audit(scorer(data), data.x, groups=data.a).summary

@@ -202,3 +202,14 @@ def test_limits_on_columns():
         cfjax.CounterfactualGenerator().fit(rng.normal(size=(30, 4097)), groups=np.arange(30) % 2)
     with pytest.raises(ValueError, match="the limit is 500"):
         cfjax.CounterfactualGenerator(0).fit(rng.integers(2, size=(30, 600)))
+
+
+def test_a_change_that_the_pairs_could_have_missed_stays_open():
+    rng = np.random.default_rng(0)
+    a, (u, v) = rng.integers(3, size=3000), rng.random((2, 3000))
+
+    def world(a):
+        return pd.DataFrame({"a": a, "rare": u < 0.03 + 0.05 * (a == 1), "x": v + (a == 2)})
+
+    X, twins = world(a), world(1 - a)[(a < 2) & (u > 0.08)][:30]
+    assert not cfjax.CounterfactualGenerator("a").fit(X, pairs=twins).unaffected_

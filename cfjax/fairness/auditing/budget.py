@@ -1,21 +1,21 @@
-"""Fits an audit into a limit on the model's calls, and keeps their answers if it fails."""
+"""Fits an audit into a limit on the model's calls."""
 
-import contextlib
-import inspect
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from cfjax.fairness.auditing import uncertainty
 from cfjax.fairness.auditing.measures import MOST_ROUNDS
-from cfjax.fairness.decisions import UserModel, layers
 from cfjax.generators.tabular.fitted import Fitted
 from cfjax.generators.tabular.rows import stratified
-from cfjax.tables.metered import Metered
 
 _SHARE, _FEWEST_SAMPLED, _FEWEST_IN_GROUP = 0.3, 10, 10
 _RIVALS = 5  # other generators, and the other reading of the label
+
+
+def suspects(fitted: Fitted) -> int:
+    """How many samples are set aside to test whether the model reads cells that never move."""
+    return 0 if fitted.edit else len(fitted.schema.carried) + 1
 
 
 class Ration(NamedTuple):
@@ -52,7 +52,7 @@ class Ration(NamedTuple):
         visits = min(count - 1, MOST_ROUNDS)
         for_row = asks + visits + is_aware * (visits + (count - 1) * (count - 1 > visits))
         columns = len(schema.fields) + len(schema.carried) + 2
-        for_sample = 2 + columns + 3 * has_pairs
+        for_sample = 1 + columns + suspects(fitted) + 3 * has_pairs
         if not fitted.edit:
             for_sample += 2 + uncertainty.REFITS[1] + uncertainty.PERMUTATIONS[1] + _RIVALS
 
@@ -77,53 +77,3 @@ class Ration(NamedTuple):
         positions = next(found for found in each if len(found) <= rows)
         weights = (np.bincount(a) / np.bincount(a[positions]))[a[positions]]
         return cls(positions, weights, sample)
-
-
-class Meters:
-    """Meters an audit's model and its edit. After a failure, the next audit takes their answers."""
-
-    _unfinished: "list[tuple[Metered, list]]" = []  # noqa: RUF012
-
-    def __init__(self, *, progress: bool) -> None:
-        self._progress, self._own = progress, list[Metered]()
-
-    def of(self, function: UserModel) -> Metered:
-        """The user's own meter, the one that the same function failed with, or a new one."""
-        if isinstance(function, Metered):
-            return function
-        meter, state = Metered(function), _state(function)
-        for old, known in self._unfinished:
-            same = old.model == function if inspect.ismethod(function) else old.model is function
-            if same and [*map(id, known)] == [*map(id, state)]:
-                meter = old
-        meter.progress = self._progress
-        self._own.append(meter)
-        return meter
-
-    @contextlib.contextmanager
-    def keeping(self) -> Iterator[None]:
-        """Keeps the answers if the block fails, and otherwise lets go of any that were kept."""
-        try:
-            yield
-        except BaseException as error:
-            if calls := sum(meter.calls for meter in self._own):
-                Meters._unfinished = [(meter, _state(meter.model)) for meter in self._own]
-                error.add_note(
-                    f"{calls:,} answers are kept: the same audit, run again in this process, goes "
-                    "on from them. cfjax.Metered(model, cache=folder) keeps them on disk."
-                )
-            raise
-        if self._own:
-            Meters._unfinished = []
-
-
-def _state(function: UserModel) -> list:
-    """What training a model again would replace, so that its old answers are not taken for new."""
-    parts = [function]
-    if inspect.isfunction(function):
-        seen = inspect.getclosurevars(function)
-        named = [*seen.nonlocals.values(), *seen.globals.values()]
-        parts = [x for x in named if callable(x) or hasattr(x, "predict") or hasattr(x, "shape")]
-    own = (getattr(layer, "__dict__", {}) for part in parts for layer in layers(part))
-    learned = [value for found in own for name, value in found.items() if name.endswith("_")]
-    return [*parts, *learned] if inspect.isfunction(function) else learned

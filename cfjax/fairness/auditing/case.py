@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,15 +12,16 @@ from sklearn.base import clone
 
 from cfjax.fairness import examples
 from cfjax.fairness.auditing import recorded, sensitivity, truth
-from cfjax.fairness.auditing.budget import Meters, Ration
+from cfjax.fairness.auditing.budget import Ration
 from cfjax.fairness.auditing.measures import Population
 from cfjax.fairness.auditing.recorded import StandIn
+from cfjax.fairness.auditing.resuming import Meters
 from cfjax.fairness.auditing.subject import Subject
 from cfjax.fairness.base import GeneratorLike, as_generator
 from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Table
-from cfjax.generators.tabular import pairs
+from cfjax.generators.tabular import labels, pairs
 from cfjax.generators.tabular.estimator import CounterfactualGenerator, seed_of
 from cfjax.generators.tabular.fitted import Fitted, digest
 from cfjax.generators.tabular.pairs import Twins
@@ -111,10 +113,12 @@ class Request:
             return
         meter = meters.of(self.model)
         own_limit = meter.max_calls
+        # By the whole limit, so that a second try asks about the same rows.
+        calls = min(filter(None, [own_limit, self.max_calls]), default=None)
         if self.max_calls:
             meter.max_calls = meter.calls + int(min(self.max_calls, meter.left))
         try:
-            yield self._case(generator, meter)
+            yield dataclasses.replace(self, max_calls=calls)._case(generator, meter)
         finally:
             meter.max_calls = own_limit
 
@@ -218,8 +222,9 @@ class Request:
                 count = len(self._names(generator))
                 X, groups = X.iloc[:, :-count], X.iloc[:, -count:]
             X = X if generator.edit is None else frames.like(X, self.X)
-            y = rows.y if generator.label_unaffected else None
-            return generator.fit(X, y, rows.weights, groups=groups, pairs=taught)
+            with warnings.catch_warnings():  # the report shows both readings
+                warnings.filterwarnings("ignore", labels.TOOK[labels.AFFECTED])
+                return generator.fit(X, rows.y, rows.weights, groups=groups, pairs=taught)
 
         if twins:
             twins = twins.take(np.random.default_rng(seed).permutation(len(twins.own)))
@@ -243,9 +248,14 @@ class Request:
         known = map(str, getattr(meter, "feature_names_in_", frames.as_pandas(self.X).columns))
         unread = set(known) <= set(map(str, table.frame.columns)) - set(fitted.schema.groups.names)
         asks = 1 + (hasattr(meter, "predict_proba"))
-        calls = int(meter.left)
         return Ration.plan(
-            seed, calls, fitted, table.rows.a, asks=asks, is_aware=not unread, has_pairs=has_pairs
+            seed,
+            self.max_calls,
+            fitted,
+            table.rows.a,
+            asks=asks,
+            is_aware=not unread,
+            has_pairs=has_pairs,
         )
 
     def _reference(self, fitted: Fitted, table: Table) -> int | None:

@@ -131,8 +131,8 @@ class Findings:
         each = self._ways(flips, effect.each.change, effect.each.size)
         ways = np.array([*map(self.population.mean, each)])
         if effect.grade and effect.grade.corrects(flips):
-            found = effect.intervals[flips].iloc[0, 0]
-            ways = ways * rate / found if found else np.full(2, rate / 2)
+            missed = self._ways(flips, *effect.grade.missed[:, None])
+            ways = np.maximum(ways + np.ravel(missed), 0)
         figures = (
             rate,
             (low, min(high, 1.0)),

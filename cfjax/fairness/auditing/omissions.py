@@ -34,7 +34,9 @@ def find(
     """
     rng = np.random.default_rng(seed)
     suspects = [] if fitted.edit else [*_suspects(model, fitted, table, sample)]
-    most = int(min(most / max(len(suspects), 1), _MOST_ROWS, _MOST_CELLS / table.frame.shape[1]))
+    most = max(
+        int(min(most / max(len(suspects), 1), _MOST_ROWS, _MOST_CELLS / table.frame.shape[1])), 1
+    )
     matter = [_matters(rng, model, table.frame, suspect, most) for suspect in suspects]
     return [
         tuple(suspect.words for suspect, found in zip(suspects, matter, strict=True) if found[k])

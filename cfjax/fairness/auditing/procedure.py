@@ -9,6 +9,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from cfjax.fairness.auditing import (
+    budget,
     columns,
     decomposition,
     omissions,
@@ -17,13 +18,13 @@ from cfjax.fairness.auditing import (
     uncertainty,
     words,
 )
-from cfjax.fairness.auditing.budget import Meters
 from cfjax.fairness.auditing.case import Case, Request
 from cfjax.fairness.auditing.effect import Effect
 from cfjax.fairness.auditing.findings import Findings
 from cfjax.fairness.auditing.measures import Sample
 from cfjax.fairness.auditing.recorded import StandIn
 from cfjax.fairness.auditing.report import Report
+from cfjax.fairness.auditing.resuming import Meters
 from cfjax.fairness.auditing.sensitivity import Candidate
 from cfjax.fairness.auditing.subject import Subject
 from cfjax.fairness.auditing.truth import Grade
@@ -120,6 +121,11 @@ def audit(
 
     with bar, meters.keeping(), request.case(meters) as case:
         findings = _find(case, begin)
+        if meters.resumed:
+            resumed = (
+                f"It went on from {meters.resumed:,} answers that an unfinished audit had got."
+            )
+            findings = dataclasses.replace(findings, remarks=(*findings.remarks, resumed))
         begin("Done")
 
     rows = {
@@ -162,7 +168,9 @@ def _find(case: Case, begin: Callable[[str], None]) -> Findings:
     if case.twins:
         graded = case.graded if fitted is own else fitted
         twins = case.twins.take(np.arange(len(case.twins.own))[: population.ration])
-        grade = Grade.measure(seed, subject, graded, twins)
+        weights = case.given["sample_weight"]
+        weights = np.ones(len(twins.places)) if weights is None else weights[twins.places]
+        grade = Grade.measure(seed, subject, graded, population, twins, weights)
     effect = Effect.measure(seed, subject, population, generator, fitted, fresh=fresh, grade=grade)
     sample, is_recorded = effect.sample, isinstance(subject, StandIn)
 
@@ -185,7 +193,8 @@ def _find(case: Case, begin: Callable[[str], None]) -> Findings:
     parts = decomposition.decompose(seed, subject, own, population, observed, reference, caused)
     left_out: list[tuple[str, ...]] = [()]
     if not is_recorded:
-        left_out = omissions.find(seed, subject.base, fitted, table, sample, case.calls_left)
+        most = population.ration * budget.suspects(fitted) if population.ration else np.inf
+        left_out = omissions.find(seed, subject.base, fitted, table, sample, most)
 
     begin("Trading error for fairness")
     trade_offs = None
@@ -221,6 +230,13 @@ def _remarks(case: Case, effect: Effect, spent: set[str]) -> Iterator[str]:
             f"To keep within max_calls, a random {count:,} of the {case.total:,} rows were "
             "audited. The intervals allow for the rest."
         )
+    if (grade := effect.grade) and any(map(grade.corrects, range(len(case.subject.parts)))):
+        yield (
+            "Where true pairs clearly differ from the generator, they correct the total effect and "
+            "the flip rates. The tables, and the gap's parts, are the generator's own."
+        )
+    if grade and grade.share < 0.999:
+        yield f"The pairs lack some groups, so they bear on only {grade.share:.0%} of the moves."
     if case.generator.edit is None:
         return
     if "edit" in spent and not effect.grade:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from cfjax.fairness.auditing.decomposition import PARTS
 from cfjax.fairness.auditing.figures import Figures
+from cfjax.generators.tabular import labels
 from cfjax.tables.schema import names_of
 
 REFUTATION = (
@@ -155,6 +156,8 @@ def _gap(report: Figures) -> str:
     )
     if row["gap_low"] <= 0 <= row["gap_high"]:
         return f"{sentence}, which chance alone could give."
+    if report._corrected:  # the parts rest on what true pairs have refuted
+        return f"{sentence}."
     rest = (
         "those held fixed"
         if words["source"] == "groups"
@@ -178,7 +181,13 @@ def _trust(report: Figures) -> str:
         )
     basis = "an estimate of what each person would have been in another group"
     if report.on_pairs is not None:
-        basis += f", which was {'corrected' if report._corrected else 'borne out'} by true pairs"
+        true, generated = map(words["figure"].format, report.on_pairs["effect"].iloc[:2])
+        basis += (
+            f", which gives a mean change of {generated} where "
+            f"{report.on_pairs['pairs'].iloc[0]:,} true pairs show {true}"
+            + ", and is corrected for that"
+            * report._corrected
+        )
     elif words["source"] in ("edit", "pairs"):
         basis += ", made by an edit" if words["source"] == "edit" else ", learned from true pairs"
     elif not words["fits"]:
@@ -198,6 +207,12 @@ def _trust(report: Figures) -> str:
         basis += (
             f"; if instead {reading}, which the data cannot rule out, the mean change in the "
             f"prediction is {show.format(other)} and not {show.format(report.total_effect)}"
+        )
+    is_open = report.generator.reading_ == labels.UNSEEN and "y" not in report.record["sha256"]
+    if is_open and report.on_pairs is None:
+        basis += (
+            "; it is far too high if the groups' rows differ in their labels for other reasons, "
+            "which cannot be seen without them"
         )
     return f"The first figure rests on {basis}."
 

@@ -68,11 +68,9 @@ class Edit:
             raise ValueError(f"the edit gave a column {strange[0]!r}, which the rows do not have")
         kept = rows.drop(columns=found.columns).reset_index(drop=True)
         found = pd.concat([found.reset_index(drop=True), kept], axis=1)[rows.columns]
-        if (lost := found.isna().to_numpy() & rows.notna().to_numpy()).any():
-            is_text = [pd.api.types.is_string_dtype(x.dropna()) for _, x in rows.items()]
-            if (lost := lost.sum(axis=0) * is_text).any():
-                raise ValueError(
-                    f"the edit left {lost.max()} cells of {rows.columns[lost.argmax()]!r} missing, "
-                    "where the rows had text. To leave a text as it is, return it"
-                )
+        if (lost := frames.lost_texts(rows, found.isna().to_numpy()).sum(axis=0)).any():
+            raise ValueError(
+                f"the edit left {lost.max()} cells of {rows.columns[lost.argmax()]!r} missing, "
+                "where the rows had text. To leave a text as it is, return it"
+            )
         return found

@@ -23,6 +23,7 @@ from cfjax.tables.frames import TableLike
 from cfjax.tables.metered import Metered
 from cfjax.tables.schema import Rows, names_of
 
+_USELESS = 0.85  # of the squared distance to true pairs
 _logger = logging.getLogger("cfjax")
 
 
@@ -260,8 +261,10 @@ class CounterfactualGenerator(Settings):
         fitted = self._fitted
         if fitted.source == "labels":
             return labels.TOOK[labels.UNAFFECTED]
-        if y is None or fitted.source != "groups" or fitted.causal or not fitted.moves:
+        if fitted.source != "groups" or fitted.causal or not fitted.moves:
             return None
+        if y is None:
+            return labels.UNSEEN if fitted.embedding and self.label_unaffected is None else None
         if not labels.go_with_group(y, rows.a, fitted.context(rows)):
             return None
         if fitted.embedding and self.label_unaffected is None:
@@ -300,10 +303,10 @@ class CounterfactualGenerator(Settings):
                 + " Try method='triangular'."
                 * (self.method not in ("auto", "triangular") and not self._fitted.embedding)
             )
-        if self.pair_check_ and self.pair_check_.error > 1 + self.pair_check_.stderr:
+        if self.pair_check_ and self.pair_check_.error > _USELESS:
             caveats.append(
-                f"The {self.method_} generator moves rows further from their true counterfactuals "
-                "than they were."
+                f"The {self.method_} generator's rows are hardly nearer the true pairs than rows "
+                "left as they are. Check that each twin has the index label of its own row."
             )
         if causal := self._fitted.causal:
             doubts = causal.doubts(names_of(self.allowed))

@@ -24,6 +24,11 @@ TOOK = {
     UNAFFECTED: "The generator takes it that the attribute does not affect the label, and compares "
     "the groups within labels.",
 }
+UNSEEN = (
+    "The generator saw no label, so it counts all that tells the groups' embeddings apart as the "
+    "attribute's effect. If one group has more of some label or topic for other reasons, a "
+    "repair can be worse than none: give y and label_unaffected=True, or pairs."
+)
 
 _FEW_CLASSES, _MOST_CLASSES, _ROWS_PER_CLASS = 20, 200, 50
 _KNOTS, _MOST_ROWS, _CHANCE, _LEAST_LEFT = 5, 20_000, 1e-3, 0.02

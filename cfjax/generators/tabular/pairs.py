@@ -16,10 +16,11 @@ _DRAWS = 8
 
 
 class Twins(NamedTuple):
-    """Rows of a table, and at the same places, what each truly is in another group."""
+    """Rows of a table, what each truly is in another group, and where the rows lie in the table."""
 
     own: pd.DataFrame
     other: pd.DataFrame
+    places: np.ndarray
 
     @classmethod
     def match(cls, frame: pd.DataFrame, pairs: TableLike, sensitive: list[str]) -> "Twins":
@@ -38,16 +39,15 @@ class Twins(NamedTuple):
             raise ValueError(
                 f"a twin has the index label of its row, but X has no row {strange.tolist()[0]!r}"
             )
-        named = frame.index.isin(other.index)
-        if not isinstance(pairs, pd.DataFrame):
-            own = frame
-        elif (labels := frame.index[named]).is_unique:
-            own = frame[named].loc[other.index]
-        else:
-            raise ValueError(
-                f"X has several rows labelled {labels[labels.duplicated()][0]!r}, so pairs cannot "
-                "say which has the twin"
-            )
+        places = np.flatnonzero(frame.index.isin(other.index))
+        if isinstance(pairs, pd.DataFrame):
+            if not (labels := frame.index[places]).is_unique:
+                raise ValueError(
+                    f"X has several rows labelled {labels[labels.duplicated()].tolist()[0]!r}, so "
+                    "pairs cannot say which has the twin"
+                )
+            places = places[labels.get_indexer(other.index)]
+        own = frame.iloc[places]
         is_attribute = frame.columns.map(str).isin(sensitive)
         if not hasattr(pairs, "columns") and other.shape[1] == np.sum(~is_attribute):
             other = other.set_axis(frame.columns[~is_attribute], axis=1)
@@ -60,15 +60,15 @@ class Twins(NamedTuple):
             other = pd.concat([other, opposite.set_axis(other.index).rename(name)], axis=1)
         if len(lacking := frame.columns.difference(other.columns, sort=False)):
             raise ValueError(f"pairs must have X's columns, but lacks {lacking[0]!r}")
-        return cls(own, other[frame.columns])
+        return cls(own, other[frame.columns], places)
 
     def take(self, positions: np.ndarray) -> "Twins":
         """Some of the pairs."""
-        return Twins(self.own.iloc[positions], self.other.iloc[positions])
+        return Twins(self.own.iloc[positions], self.other.iloc[positions], self.places[positions])
 
     def read(self, schema: Schema) -> "Pairs":
         """Their numbers."""
-        own, other = map(schema.read, self)
+        own, other = schema.read(self.own), schema.read(self.other)
         if (same := own.a == other.a).any():
             raise ValueError(
                 f"a twin must be in another group than its row, but {same.sum():,} of the "

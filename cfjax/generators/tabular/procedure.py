@@ -24,6 +24,7 @@ Method = str | Callable[[Layout, int], Generator]
 
 _MOST_FITTED_CELLS, _MOST_FITTED_ROWS = 30_000_000, 200_000
 _FOLDS, _MOST_GRADED_PAIRS, _PAIRS_FOR_A_FLOW = 4, 4_000, 40
+_CLEARLY = 6
 _REASONS = {
     "shift": "no axis shows how strongly a row carries its group",
     "reflection": "the groups lie apart on one axis, and rows differ in how far along it they are",
@@ -178,7 +179,8 @@ def with_pairs(unpaired: Result, rows: Rows, pairs: Pairs, *, learns: bool) -> R
     held_out = [
         np.hstack([test.errors(f(taught), start.seed) for taught, test in splits]) for f in fits
     ]
-    place = int(np.argmin([x[0].sum() for x in held_out]))
+    # A flow of the pairs alone misses rare changes, so it must be better by several whole cells.
+    place = int(np.argmin([x[0].sum() + _CLEARLY * k for k, x in enumerate(held_out)]))
     best, rival = PairCheck.of(held_out[place]), unpaired.pair_check
     if best is None or rival.error <= best.error:
         return unpaired._replace(
