@@ -52,8 +52,8 @@ class Meters:
                 Meters._unfinished = [(meter, _state(meter.model, set())) for meter in self._own]
                 error.add_note(
                     f"{kept:,} answers are kept. Run the same audit again in this process, with "
-                    "the model and its variables unchanged, to go on from them. To keep them in any "
-                    "case, and on disk, use cfjax.Metered(model, cache=folder)."
+                    "the model and its variables unchanged, to go on from them. To keep them "
+                    "in any case, and on disk, use cfjax.Metered(model, cache=folder)."
                 )
             raise
         if self._own:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from sklearn.decomposition import PCA
 
-SKETCH = 64  # rows that stand for a covariance
+SKETCH = 256  # rows that stand for a covariance
 _MOST_AXES, _MOST_CELLS = 256, 8_000_000
 _RIDGE = 3.0  # on the discriminant, in mean variances
 _MOST_SHRUNK, _BANDS = 0.1, 4 * 2 ** np.arange(6)
