@@ -168,8 +168,9 @@ class Method(BaseEstimator):
         return super().set_params(**params)
 
     def __sklearn_clone__(self) -> Self:
-        """A copy that keeps a trained model, and a generator that is already fitted."""
-        params, kept = self.get_params(deep=False), self._kept
+        """A copy that keeps a trained model, an edit, and a generator that is already fitted."""
+        params = self.get_params(deep=False)
+        kept = [*self._kept, *["generator"] * callable(self.generator)]
         return type(self)(
             **{k: v if k in kept else clone(v, safe=False) for k, v in params.items()}
         )

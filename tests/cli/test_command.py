@@ -24,6 +24,7 @@ from xgboost import XGBClassifier, XGBRegressor
 import cfjax
 from cfjax.cli import arguments, main
 from cfjax.fairness.auditing import sensitivity
+from tests.helpers import sentences
 
 RNG = np.random.default_rng(0)
 A, U = (RNG.random(3000) < 0.7).astype(int), RNG.normal(size=(3000, 3))
@@ -318,3 +319,15 @@ def test_the_command_repairs_to_a_limit(levels):
 def test_flags_that_do_not_go_together_are_named(levels, line, message):
     with pytest.raises(ValueError, match=message):
         command(*line.split(), "rows.csv")
+
+
+def test_an_embedding_is_moved_within_labels(folder):
+    data = sentences(400)
+    rows = pd.DataFrame(data.x).add_prefix("e").assign(a=data.a, y=data.y)
+    rows.to_parquet("wide.parquet")
+    options = "wide.parquet", "--label-unaffected", "--to=1", "--out=moved.parquet"
+    with pytest.raises(ValueError, match="--label-unaffected needs --target"):
+        command("counterfactual", *options)
+    command("counterfactual", *options, "--target=y")
+    errors = pd.read_parquet("moved.parquet").filter(like="e").to_numpy() - data.worlds[1]
+    assert np.sum(errors**2) < 0.1 * np.sum((data.x - data.worlds[1]) ** 2)

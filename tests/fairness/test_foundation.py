@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special
+from sklearn.base import clone
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
@@ -72,6 +73,7 @@ def test_pairs_correct_a_wrong_generator(data, tmp_path):
         assert report.on_pairs["pairs"].iloc[0] == unseen
 
 
+@pytest.mark.usefixtures("_brief_repairs")
 @pytest.mark.parametrize("kind", ["PCF", *long("Repair", "unaware")])
 def test_repairs_of_an_array_need_no_label_to_predict(data, kind, tmp_path):
     model, generator = scorer(data), cfjax.CounterfactualGenerator(label_unaffected=True)
@@ -359,6 +361,13 @@ def test_pairs_correct_an_edit_by_weight_and_by_direction():
     truth = [np.average(flips & (sign * change > 0), weights=weights) for sign in (1, -1)]
     assert [report.gain_rate, report.loss_rate] == pytest.approx(truth)
     assert b"has led" not in pickle.dumps(report)
+
+
+def test_a_clone_keeps_its_edit_and_its_answers():
+    X, edit = biographies(40), cfjax.Metered(swap)
+    for generator in (edit, cfjax.CounterfactualGenerator(edit=edit)):
+        clone(cfjax.PCF(Paid.score, "gender", generator=generator)).fit(X).predict(X)
+        assert edit.calls == 40
 
 
 def unchanged(rows, to):

@@ -49,9 +49,13 @@ def terms(y: np.ndarray) -> np.ndarray:
     for _, column in pd.DataFrame(y.reshape(len(y), -1)).infer_objects().items():
         counts = column.value_counts()
         is_number = column.dtype.kind in "iuf"
-        if is_number and (len(counts) > most or (len(counts) > 2 and np.any(column % 1))):
+        if is_number and (
+            len(counts) > most or (len(counts) > 2 and np.any(column != column.round()))
+        ):
             ranks, knots = column.rank(pct=True).to_numpy()[:, None], np.arange(_KNOTS) / _KNOTS
-            blocks += [4 * np.maximum(ranks - knots, 0), (column - column.mean()) / column.std()]
+            inner = column.clip(*column.quantile([0.001, 0.999], interpolation="nearest"))
+            inner = ((inner - inner.mean()) / inner.std()).fillna(0)  # whatever its outliers
+            blocks += [4 * np.maximum(ranks - knots, 0), inner]
         else:
             blocks.append(counts.index[:_MOST_CLASSES].get_indexer(column)[:, None])
             blocks[-1] = blocks[-1] == np.arange(min(len(counts), _MOST_CLASSES))

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
+from typing import Self
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 
 from cfjax._checks import check_choice
 from cfjax.generators.tabular import causal, embedding, labels, procedure, schemas, stages
@@ -54,6 +55,13 @@ class Settings(BaseEstimator):
         self.allowed = allowed
         self.random_state = random_state
         self.progress = progress
+
+    def __sklearn_clone__(self) -> Self:
+        """A copy with the very same edit, which may hold a client, or answers that are paid for."""
+        params = self.get_params(deep=False)
+        return type(self)(
+            **{k: v if k == "edit" else clone(v, safe=False) for k, v in params.items()}
+        )
 
     @property
     def _has_graph(self) -> bool:
