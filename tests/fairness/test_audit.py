@@ -201,7 +201,6 @@ def test_a_figure_is_incomplete_only_if_the_model_reads_what_cannot_move(tmp_pat
 
 
 @pytest.mark.long
-@pytest.mark.usefixtures("_quick")
 def test_each_output_is_audited_as_if_alone_and_by_its_own_rule(generator):
     y = np.c_[U[:, 1] + U[:, 2] > 0, Y + 3 * U[:, 2] > 4].astype(int)
     model = MultiOutputClassifier(FixedThresholdClassifier(LogisticRegression(), threshold=0.2))
