@@ -96,6 +96,33 @@ def test_repairs_of_an_array_need_no_label_to_predict(data, kind, tmp_path):
             loaded.predict(data.x)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("unaware", [False, True])
+def test_a_repair_does_not_learn_the_group_from_what_the_generator_leaves(unaware):
+    rng, data = np.random.default_rng(1), sentences(2000)
+    # Each group has names of its own, which cancel in its mean and so never move.
+    names = 5 * rng.choice([-1, 1], (2000, 1)) * np.eye(128)[1:3, None]
+    data.worlds += names
+    x, model = data.worlds[data.a, range(2000)], scorer(data)
+    generator = cfjax.CounterfactualGenerator(method="reflection", label_unaffected=True)
+    fair = cfjax.Repair(model, generator=generator, max_effect=0.04, unaware=unaware)
+    with pytest.warns(UserWarning, match="does not fit this table well"):
+        fair.fit(x, data.y, groups=data.a)
+    assert true_effect(lambda x, a: fair.predict(x, groups=a), data) < 0.05
+
+
+@pytest.mark.usefixtures("_quick")
+def test_the_interval_allows_for_what_a_regression_on_pairs_misses():
+    data = sentences(800)
+    data.worlds += 3 * np.random.default_rng(1).normal(size=(2, 800, 1)) * np.eye(128)[1]
+    x, twins = (data.worlds[a, range(800)] for a in (data.a, 1 - data.a))
+    weights = 0.02 * data.axis / np.linalg.norm(data.axis) + 0.1 * np.eye(128)[1]
+    generator = cfjax.CounterfactualGenerator().fit(x, groups=data.a, pairs=pd.DataFrame(twins))
+    report = cfjax.audit(lambda x: x @ weights, x, groups=data.a, generator=generator)
+    truth, (low, high) = true_effect(lambda x, _: x @ weights, data), report.total_effect_interval
+    assert low < truth < high < 1.3 * truth
+
+
 def test_pcf_says_which_reading_it_took(data):
     with pytest.warns(UserWarning, match="a repair can be worse than none"):
         fair = cfjax.PCF(scorer(data)).fit(data.x, data.y, groups=data.a)

@@ -52,7 +52,7 @@ class Ration(NamedTuple):
         visits = min(count - 1, MOST_ROUNDS)
         for_row = asks + visits + is_aware * (visits + (count - 1) * (count - 1 > visits))
         columns = len(schema.fields) + len(schema.carried) + 2
-        for_sample = 1 + columns + suspects(fitted) + 3 * has_pairs
+        for_sample = 1 + columns + suspects(fitted) + 3 * has_pairs + fitted.can_scatter
         if not fitted.edit:
             for_sample += 2 + uncertainty.REFITS[1] + uncertainty.PERMUTATIONS[1] + _RIVALS
 

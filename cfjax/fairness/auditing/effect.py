@@ -64,7 +64,7 @@ class Effect(NamedTuple):
         centre = fitted if fresh else fitted.refit(rows, seed)
         changes = pairs.changes(model, fitted, each.own)
         numbers = each.own, changes if centre is fitted else pairs.changes(model, centre, each.own)
-        reach, noise = uncertainty.fit_error(
+        reach, noise, scatter = uncertainty.fit_error(
             rng, pairs, population, model, centre, rows, *numbers, scale
         )
         observed, sizes = model.observed(each.own), np.bincount(population.table.rows.a)
@@ -73,7 +73,8 @@ class Effect(NamedTuple):
         reach = np.maximum(reach, uncertainty.few_rows(sizes, spread))
         means = _means(population, model.total(each.size), pairs.by_pair(model.distance(changes)))
         counts = np.r_[sizes.sum(), sizes, sizes.repeat(len(sizes))]
-        intervals = uncertainty.intervals(*means, counts, FitError(reach, noise))
+        scatter[0] *= grade is None  # true pairs measure it
+        intervals = uncertainty.intervals(*means, counts, FitError(reach, noise, scatter))
         for part, interval in zip(model.parts, intervals, strict=True):
             interval["high"] = interval["high"].clip(upper=np.inf if part.is_number else 1)
         if grade or not bound.applies(generator):  # true pairs need none of its assumptions

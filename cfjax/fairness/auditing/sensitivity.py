@@ -40,7 +40,7 @@ class Candidate(NamedTuple):
         """Generators of one family can give the very same cells, so none can grade another."""
         if self.method.endswith(SCATTERED):
             return SCATTERED
-        if self.fitted.embedding or self.fitted.source == "pairs":
+        if self.fitted.can_scatter:
             return "dense"
         if len(self.fitted.stages) > 1:
             return "staged"  # they share the flow that gives the discrete columns
@@ -56,7 +56,7 @@ def candidates(
 ) -> list[Candidate]:
     """The generator, and then its rivals. They are fitted to `rows`, if those can `teach` them."""
     found, fitted = [Candidate.of(generator)], generator._fitted
-    if fitted.embedding or fitted.source == "pairs":
+    if fitted.can_scatter:
         rival = fitted.perturbed(np.random.default_rng(seed)).scattered()
         found.append(Candidate(generator.method_ + SCATTERED, rival, None))
         fitted = rival

@@ -37,10 +37,12 @@ class FitError(NamedTuple):
     Attributes:
         reach: Half the width of a 95% interval, of shape (1 + groups + groups², outputs).
         noise: The effect that the fit's noise would give by itself.
+        scatter: What it may miss, since true counterfactuals stray from a regression's.
     """
 
     reach: np.ndarray
     noise: np.ndarray
+    scatter: np.ndarray
 
 
 def fit_error(
@@ -69,8 +71,11 @@ def fit_error(
     usual = pairs.by_pair(change)[0][pairs.table.rows.a, pairs.to]
     direction, results = np.sign(np.where(change == 0, usual, change)), []
     is_static = model.resampled(rng) is model
+    effect = scattered = means(model.distance(change))
     if fitted.edit and is_static:
-        return FitError(*2 * [0 * means(model.distance(change))])
+        return FitError(*3 * [0 * effect])
+    if fitted.can_scatter:
+        scattered = means(model.distance(model(pairs.moved(fitted.scattered()).frame) - own))
     is_slow = is_trained(fitted) or not is_static or bool(population.ration)
     for seed in rng.integers(2**30, size=REFITS[is_slow]):
         refit = fitted.redrawn(rng, rows, int(seed), 1 / scale)
@@ -80,9 +85,9 @@ def fit_error(
         )
         results.append([means(model.distance(new)), means(model.total(new * direction))])
     spread = np.std(results, axis=0, ddof=1).max(axis=0)
-    excess = np.mean(results, axis=0)[0] ** 2 - means(model.distance(change)) ** 2
+    excess = np.mean(results, axis=0)[0] ** 2 - effect**2
     reach = spread * stats.t.ppf(0.975, len(results) - 1)
-    return FitError(scale * reach, scale * np.maximum(excess, 0) ** 0.5)
+    return FitError(scale * reach, scale * excess.clip(0) ** 0.5, (scattered - effect).clip(0))
 
 
 def few_rows(sizes: np.ndarray, spread: np.ndarray) -> np.ndarray:
@@ -100,7 +105,7 @@ def intervals(
     """For each output, 95% intervals for the chance in so many rows and in the fit."""
     reach = np.hypot(stderrs * stats.t.ppf(0.975, sizes - 1)[:, None], error.reach)
     low = np.sqrt(np.maximum(means - reach, error.noise) ** 2 - error.noise**2)
-    figures = np.transpose([means, low, means + reach])
+    figures = np.transpose([means, low, means + reach + error.scatter])
     return [pd.DataFrame(x, columns=["effect", "low", "high"]) for x in figures]
 
 

@@ -141,6 +141,8 @@ class Repair(Wrapper):
             ),
             f"Each effect is the greatest by these graders: {'; '.join(self._graders)}.",
         ]
+        if (embedding := self.generator_._fitted.embedding) and not embedding.links:
+            lines.append("Their scatter is a guess, and may be too small: true pairs measure it.")
         for weights in self._mixture.weights:
             names = (
                 NAMES

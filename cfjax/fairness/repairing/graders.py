@@ -33,7 +33,7 @@ def teachers_and_graders(
         teachers, graders = [own], {f"refit {k + 1}": own for k in range(_SCATTERED)}
     else:
         teachers, graders = _alike(seed, generator, population.to_fit(seed, own))
-    if own.embedding or own.source == "pairs":
+    if own.can_scatter:
         rng = np.random.default_rng(seed)
         teachers += [x.perturbed(rng).scattered() for x in teachers[:1]]
         graders = {

@@ -143,7 +143,7 @@ class Embedding(NamedTuple):
         return sum(moved, np.zeros_like(x)) / count
 
     def coordinates(self, vectors: np.ndarray) -> np.ndarray:
-        """A few numbers of unit scale for each vector: where groups differ, and where rows do."""
+        """A few numbers of unit scale for each vector: where groups differ, then where rows do."""
         gaps = self.axes.means[1:] - self.axes.means[0]
         duals = [self.space.scaled(gap, self.space.precision) for gap in gaps]
         directions = np.vstack([*duals, self.space.axes[:_SHOWN_AXES]])

@@ -163,6 +163,11 @@ class Fitted:
         return not self.edit and any(part.affected for part in self.schema.parts)
 
     @property
+    def can_scatter(self) -> bool:
+        """Whether true counterfactuals stray from its own, as those of `scattered` do."""
+        return bool(self.embedding) or self.source == "pairs"
+
+    @property
     def is_given(self) -> bool:
         """Whether it is the user's own edit or SCM, and so has no error of fit."""
         return bool(self.edit or (self.causal and self.causal.is_given))
@@ -224,8 +229,15 @@ class Fitted:
         return np.hstack([self.part_coordinates(rows), self.vector_coordinates(rows)])
 
     def blind_coordinates(self, rows: Rows) -> np.ndarray:
-        """The same, with stand-ins for missing cells that do not depend on the row's group."""
-        return self.coordinates(rows._replace(a=np.zeros_like(rows.a)))
+        """The same, less what would give a row's group away and yet stay when the row moves.
+
+        That is the stand-in for a missing cell, and without pairs, an embedding's other axes.
+        """
+        rows = rows._replace(a=np.zeros_like(rows.a))
+        vectors = self.vector_coordinates(rows)
+        if self.embedding and not self.embedding.links:
+            vectors = vectors[:, : self.num_groups - 1]
+        return np.hstack([self.part_coordinates(rows), vectors])
 
     def move(self, rows: Rows, to: np.ndarray, draw: Draw) -> Rows:
         """What the rows would have been in the groups `to`.
