@@ -28,7 +28,7 @@ from experiments._common.job import Tables, start
 Move = Callable[[np.ndarray, np.ndarray], np.ndarray]  # rows and groups, to (rows, groups, pixels)
 
 ANGLES, _SIDE, _LATENTS, _TRAINED, _DRAWS, _SHOWN = (0, 15, 30, 45, 60), 16, 12, 1_400, 8, 3
-_NOTHING, _TIE = "doing nothing", 0.8
+_NOTHING, _MEAN, _TIE = "doing nothing", "the mean picture", 0.8
 SUMMARY = output.Summary(("classifier", "generator"), ("squared_error", "te", "error"))
 
 
@@ -94,8 +94,11 @@ def _generators(run: Settings) -> dict[str, Generator]:
     }
 
 
-def _fit(seed: int, generator: Generator | None, x: np.ndarray, a: np.ndarray) -> Move:
-    if generator is None:
+def _fit(seed: int, generator: Generator | str, x: np.ndarray, a: np.ndarray) -> Move:
+    if generator == _MEAN:
+        means = np.stack([x[a == group].mean(axis=0) for group in range(len(ANGLES))])
+        return lambda rows, _: np.broadcast_to(means, (len(rows), *means.shape))
+    if isinstance(generator, str):
         return lambda rows, _: rows[:, None].repeat(len(ANGLES), axis=1)
     params = generators.fit(key := jax.random.key(seed), generator, x, a)
 
@@ -106,7 +109,7 @@ def _fit(seed: int, generator: Generator | None, x: np.ndarray, a: np.ndarray) -
     return move
 
 
-def _trial(name: str, seed: int, generator: Generator | None) -> Tables:
+def _trial(name: str, seed: int, generator: Generator | str) -> Tables:
     """The generator sees each training digit at one random angle, and with no label."""
     (worlds, y), rng = rotated_digits(), np.random.default_rng(seed)
     a = rng.integers(len(ANGLES), size=len(y))
@@ -136,7 +139,7 @@ def _trial(name: str, seed: int, generator: Generator | None) -> Tables:
 
 
 def _plot(path: Path, pixels: pd.DataFrame) -> None:
-    first = pixels[(pixels["seed"] == 0) & (pixels["generator"] != _NOTHING)]
+    first = pixels[(pixels["seed"] == 0) & ~pixels["generator"].isin([_NOTHING, _MEAN])]
     each = {
         name: own.to_numpy().reshape(2, _SHOWN, len(ANGLES), _SIDE, _SIDE)
         for name, own in first.groupby("generator")["value"]
@@ -164,12 +167,11 @@ def main(run: Settings) -> None:
     models = _generators(run)
 
     def trial(name: str, seed: int) -> Tables:
-        return _trial(name, seed, models.get(name))
+        return _trial(name, seed, models.get(name, name))
 
     with start(run, run.out) as job:
-        found = job.tables(
-            trial, [(name, seed) for name in (_NOTHING, *models) for seed in range(run.seeds)]
-        )
+        names = _NOTHING, _MEAN, *models
+        found = job.tables(trial, [(name, seed) for name in names for seed in range(run.seeds)])
         found["results"] = found["results"].sort_values("classifier", kind="stable")
         print(f"\n{output.summary(found['results'], SUMMARY.by, SUMMARY.metrics)}")
         found["results"].to_csv(job.folder / "results.csv", index=False)

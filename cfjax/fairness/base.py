@@ -15,6 +15,7 @@ from cfjax.fairness import examples, models
 from cfjax.fairness.decisions import UserModel
 from cfjax.fairness.models import Outputs
 from cfjax.fairness.worlds import Read, Table
+from cfjax.generators.base import Generator
 from cfjax.generators.tabular import labels
 from cfjax.generators.tabular.edit import EditFunction
 from cfjax.generators.tabular.estimator import CounterfactualGenerator
@@ -37,6 +38,11 @@ def as_generator(
     if generator is None or isinstance(generator, SCM):
         return CounterfactualGenerator(sensitive, scm=generator, random_state=random_state)
     if not isinstance(generator, CounterfactualGenerator):
+        if isinstance(generator, Generator):
+            raise TypeError(
+                f"{type(generator).__name__} is a generator over arrays: give the rows from "
+                "cfjax.generators.counterfactuals to cfjax.fairness.pcf"
+            )
         if isinstance(generator, type) or not callable(generator):
             raise TypeError(
                 "generator must be a CounterfactualGenerator, an SCM or a function edit(rows, to); "

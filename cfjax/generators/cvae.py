@@ -57,7 +57,7 @@ class CVAE(VAE):
 
     def encode(self, x: jax.Array, a: jax.Array, *label: jax.Array) -> tuple[jax.Array, jax.Array]:
         inputs = x, indicators(a, self.num_groups), *label
-        outputs = self._run(self.encoder or self.perceptron, 2 * self.latent_size, *inputs)
+        outputs = self._run("encoder", self.encoder or self.perceptron, *inputs)
         mean, log_variance = jnp.split(outputs, 2, axis=-1)
         return mean, log_variance
 
@@ -65,7 +65,7 @@ class CVAE(VAE):
         group = indicators(a, self.num_groups)
         if self.decoder is not None:
             condition = jnp.concatenate([group, context], axis=-1)
-            return self._run(self.decoder, self.layout.size, u, condition)
+            return self._run("decoder", self.decoder, u, condition)
         affected = self.affected(u, group, context)
         return merge(
             self.layout, affected, context if self.residual == "kept" else self.unaffected(u)

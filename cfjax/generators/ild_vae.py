@@ -64,10 +64,10 @@ class ILDVAE(VAE):
         self.mechanisms = Mechanisms(*structure)
 
     def encode(self, x: jax.Array, a: jax.Array, *label: jax.Array) -> tuple[jax.Array, jax.Array]:
-        outputs = self._run(self.encoder or self.inward, 2 * self.latent_size, x, *label)
+        outputs = self._run("encoder", self.encoder or self.inward, x, *label)
         location, spread = jnp.split(outputs, 2, axis=-1)
         return self.to_mean.inverse(location, a)[0], self.to_log_variance.inverse(spread, a)[0]
 
     def decode(self, u: jax.Array, a: jax.Array, context: jax.Array) -> jax.Array:
         z = jnp.concatenate([self.mechanisms.forward(u, a), context], axis=-1)
-        return self._run(self.decoder or self.outward, self.layout.size, z)
+        return self._run("decoder", self.decoder or self.outward, z)

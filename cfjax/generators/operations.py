@@ -13,6 +13,7 @@ from cfjax import _compilation, _linalg
 from cfjax._checks import check_bits, check_finite, check_groups, check_key, is_traced
 from cfjax._devices import full_precision
 from cfjax.generators.base import Generator
+from cfjax.generators.vae import VAE, check_networks
 from cfjax.nn.training import Params, train
 from cfjax.tables import Layout
 
@@ -83,6 +84,8 @@ def fit(
         [[0.5], [2.5]]
     """
     check_key(key)
+    if isinstance(generator, VAE):
+        check_networks(generator)
     x, a = _checked(generator, x, a, key.shape)
     if generator.training is not None and not is_traced(x):
         # Your own encoder may read an image, whose corners hardly vary.

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.errors import InvalidRngError
 
 from cfjax._checks import check_choice
 from cfjax.generators.base import Generator
@@ -81,12 +82,13 @@ class VAE(Generator):
         """The means and logits of a row, given the unaffected columns if the residual is kept."""
         raise NotImplementedError
 
-    def _run(self, network: nn.Module, size: int, *inputs: jax.Array) -> jax.Array:
-        """What an encoder or a decoder gives, once it is known to have `size` numbers a row."""
+    def _run(self, role: str, network: nn.Module, *inputs: jax.Array) -> jax.Array:
+        """What the "encoder" or the "decoder" gives, once it is known to have the right shape."""
+        size = 2 * self.latent_size if role == "encoder" else self.layout.size
         outputs, wanted = jnp.asarray(network(*inputs)), (*inputs[0].shape[:-1], size)
         if outputs.shape != wanted:
             raise ValueError(
-                f"{type(network).__name__} must give shape {wanted} for an input of shape "
+                f"the {role} must give shape {wanted} for an input of shape "
                 f"{inputs[0].shape}; got {outputs.shape}"
             )
         return outputs
@@ -180,3 +182,31 @@ class VAE(Generator):
             return (u + jnp.asarray(encodings(jnp.arange(self.num_groups))).mean(axis=0)) / 2
 
         return jax.lax.fori_loop(0, _SETTLING_STEPS, step, u)
+
+
+def check_networks(generator: VAE) -> None:
+    """Refuses before training a user's own encoder or decoder that is not a plain function."""
+    own = {role: getattr(generator, role, None) for role in ("encoder", "decoder")}
+    for role, network in own.items():
+        if not isinstance(network, nn.Module | None):
+            raise TypeError(f"{role} must be an instance of a Flax module; got {network!r}")
+    if not any(own.values()):
+        return
+
+    def trace(key: jax.Array) -> None:
+        x, a = jnp.zeros((2, generator.layout.size)), jnp.arange(2)
+        variables = generator.init(key, key, x, a, method="loss")
+        if state := sorted(set(variables) - {"params"}):
+            raise ValueError(
+                f"your networks may hold only parameters, but have {state}: use LayerNorm or "
+                "GroupNorm in place of BatchNorm"
+            )
+        code = generator.apply(
+            variables, x[0], a[0], jnp.zeros(generator.noise_size), method="abduct"
+        )
+        generator.apply(variables, code, a[0], method="generate")
+
+    try:
+        jax.eval_shape(trace, jax.random.key(0))
+    except InvalidRngError as error:
+        raise ValueError("your networks may not draw at random: take out any Dropout") from error

@@ -123,6 +123,12 @@ def test_the_interval_allows_for_what_a_regression_on_pairs_misses():
     assert low < truth < high < 1.3 * truth
 
 
+def test_a_generator_over_arrays_is_sent_to_its_own_methods(data):
+    generator = cfjax.generators.Shift(cfjax.tables.Layout.continuous(128))
+    with pytest.raises(TypeError, match=r"cfjax\.fairness\.pcf"):
+        cfjax.PCF(scorer(data), generator=generator).fit(data.x, groups=data.a)
+
+
 def test_pcf_says_which_reading_it_took(data):
     with pytest.warns(UserWarning, match="a repair can be worse than none"):
         fair = cfjax.PCF(scorer(data)).fit(data.x, data.y, groups=data.a)

@@ -1,5 +1,6 @@
 """What must hold of every generator, whatever its weights."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -152,9 +153,31 @@ def test_unscaled_columns_and_old_keys_are_refused():
         generators.fit(jax.random.PRNGKey(0), Shift(MIXED, 3), X, A)
 
 
-@pytest.mark.parametrize("kind", [generators.CVAE, generators.ILDVAE])
-def test_an_own_network_of_the_wrong_size_is_named(kind):
-    generator = kind(Layout.continuous(6), decoder=MLP((4,), 5))
+class _Flat(nn.Module):
+    """Needs a batch axis."""
+
+    @nn.compact
+    def __call__(self, *inputs):
+        return nn.Dense(6)(inputs[0].reshape(-1, 4))
+
+
+def _then(layer):
+    return nn.Sequential([MLP((4,), 6), layer])
+
+
+@pytest.mark.parametrize("kind", [CVAE, ILDVAE])
+@pytest.mark.parametrize(
+    ("decoder", "message"),
+    [
+        (MLP((4,), 5), r"decoder must give shape \(2, 6\)"),
+        (_Flat(), r"decoder must give shape \(6,\)"),
+        (_Flat, "must be an instance"),
+        (_then(nn.Dropout(0.2, deterministic=False)), "Dropout"),
+        (_then(nn.BatchNorm(use_running_average=True)), "BatchNorm"),
+        (_then(nn.BatchNorm(use_running_average=False)), "BatchNorm"),
+    ],
+)
+def test_an_own_network_that_cannot_serve_is_refused(kind, decoder, message):
     x, a = np.random.default_rng(0).normal(size=(40, 6)), np.arange(40) % 2
-    with pytest.raises(ValueError, match=r"MLP must give shape \(\d+, 6\)"):
-        generators.fit(jax.random.key(0), generator, x, a)
+    with pytest.raises((ValueError, TypeError), match=message):
+        generators.fit(KEY, kind(Layout.continuous(6), latent_size=4, decoder=decoder), x, a)
