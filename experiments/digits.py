@@ -94,11 +94,11 @@ def _generators(run: Settings) -> dict[str, Generator]:
     }
 
 
-def _fit(seed: int, generator: Generator | str, x: np.ndarray, a: np.ndarray) -> Move:
-    if generator == _MEAN:
+def _fit(name: str, seed: int, generator: Generator | None, x: np.ndarray, a: np.ndarray) -> Move:
+    if name == _MEAN:
         means = np.stack([x[a == group].mean(axis=0) for group in range(len(ANGLES))])
         return lambda rows, _: np.broadcast_to(means, (len(rows), *means.shape))
-    if isinstance(generator, str):
+    if generator is None:
         return lambda rows, _: rows[:, None].repeat(len(ANGLES), axis=1)
     params = generators.fit(key := jax.random.key(seed), generator, x, a)
 
@@ -109,12 +109,12 @@ def _fit(seed: int, generator: Generator | str, x: np.ndarray, a: np.ndarray) ->
     return move
 
 
-def _trial(name: str, seed: int, generator: Generator | str) -> Tables:
+def _trial(name: str, seed: int, generator: Generator | None) -> Tables:
     """The generator sees each training digit at one random angle, and with no label."""
     (worlds, y), rng = rotated_digits(), np.random.default_rng(seed)
     a = rng.integers(len(ANGLES), size=len(y))
     train, test = np.split(rng.permutation(len(y)), [_TRAINED])
-    move = _fit(seed, generator, worlds[train, a[train]], a[train])
+    move = _fit(name, seed, generator, worlds[train, a[train]], a[train])
     # By each digit's true picture at each angle: what it would be at every angle.
     moved = np.stack([move(worlds[test, g], np.full(len(test), g)) for g in range(len(ANGLES))], 1)
     own, others = (np.arange(len(test)), a[test]), np.arange(len(ANGLES)) != a[test, None]
@@ -167,7 +167,7 @@ def main(run: Settings) -> None:
     models = _generators(run)
 
     def trial(name: str, seed: int) -> Tables:
-        return _trial(name, seed, models.get(name, name))
+        return _trial(name, seed, models.get(name))
 
     with start(run, run.out) as job:
         names = _NOTHING, _MEAN, *models

@@ -179,5 +179,5 @@ def _then(layer):
 )
 def test_an_own_network_that_cannot_serve_is_refused(kind, decoder, message):
     x, a = np.random.default_rng(0).normal(size=(40, 6)), np.arange(40) % 2
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises(TypeError if decoder is _Flat else ValueError, match=message):
         generators.fit(KEY, kind(Layout.continuous(6), latent_size=4, decoder=decoder), x, a)

@@ -67,7 +67,6 @@ def fit_error(
         overall = np.tensordot(population.pairs, each, 2)
         return np.vstack([overall, np.einsum("gh,ghk->gk", population.others, each), *each])
 
-    own = own[pairs.positions]
     usual = pairs.by_pair(change)[0][pairs.table.rows.a, pairs.to]
     direction, results = np.sign(np.where(change == 0, usual, change)), []
     is_static = model.resampled(rng) is model
@@ -75,13 +74,13 @@ def fit_error(
     if fitted.edit and is_static:
         return FitError(*3 * [0 * effect])
     if fitted.can_scatter:
-        scattered = means(model.distance(model(pairs.moved(fitted.scattered()).frame) - own))
+        scattered = means(model.distance(pairs.changes(model, fitted.scattered(), own)))
     is_slow = is_trained(fitted) or not is_static or bool(population.ration)
     for seed in rng.integers(2**30, size=REFITS[is_slow]):
         refit = fitted.redrawn(rng, rows, int(seed), 1 / scale)
         other = model.resampled(rng)
         new = other(pairs.moved(refit).frame) - (
-            own if other is model else other(pairs.table.frame)
+            own[pairs.positions] if other is model else other(pairs.table.frame)
         )
         results.append([means(model.distance(new)), means(model.total(new * direction))])
     spread = np.std(results, axis=0, ddof=1).max(axis=0)
